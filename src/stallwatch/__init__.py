@@ -1,0 +1,1 @@
+"""Supervise agent calls by inactivity."""

@@ -1,0 +1,152 @@
+"""The limits of one run, and how they inherit and derive."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypedDict, Unpack
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+
+from .durations import OFF_WORDS, Duration, parse_duration
+from .errors import ConfigError
+
+CONFIRM_TIME = 2.0
+"""What a stop may take beyond its three waits, to capture the stack and confirm the exit."""
+
+HANDSHAKE_TIMEOUT = 60.0
+"""The default startup limit of a protocol with a handshake."""
+
+
+def parse_count(value: object) -> int | None:
+    """Give a positive whole number, or None for off. Raises ValueError."""
+    if isinstance(value, str):
+        text = value.strip().lower()
+        if text in OFF_WORDS:
+            return None
+        if whole := re.fullmatch(r"([+-]?[0-9]{1,18})(?:\.0*)?", text):
+            value = int(whole[1])
+    elif isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if value is None or value is False:
+        return None
+    if not isinstance(value, int) or value is True:
+        raise ValueError("expected a whole number, or 0, off, false or unlimited for no limit")
+    return value if value > 0 else None
+
+
+Seconds = Annotated[float | None, BeforeValidator(lambda value: parse_duration(value))]
+Wait = Annotated[float, BeforeValidator(lambda value: parse_duration(value) or 0.0)]
+Count = Annotated[int | None, BeforeValidator(parse_count)]
+
+
+class Origin(NamedTuple):
+    """Where a setting got its value or, for a default, where an operator would set it."""
+
+    kind: Literal["argument", "environment", "dotenv", "file", "default"]
+    name: str
+    """As it is written there: "agent.gateway_timeout", "HERMES_AGENT_TIMEOUT"."""
+    path: str | None = None
+    """The file, if there is one."""
+
+
+class LimitValues(TypedDict, total=False):
+    """What the constructor takes, which is more than the fields read as."""
+
+    idle_timeout: Duration
+    progress_timeout: Duration
+    idle_warning: Duration
+    notify_interval: Duration
+    startup_timeout: Duration
+    total_timeout: Duration
+    queue_timeout: Duration
+    interrupt_grace: Duration
+    terminate_grace: Duration
+    kill_wait: Duration
+    poll_interval: Duration
+    max_iterations: int | str | None
+
+
+class Limits(BaseModel):
+    """What one run may override. Fields left out are inherited from the supervisor's settings.
+
+    A duration is given as seconds, a `timedelta` or text such as "30m". It reads as float
+    seconds, with None for off.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    idle_timeout: Seconds = 1800.0
+    progress_timeout: Seconds = None
+    idle_warning: Seconds = None
+    notify_interval: Seconds = 600.0
+    startup_timeout: Seconds = None
+    total_timeout: Seconds = None
+    queue_timeout: Seconds = None
+    interrupt_grace: Wait = 5.0
+    terminate_grace: Wait = 5.0
+    kill_wait: Wait = 5.0
+    poll_interval: Seconds = None
+    max_iterations: Count = None
+
+    def __init__(self, **values: Unpack[LimitValues]) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            key = problem["loc"][0]
+            if problem["type"] == "extra_forbidden":
+                known = ", ".join(Limits.model_fields)
+                raise ConfigError(f"Limits has no field {key!r}; it has {known}") from None
+            why = problem["msg"].removeprefix("Value error, ")
+            raise ConfigError(f"Limits argument {key} is {problem['input']!r:.80}: {why}") from None
+
+    @model_validator(mode="after")
+    def _derive(self) -> Self:
+        # Written past pydantic, so that `model_fields_set` keeps to what was chosen.
+        idle = self.idle_timeout
+        for field, factor in (("progress_timeout", 2.0), ("idle_warning", 0.5)):
+            if field not in self.model_fields_set:
+                self.__dict__[field] = None if idle is None else idle * factor
+        return self
+
+    @property
+    def stop_budget(self) -> float:
+        """The longest that stopping a run takes, in seconds."""
+        return self.interrupt_grace + self.terminate_grace + self.kill_wait + CONFIRM_TIME
+
+
+def chosen(limits: Limits) -> dict[str, Any]:
+    """The limits that someone set, without defaults and derived values."""
+    given = limits.model_fields_set
+    return {field: getattr(limits, field) for field in Limits.model_fields if field in given}
+
+
+class Plan:
+    """The limits of a run after merging, and where each came from. Runs share these."""
+
+    __slots__ = ("first_look", "limits", "origins", "shortest_silence")
+
+    def __init__(
+        self,
+        settings: Limits,
+        origins: Mapping[str, Origin],
+        overrides: Mapping[str, Any],
+        *,
+        handshake: bool,
+    ) -> None:
+        values: dict[str, Any] = {"startup_timeout": HANDSHAKE_TIMEOUT} if handshake else {}
+        limits = self.limits = Limits(**(values | chosen(settings) | dict(overrides)))
+        self.origins = {**origins, **{field: Origin("argument", field) for field in overrides}}
+        self.shortest_silence = _least(
+            limits.idle_timeout, limits.progress_timeout, limits.startup_timeout
+        )
+        self.first_look = _least(
+            self.shortest_silence,
+            limits.idle_warning,
+            limits.notify_interval,
+            limits.total_timeout,
+            limits.poll_interval,
+        )
+
+
+def _least(*durations: float | None) -> float | None:
+    return min((seconds for seconds in durations if seconds is not None), default=None)

@@ -1,0 +1,1 @@
+"""What runs on the event loop: the supervisor and its parts."""
