@@ -13,6 +13,7 @@ ACCEPTED = (
 )
 OFF_WORDS = frozenset({"off", "false", "unlimited"})
 
+_LARGEST = 1e300  # So that a limit derived from a duration is finite too.
 _UNITS = {
     name: seconds
     for seconds, names in {
@@ -41,10 +42,11 @@ def parse_duration(value: object, *, unit: float = 1.0) -> float | None:
         seconds = value.total_seconds()
     elif isinstance(value, str):
         seconds = _from_text(value.strip().lower(), unit)
-    elif isinstance(value, int | float) and value is not True and abs(value) < 1e300:
+    elif isinstance(value, int | float) and value is not True and abs(value) < _LARGEST:
         seconds = value * unit
-    if not math.isfinite(seconds):
-        raise ValueError(f"expected {ACCEPTED}")
+    if not abs(seconds) < _LARGEST:  # Also true of NaN.
+        bare = {60.0: "minutes", 3600.0: "hours"}.get(unit, "seconds")
+        raise ValueError(f"expected {ACCEPTED.replace('seconds', bare)}")
     return seconds if seconds > 0 else None
 
 

@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, mo
 
 from .durations import OFF_WORDS, Duration, parse_duration
 from .errors import ConfigError
+from .text import one_line
 
 CONFIRM_TIME = 2.0
 """What a stop may take beyond its three waits, to capture the stack and confirm the exit."""
@@ -31,6 +32,14 @@ def parse_count(value: object) -> int | None:
     if not isinstance(value, int) or value is True:
         raise ValueError("expected a whole number, or 0, off, false or unlimited for no limit")
     return value if value > 0 else None
+
+
+def shown(value: object) -> str:
+    """A refused value as an error quotes it: on one line, and short."""
+    if isinstance(value, int) and value.bit_length() > 256:  # Python may refuse to print it.
+        return "a very large number"
+    text = repr(value)
+    return text if len(text) <= 80 and text.isprintable() else one_line(text, 80)
 
 
 Seconds = Annotated[float | None, BeforeValidator(lambda value: parse_duration(value))]
@@ -97,7 +106,8 @@ class Limits(BaseModel):
                 known = ", ".join(Limits.model_fields)
                 raise ConfigError(f"Limits has no field {key!r}; it has {known}") from None
             why = problem["msg"].removeprefix("Value error, ")
-            raise ConfigError(f"Limits argument {key} is {problem['input']!r:.80}: {why}") from None
+            value = shown(problem["input"])
+            raise ConfigError(f"Limits argument {key} is {value}: {why}") from None
 
     @model_validator(mode="after")
     def _derive(self) -> Self:

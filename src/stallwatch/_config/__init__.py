@@ -1,0 +1,5 @@
+"""`Settings` and its sources."""
+
+from .settings import Settings, origins
+
+__all__ = ["Settings", "origins"]
