@@ -1,0 +1,100 @@
+"""A subprocess that an agent's tool started, to be stopped if the run is."""
+
+import math
+import os
+import threading
+import time
+from asyncio import TimerHandle
+
+from ..._core.lifecycle import Liveness
+from ..._core.limits import CONFIRM_TIME
+from ..base import Host, Stoppable
+from . import table
+from .pipes import post
+from .table import Identity
+from .tree import TracedTree, stop_tree, wait_empty
+
+_KINDS = "a subprocess.Popen, or an asyncio, anyio, multiprocessing or psutil process"
+
+
+class AdoptedProcess(Stoppable):
+    """It is only ever looked at and signalled, never waited for: its status stays its owner's."""
+
+    __slots__ = ("_deadline", "_host", "_leader", "_root")
+
+    def __init__(self, process: object, host: Host) -> None:
+        super().__init__()
+        self._host = host
+        self._deadline: TimerHandle | None = None
+        pid = _pid_of(process)
+        entry = table.look_up(pid)
+        # Asked after the look: if its owner had not reaped it by now, the pid was still its own.
+        if entry is not None and _was_reaped(process):
+            entry = None
+        self._root: Identity | None = None if entry is None else entry.identity
+        self._leader = entry is not None and entry.group == pid
+
+    def gone(self) -> bool:
+        """Whether there is nothing left to stop. Cheap, and safe from any thread."""
+        if self._root is None:
+            return True
+        try:
+            entry = table.look_up(self._root.pid)
+        except OSError:
+            return False
+        if entry is not None and entry.identity != self._root:
+            return True
+        if entry is not None and not entry.ended:
+            return False
+        return not (self._leader and table.group_exists(self._root.pid))
+
+    def stop(self) -> None:
+        if self.stopped or self._deadline is not None:
+            return
+        if self._root is None or self.gone():
+            self._conclude(Liveness.EXITED)
+            return
+        host = self._host
+        self._deadline = host.loop.call_later(
+            host.limits.stop_budget - CONFIRM_TIME / 8, self._conclude, Liveness.UNVERIFIABLE
+        )
+        tree = TracedTree(self._root, leader=self._leader)
+        threading.Thread(
+            target=self._stop, args=(tree, time.monotonic()), name="stallwatch-stop", daemon=True
+        ).start()
+
+    def _stop(self, tree: TracedTree, begun: float) -> None:
+        loop = self._host.loop
+        if not stop_tree(tree, self._host.limits, begun):
+            post(loop, self._conclude, Liveness.UNVERIFIABLE)
+            wait_empty(tree, math.inf)
+        post(loop, self._conclude, Liveness.EXITED)
+
+    def _conclude(self, liveness: Liveness) -> None:
+        if self._deadline is not None:
+            self._deadline.cancel()
+        if liveness is not self.liveness:
+            self.stopped, self.liveness = True, liveness
+            self._host.changed()
+
+
+def _pid_of(process: object) -> int:
+    # By shape, so that no library has to be imported in order to ask.
+    if not (hasattr(type(process), "kill") and hasattr(process, "pid")):
+        raise TypeError(f"adopt() takes {_KINDS}, not {type(process).__name__}")
+    pid = process.pid
+    if pid is None:
+        raise ValueError("adopt() takes a process that has been started")
+    if not isinstance(pid, int) or pid <= 0:
+        raise TypeError(f"adopt() takes {_KINDS}; this one's pid is {pid!r:.40}")
+    if pid == os.getpid():
+        raise ValueError("adopt() takes a subprocess, not the gateway's own process")
+    return pid
+
+
+def _was_reaped(process: object) -> bool:
+    """What its owner knows already. `poll` and `exitcode` are avoided, because they reap."""
+    if is_running := getattr(process, "is_running", None):  # psutil, which checks the start time.
+        return not is_running()
+    handle = getattr(process, "_popen", process)  # multiprocessing keeps the status there.
+    return getattr(handle, "returncode", None) is not None

@@ -1,0 +1,118 @@
+"""One agent process from launch to confirmed end, minded by threads so the loop never waits.
+
+One thread launches the agent, runs the stop sequence when asked and, if that confirms nothing,
+waits on for a late exit. Another only waits for the agent's own exit. Neither needs the loop, so a
+stop finishes even if the loop is blocked, and one begins by itself if the loop is closed.
+"""
+
+import math
+import threading
+import time
+from asyncio import AbstractEventLoop
+from typing import Protocol
+
+from ..._core.limits import Limits
+from .launch import Launched, Program, close_pipes, launch
+from .pipes import post
+from .tree import stop_tree, wait_empty
+
+_LOOP_CHECK = 0.5
+"""How often a waiting thread looks whether the loop has been closed under it."""
+
+
+class Listener(Protocol):
+    """Called on the loop, with `launched` first and `ended` last, or with `launch_failed` alone."""
+
+    def launch_failed(self, error: Exception) -> None: ...
+    def launched(self, process: Launched) -> None: ...
+    def exited(self) -> None: ...
+    def overdue(self) -> None: ...
+    def ended(self, confirmed: bool) -> None: ...
+    def close(self) -> None:
+        """Let go of the pipes. Called from a thread, and only if the loop has been closed."""
+
+
+class Child:
+    def __init__(
+        self, program: Program, limits: Limits, loop: AbstractEventLoop, listener: Listener
+    ) -> None:
+        self._program, self._limits, self._loop, self._listener = program, limits, loop, listener
+        self.process: Launched | None = None
+        # `_changed` guards the next three fields, and is notified whenever one changes.
+        self._changed = threading.Condition()
+        self._exited = False
+        self._begun: float | None = None
+        self._signal_at = math.inf
+        self._launched = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="stallwatch-exit", daemon=True)
+        self.released = threading.Event()
+        """Set by the listener once it has let go of the pipes."""
+
+    def start(self) -> None:
+        """Raises RuntimeError if there is no thread to be had."""
+        threading.Thread(target=self._mind, name="stallwatch-child", daemon=True).start()
+
+    def stop(self, patience: float) -> None:
+        """Give the agent `patience` seconds to exit by itself, then signal what is left."""
+        with self._changed:
+            if self._begun is not None:
+                return
+            self._begun = time.monotonic()
+            self._signal_at = self._begun + patience
+            self._changed.notify_all()
+
+    def allow_exit(self) -> None:
+        """The cooperative abort has worked, so the rest is clean-up."""
+        limits = self._limits
+        with self._changed:
+            if self._begun is not None:
+                latest = self._begun + max(limits.interrupt_grace, limits.terminate_grace)
+                self._signal_at = min(time.monotonic() + limits.terminate_grace, latest)
+                self._changed.notify_all()
+
+    def _mind(self) -> None:
+        # Both threads exist before the agent does, so nothing that starts can lack its stop.
+        try:
+            self._watcher.start()
+            self.process = process = launch(self._program)
+        except Exception as error:
+            post(self._loop, self._listener.launch_failed, error)
+            return
+        else:
+            post(self._loop, self._listener.launched, process)
+        finally:
+            self._launched.set()
+        patience_left = self._wait_for_stop()
+        tree = process.tree
+        # Helpers often follow the agent out within a moment, and may have output to flush.
+        wait_empty(tree, min(patience_left, self._limits.terminate_grace / 10))
+        if not stop_tree(tree, self._limits, self._begun):
+            post(self._loop, self._listener.overdue)
+            wait_empty(tree, math.inf)
+        self._watcher.join()
+        process.release()
+        post(self._loop, self._listener.ended, tree.confirmed())
+        while not self.released.wait(_LOOP_CHECK):
+            if self._loop.is_closed():
+                self._listener.close()
+                close_pipes(process.popen)
+                return
+
+    def _wait_for_stop(self) -> float:
+        with self._changed:
+            while True:
+                if self._loop.is_closed():
+                    self.stop(0)
+                left = self._signal_at - time.monotonic()
+                if left <= 0 or (self._exited and self._begun is not None):
+                    return left
+                self._changed.wait(min(left, _LOOP_CHECK))
+
+    def _watch(self) -> None:
+        self._launched.wait()
+        if self.process is not None:
+            self.process.wait_exit()
+            post(self._loop, self._listener.exited)
+            with self._changed:
+                self._exited = True
+                self._changed.notify_all()

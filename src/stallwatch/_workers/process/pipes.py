@@ -1,0 +1,215 @@
+"""An agent's pipes, read and written without ever blocking the event loop.
+
+asyncio's own subprocess support is not used: it forks on the loop, its `wait` hangs while a
+grandchild holds a pipe, and its clean-up needs a loop that may have been closed.
+"""
+
+import contextlib
+import os
+import queue
+import sys
+import threading
+from abc import ABC, abstractmethod
+from asyncio import AbstractEventLoop
+from collections.abc import Callable
+from typing import IO
+
+from ..._core.limits import CONFIRM_TIME
+
+SELECTABLE = sys.platform != "win32"
+"""Whether an event loop can watch a pipe. Where it cannot, each pipe gets a thread."""
+
+_CHUNK = 64 * 1024
+_LARGEST_PIPE = 1024 * 1024
+
+
+def post(loop: AbstractEventLoop, callback: Callable[..., object], *args: object) -> bool:
+    """Have the loop call this, from any thread. False if the loop has been closed."""
+    try:
+        loop.call_soon_threadsafe(callback, *args)
+    except RuntimeError:
+        return False
+    return True
+
+
+class Reader(ABC):
+    """Gives `receive` each chunk on the loop, and an empty one at the end."""
+
+    def __init__(
+        self, loop: AbstractEventLoop, pipe: IO[bytes], receive: Callable[[bytes], None]
+    ) -> None:
+        self._loop, self._pipe, self._receive = loop, pipe, receive
+        self.open = True
+
+    @abstractmethod
+    def flush(self, then: Callable[[], None]) -> None:
+        """Deliver what has been written so far, even if the pipe is still held, and call `then`."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Writer(ABC):
+    """Takes any amount at once. What the agent does not read is dropped when it exits."""
+
+    @abstractmethod
+    def write(self, data: bytes) -> None: ...
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Close the pipe once everything has been written."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+def reader(loop: AbstractEventLoop, pipe: IO[bytes], receive: Callable[[bytes], None]) -> Reader:
+    return (_LoopReader if SELECTABLE else _ThreadReader)(loop, pipe, receive)
+
+
+def writer(loop: AbstractEventLoop, pipe: IO[bytes]) -> Writer:
+    return _LoopWriter(loop, pipe) if SELECTABLE else _ThreadWriter(pipe)
+
+
+class _LoopReader(Reader):
+    def __init__(
+        self, loop: AbstractEventLoop, pipe: IO[bytes], receive: Callable[[bytes], None]
+    ) -> None:
+        super().__init__(loop, pipe, receive)
+        os.set_blocking(pipe.fileno(), False)
+        loop.add_reader(pipe.fileno(), self._read)
+
+    def _read(self) -> int:
+        if not self.open:
+            return 0
+        try:
+            data = os.read(self._pipe.fileno(), _CHUNK)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            data = b""
+        if not data:
+            self.close()
+        self._receive(data)
+        return len(data)
+
+    def flush(self, then: Callable[[], None]) -> None:
+        left = _LARGEST_PIPE  # A descendant may never stop writing.
+        while left >= 0 and (count := self._read()):
+            left -= count
+        then()
+
+    def close(self) -> None:
+        if self.open:
+            self.open = False
+            self._loop.remove_reader(self._pipe.fileno())
+            self._pipe.close()
+
+
+class _LoopWriter(Writer):
+    def __init__(self, loop: AbstractEventLoop, pipe: IO[bytes]) -> None:
+        self._loop, self._pipe = loop, pipe
+        self._unsent = bytearray()
+        self._finishing = False
+        os.set_blocking(pipe.fileno(), False)
+
+    def write(self, data: bytes) -> None:
+        # After the prompt there are only short replies. An agent that asks and asks without ever
+        # reading one must not fill memory.
+        if not self._pipe.closed and not self._finishing and len(self._unsent) < 64 * _LARGEST_PIPE:
+            self._unsent += data
+            self._write()
+
+    def _write(self) -> None:
+        try:
+            del self._unsent[: os.write(self._pipe.fileno(), self._unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self.close()
+            return
+        if self._unsent:
+            self._loop.add_writer(self._pipe.fileno(), self._write)
+        elif self._finishing:
+            self.close()
+        else:
+            self._loop.remove_writer(self._pipe.fileno())
+
+    def finish(self) -> None:
+        self._finishing = True
+        if not self._unsent:
+            self.close()
+
+    def close(self) -> None:
+        if not self._pipe.closed:
+            self._loop.remove_writer(self._pipe.fileno())
+            self._pipe.close()
+            self._unsent.clear()
+
+
+class _ThreadReader(Reader):
+    """The thread owns the pipe, and reads a chunk only when the loop has taken the last one."""
+
+    def __init__(
+        self, loop: AbstractEventLoop, pipe: IO[bytes], receive: Callable[[bytes], None]
+    ) -> None:
+        super().__init__(loop, pipe, receive)
+        self._taken = threading.Semaphore(0)
+        self._waiting: list[Callable[[], None]] = []
+        threading.Thread(target=self._pump, name="stallwatch-pipe", daemon=True).start()
+
+    def _pump(self) -> None:
+        with self._pipe, contextlib.suppress(OSError, ValueError):
+            while self.open and (data := self._pipe.read(_CHUNK)):
+                post(self._loop, self._deliver, data)
+                while not self._taken.acquire(timeout=1):
+                    if self._loop.is_closed():
+                        return
+        post(self._loop, self._deliver, b"")
+
+    def _deliver(self, data: bytes) -> None:
+        self._taken.release()
+        if self.open:
+            self.open = bool(data)
+            self._receive(data)
+        if not data:
+            self._flushed()
+
+    def flush(self, then: Callable[[], None]) -> None:
+        # A blocked read cannot tell an empty pipe from a slow thread, so it gets a moment.
+        self._waiting.append(then)
+        if self.open:
+            self._loop.call_later(CONFIRM_TIME / 8, self._flushed)
+        else:
+            self._flushed()
+
+    def _flushed(self) -> None:
+        while self._waiting:
+            self._waiting.pop(0)()
+
+    def close(self) -> None:
+        self.open = False
+
+
+class _ThreadWriter(Writer):
+    def __init__(self, pipe: IO[bytes]) -> None:
+        self._pipe = pipe
+        self._unsent: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        threading.Thread(target=self._pump, name="stallwatch-pipe", daemon=True).start()
+
+    def _pump(self) -> None:
+        with contextlib.suppress(OSError, ValueError), self._pipe:
+            while (data := self._unsent.get()) is not None:
+                rest = memoryview(data)
+                while rest:
+                    rest = rest[self._pipe.write(rest) :]
+
+    def write(self, data: bytes) -> None:
+        if self._unsent.qsize() < _CHUNK:
+            self._unsent.put(data)
+
+    def finish(self) -> None:
+        self._unsent.put(None)
+
+    def close(self) -> None:
+        self.finish()

@@ -1,0 +1,254 @@
+"""What a protocol is: a parser from an agent's output to events. Nothing here does I/O.
+
+Two rules hold for every parser. Any split of the same bytes gives the same events, apart from
+where plain text is cut. No input raises.
+"""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeAlias
+
+MAX_LINE = 64 * 1024 * 1024
+MAX_SPANS = 1000
+"""Open spans beyond this are only progress, so that ids that never close cannot fill memory."""
+
+
+@dataclass(frozen=True, slots=True)
+class Send:
+    """Write this to the agent's standard input, and close it afterwards if `last`."""
+
+    data: bytes
+    last: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Ready:
+    """The handshake is over."""
+
+
+@dataclass(frozen=True, slots=True)
+class Session:
+    """The agent has named the session that `resume` would take."""
+
+    id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    """Part of the agent's answer. It is progress too."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    description: str
+
+
+@dataclass(frozen=True, slots=True)
+class Alive:
+    """A sign of life that is not progress."""
+
+    description: str
+
+
+@dataclass(frozen=True, slots=True)
+class Opened:
+    """A span began: the tool with this id or, if `id` is None, a call of the model."""
+
+    id: str | None
+    name: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Closed:
+    id: str | None
+    failed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Finishing:
+    """The agent seems done. Unless it goes on promptly, it has completed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Settled:
+    """The agent will do no more. It failed if there is an `error`."""
+
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Broken:
+    """The output cannot be followed any more, though the agent may still be working."""
+
+    error: str
+
+
+Event: TypeAlias = (
+    Send
+    | Ready
+    | Session
+    | Text
+    | Progress
+    | Alive
+    | Opened
+    | Closed
+    | Finishing
+    | Settled
+    | Broken
+)
+Message: TypeAlias = dict[str, Any]
+
+
+class Parser(ABC):
+    """One conversation with one agent."""
+
+    handshake: ClassVar[bool] = False
+    resumes: ClassVar[bool] = True
+    stderr_is_progress: ClassVar[bool] = False
+
+    def __init__(self, prompt: str, resume: str | None, cwd: str) -> None:
+        self.prompt = prompt
+        self.resume = resume
+        self.cwd = cwd
+
+    def arguments(self) -> list[str]:
+        """What to add to the command's `argv`."""
+        return []
+
+    @abstractmethod
+    def begin(self) -> list[Event]:
+        """The agent has started."""
+
+    @abstractmethod
+    def feed(self, data: bytes) -> list[Event]:
+        """The agent wrote this to its standard output."""
+
+    @abstractmethod
+    def end(self, exit_code: int | None) -> list[Event]:
+        """The agent has exited, and what it wrote has been fed."""
+
+    def abort(self) -> list[Event]:
+        """The cooperative abort, if there is one and there is work to abort."""
+        return []
+
+
+class JsonLines(Parser):
+    """A protocol of one JSON object a line. Any other line is skipped."""
+
+    def __init__(self, prompt: str, resume: str | None, cwd: str) -> None:
+        super().__init__(prompt, resume, cwd)
+        self.settled = False
+        self._line = bytearray()
+        self._too_long = False
+        self._spans: set[str | None] = set()
+        self._last_said = "\n"
+        self._new_paragraph = False
+
+    @abstractmethod
+    def read(self, message: Message) -> Iterable[Event]:
+        """Translate one line, in which any field may be missing or of any type."""
+
+    def feed(self, data: bytes) -> list[Event]:
+        events: list[Event] = []
+        *ends, rest = data.split(b"\n")
+        for end in ends:
+            if self._line or self._too_long or len(end) > MAX_LINE:
+                events += self._extend(end)
+                events += self._end_line()
+            elif b"{" in end:
+                events += self._parse(end.decode(errors="replace"))
+        events += self._extend(rest)
+        return events
+
+    def end(self, exit_code: int | None) -> list[Event]:
+        return list(self._end_line())
+
+    def _extend(self, data: bytes) -> list[Event]:
+        if self._too_long or self.settled:
+            return []
+        if len(self._line) + len(data) <= MAX_LINE:
+            self._line += data
+            return []
+        self._line, self._too_long = bytearray(), True
+        return [Broken(f"it wrote a line longer than {MAX_LINE >> 20} MB")]
+
+    def _end_line(self) -> Iterable[Event]:
+        line = self._line.decode(errors="replace")
+        self._line, self._too_long = bytearray(), False
+        return self._parse(line)
+
+    def _parse(self, line: str) -> Iterable[Event]:
+        if self.settled:
+            return ()
+        try:
+            message = json.loads(line.removeprefix("\ufeff"))
+        except (ValueError, RecursionError):
+            return ()
+        return self.read(message) if isinstance(message, dict) else ()
+
+    def say(self, text: str) -> Iterator[Event]:
+        if not text:
+            return
+        if self._new_paragraph and self._last_said != "\n":
+            text = "\n\n" + text
+        self._new_paragraph, self._last_said = False, text[-1]
+        # JSON can spell half of a surrogate pair, which nothing downstream could encode.
+        yield Text(text if text.isascii() else text.encode(errors="replace").decode())
+
+    def new_paragraph(self) -> None:
+        """Keep the next text from running into what was said before."""
+        self._new_paragraph = True
+
+    def open(self, span: str | None, name: str = "") -> Iterator[Event]:
+        if span in self._spans or len(self._spans) >= MAX_SPANS:
+            if span is not None:
+                yield Progress(f"running {name}")
+        else:
+            self._spans.add(span)
+            yield Opened(span, name)
+
+    def is_open(self, span: str | None) -> bool:
+        return span in self._spans
+
+    def close(self, span: str | None, *, failed: bool = False) -> Iterator[Event]:
+        if span in self._spans:
+            self._spans.remove(span)
+            yield Closed(span, failed)
+        elif not failed:
+            yield Progress("finished a step")
+
+    def settle(self, error: str | None = None) -> Settled:
+        self.settled = True
+        return Settled(error)
+
+
+def send(message: Message) -> Send:
+    return Send(json.dumps(message, separators=(",", ":")).encode() + b"\n")
+
+
+def field(value: object, *path: str) -> object:
+    """The value under these keys, or None."""
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def text(value: object, *path: str) -> str:
+    """The string under these keys, or an empty one."""
+    found = field(value, *path)
+    return found if isinstance(found, str) else ""
+
+
+def label(value: object, *path: str) -> str:
+    """Like `text`, for an id or a name, which is kept and so must be short."""
+    return text(value, *path)[:1000]
+
+
+def items(value: object, *path: str) -> list[object]:
+    """The list under these keys, or an empty one."""
+    found = field(value, *path)
+    return found if isinstance(found, list) else []

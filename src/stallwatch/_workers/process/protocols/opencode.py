@@ -1,0 +1,85 @@
+"""opencode's one-shot mode: `opencode run --format json`.
+
+It reports whole parts only, so a tool is first heard of when it has ended. A step that finishes
+with "stop" is nearly always the last, but the step that compacts a long conversation finishes that
+way too, and the work goes on at once. So it is the exit, or a short silence, that settles the run.
+"""
+
+from collections.abc import Iterator
+
+from .base import (
+    Alive,
+    Event,
+    Finishing,
+    JsonLines,
+    Message,
+    Progress,
+    Ready,
+    Send,
+    Session,
+    field,
+    label,
+    text,
+)
+
+
+class Opencode(JsonLines):
+    def __init__(self, prompt: str, resume: str | None, cwd: str) -> None:
+        super().__init__(prompt, resume, cwd)
+        self._ready = False
+        self._session = ""
+        self._used_tool = False
+        self._finish = ""
+        self._error: str | None = None
+
+    def arguments(self) -> list[str]:
+        return ["--session", self.resume] if self.resume else []
+
+    def begin(self) -> list[Event]:
+        return [Send(self.prompt.encode(errors="replace"), last=True)]
+
+    def end(self, exit_code: int | None) -> list[Event]:
+        events = super().end(exit_code)
+        if self._error is not None:
+            events.append(self.settle(self._error))
+        elif self._finish == "stop" or (self._finish == "length" and exit_code == 0):
+            events.append(self.settle())
+        return events
+
+    def read(self, message: Message) -> Iterator[Event]:
+        if not self._ready:
+            self._ready = True
+            yield Ready()
+        if not self._session and (session := label(message, "sessionID")):
+            self._session = session
+            yield Session(session)
+        part = field(message, "part")
+        match text(message, "type"):
+            case "step_start":
+                self._used_tool, self._finish = False, ""
+                yield from self.close(None, failed=True)  # A retry starts a step anew.
+                yield from self.open(None)
+            case "text" if field(part, "synthetic") is True:
+                self._finish = ""
+                yield Progress("continuing")
+            case "text":
+                self.new_paragraph()
+                yield from self.say(text(part, "text"))
+            case "reasoning":
+                yield Progress("receiving the model's response")
+            case "tool_use":
+                self._used_tool = True
+                call = label(part, "callID")
+                yield from self.open(call, label(part, "tool") or "tool")
+                yield from self.close(call)
+            case "step_finish":
+                self._finish, self._error = label(part, "reason"), None
+                yield from self.close(None)
+                # Some providers say "stop" for a step that called a tool; opencode goes on.
+                if self._finish == "stop" and not self._used_tool:
+                    yield Finishing()
+            case "error":
+                error = field(message, "error")
+                self._error = text(error, "data", "message") or text(error, "name") or "an error"
+                yield from self.close(None, failed=True)
+                yield Alive("reported an error")

@@ -1,0 +1,113 @@
+"""Pi's RPC mode: `pi --mode rpc`.
+
+`agent_end` is not the end, since a retry or a compaction may follow. `agent_settled` is, and it
+comes after a failure too: the last assistant message says which it was.
+"""
+
+from collections.abc import Iterator
+
+from .base import (
+    Alive,
+    Event,
+    JsonLines,
+    Message,
+    Progress,
+    Ready,
+    Session,
+    field,
+    items,
+    label,
+    send,
+    text,
+)
+
+_NOTICES = frozenset({"notify", "setStatus", "setWidget", "setTitle", "set_editor_text"})
+
+
+class Pi(JsonLines):
+    handshake = True
+
+    def __init__(self, prompt: str, resume: str | None, cwd: str) -> None:
+        super().__init__(prompt, resume, cwd)
+        self._prompted = False
+        self._aborting = False
+        self._streamed = False
+        self._error: str | None = None
+
+    def arguments(self) -> list[str]:
+        return ["--session", self.resume] if self.resume else []
+
+    def begin(self) -> list[Event]:
+        return [send({"id": "s", "type": "get_state"})]
+
+    def abort(self) -> list[Event]:
+        self._aborting = True
+        if not self._prompted or self.settled:
+            return []
+        # Pi goes on with queued messages after an abort.
+        return [send({"type": "clear_queue"}), send({"type": "abort"})]
+
+    def read(self, message: Message) -> Iterator[Event]:
+        match text(message, "type"):
+            case "response":
+                yield from self._response(message)
+            case "extension_ui_request" if text(message, "method") not in _NOTICES:
+                request = text(message, "id")
+                yield send({"type": "extension_ui_response", "id": request, "cancelled": True})
+                yield Alive("declined a question")
+            case _ if not self._prompted:
+                pass
+            case "turn_start":
+                yield from self.open(None)
+            case "message_update":
+                update = field(message, "assistantMessageEvent")
+                if text(update, "type") == "text_delta" and text(update, "delta"):
+                    self._streamed = True
+                    yield from self.say(text(update, "delta"))
+                else:
+                    yield Progress("receiving the model's response")
+            case "message_end" if text(message, "message", "role") == "assistant":
+                yield from self._answered(message["message"])
+            case "tool_execution_start":
+                name = label(message, "toolName") or "tool"
+                yield from self.open(label(message, "toolCallId"), name)
+            case "tool_execution_update":
+                yield Progress(f"running {label(message, 'toolName') or 'tool'}")
+            case "tool_execution_end":
+                yield from self.close(label(message, "toolCallId"))
+            case "auto_retry_start":
+                yield Alive("retrying a failed model call")
+            case "compaction_start":
+                yield Alive("compacting the conversation")
+            case "compaction_end" if field(message, "result"):
+                yield Progress("compacted the conversation")
+            case "agent_settled":
+                aborted = "it was aborted" if field(message, "aborted") is True else None
+                yield self.settle(self._error or aborted)
+
+    def _response(self, message: Message) -> Iterator[Event]:
+        request, command = text(message, "id"), text(message, "command")
+        if request in ("s", "p") and field(message, "success") is False:
+            yield self.settle(text(message, "error") or "it refused the request")
+        elif request == "s" and not self._prompted and not self._aborting:
+            self._prompted = True
+            if session := label(message, "data", "sessionId"):
+                yield Session(session)
+            yield Ready()
+            yield send({"id": "p", "type": "prompt", "message": self.prompt})
+        elif request == "p" and text(message, "data", "disposition") == "handled":
+            yield self.settle()
+        elif command == "abort" and self._aborting and field(message, "success") is True:
+            yield self.settle("it was aborted")  # Answered only once Pi is idle.
+
+    def _answered(self, answer: object) -> Iterator[Event]:
+        if not self._streamed:
+            for block in items(answer, "content"):
+                if text(block, "type") == "text":
+                    yield from self.say(text(block, "text"))
+        self._streamed = False
+        self.new_paragraph()
+        reason = text(answer, "stopReason")
+        failed = reason in ("error", "aborted")
+        self._error = (text(answer, "errorMessage") or reason) if failed else None
+        yield from self.close(None, failed=failed)

@@ -1,0 +1,26 @@
+"""Any program: the prompt is its input, output is progress, and status 0 is completion."""
+
+import codecs
+
+from .base import Event, Parser, Send, Settled, Text
+
+
+class Plain(Parser):
+    resumes = False
+    stderr_is_progress = True
+
+    def __init__(self, prompt: str, resume: str | None, cwd: str) -> None:
+        super().__init__(prompt, resume, cwd)
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def begin(self) -> list[Event]:
+        return [Send(self.prompt.encode(errors="replace"), last=True)]
+
+    def feed(self, data: bytes) -> list[Event]:
+        text = self._decoder.decode(data)
+        return [Text(text)] if text else []
+
+    def end(self, exit_code: int | None) -> list[Event]:
+        rest = self._decoder.decode(b"", final=True)
+        events: list[Event] = [Text(rest)] if rest else []
+        return [*events, Settled()] if exit_code == 0 else events

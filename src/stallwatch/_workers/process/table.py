@@ -1,0 +1,140 @@
+"""The machine's processes: who is who, and how to signal one without hitting another.
+
+Linux is read through /proc, whose start times a step of the wall clock does not move. Everywhere
+else it is psutil.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+from typing import NamedTuple
+
+from . import keeper
+
+PROCFS = sys.platform == "linux"
+
+
+class Identity(NamedTuple):
+    """Names one process until the machine restarts, which a pid alone does not."""
+
+    pid: int
+    start: float
+    """In the system's own units. It means something only beside another start time."""
+
+
+class Entry(NamedTuple):
+    identity: Identity
+    parent: int
+    group: int
+    session: int
+    name: str
+    ended: bool
+    """It is a zombie: all that is left is a status for its parent."""
+    frozen: bool
+    failed: bool = False
+    """It is a zombie whose status is known, and is not 0."""
+
+
+def look_up(pid: int) -> Entry | None:
+    return _from_procfs(pid) if PROCFS else _from_psutil(pid)
+
+
+def identify(pid: int) -> Identity | None:
+    entry = look_up(pid)
+    return None if entry is None else entry.identity
+
+
+def find(identity: Identity) -> Entry | None:
+    entry = look_up(identity.pid)
+    return entry if entry is not None and entry.identity == identity else None
+
+
+def has_ended(identity: Identity) -> bool:
+    try:
+        entry = find(identity)
+    except OSError:
+        return False
+    return entry is None or entry.ended
+
+
+def group_exists(group: int) -> bool:
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            os.killpg(group, 0)
+            return True
+    return False
+
+
+def scan() -> list[Entry]:
+    """Every process. This takes milliseconds, so keep it off the event loop."""
+    if PROCFS:
+        pids = keeper.pids()
+    else:
+        import psutil
+
+        pids = psutil.pids()
+    return [entry for pid in pids if (entry := look_up(pid)) is not None]
+
+
+def send(identity: Identity, *names: str) -> None:
+    """Send signals to a process, unless it has gone or its pid is now another's.
+
+    Windows has no signals: there SIGTERM and SIGKILL both end the process, and the rest do nothing.
+    """
+    if PROCFS:
+        keeper.send(*identity, *(signal.Signals[name] for name in names))
+        return
+    import psutil
+
+    with contextlib.suppress(psutil.Error, OSError):
+        process = psutil.Process(identity.pid)
+        if process.create_time() != identity.start:
+            return
+        for name in names:
+            if sys.platform != "win32":
+                process.send_signal(signal.Signals[name])
+            elif name in ("SIGTERM", "SIGKILL"):
+                process.kill()
+
+
+def _from_procfs(pid: int) -> Entry | None:
+    try:
+        stat = keeper.Stat(pid)
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return None  # Any other error, such as having no descriptor left, says nothing about it.
+    ended = stat.state in "ZX" and stat.threads <= 1  # A main thread can end before the rest.
+    return Entry(
+        Identity(pid, stat.start),
+        stat.parent,
+        stat.group,
+        stat.session,
+        stat.name,
+        ended,
+        frozen=stat.state in "Tt",
+        failed=ended and stat.status != 0,
+    )
+
+
+def _from_psutil(pid: int) -> Entry | None:
+    import psutil
+
+    try:
+        process = psutil.Process(pid)
+        with process.oneshot():
+            status = process.status()
+            group = session = 0
+            if sys.platform != "win32":
+                with contextlib.suppress(OSError):
+                    group, session = os.getpgid(pid), os.getsid(pid)
+            return Entry(
+                Identity(pid, process.create_time()),
+                process.ppid(),
+                group,
+                session,
+                process.name(),
+                ended=status in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD),
+                frozen=status == psutil.STATUS_STOPPED,
+            )
+    except psutil.Error:
+        return None
