@@ -17,6 +17,7 @@ from .files import line_at, read_text
 from .source import UNSET, Source, Written, describe, warn
 
 _MAX_EXPANSION = 4096
+_ONLY_A_COMMENT = re.compile(r"[^=]*=[ \t]+#")  # Older python-dotenv takes it for the value.
 _ASSIGNED_NAME = re.compile(r"(?im)^[ \t]*(?:export[ \t]+|set[ \t]+|\$env:)?([\w-]+)")
 
 
@@ -67,7 +68,7 @@ class DotEnv(_Variables):
             if binding.key is None:
                 continue
             line += line_at(text, len(text) - len(text.lstrip())) - 1
-            raw = (binding.value or "").strip()
+            raw = "" if _ONLY_A_COMMENT.match(text) else (binding.value or "").strip()
             value = defined[binding.key] = _expand(raw, scope)
             origin = Origin("dotenv", binding.key, self.path)
             if self._is_ours(origin, line):

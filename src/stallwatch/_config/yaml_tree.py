@@ -17,7 +17,7 @@ from .files import line_at
 
 _MAX_DEPTH = 200
 _MAX_NODES = 1_000_000
-"""With aliases expanded. A file of the largest size allowed cannot reach it without them."""
+"""With aliases expanded. About one for each byte of the largest file allowed."""
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 # libyaml's complaints are fixed text. Those of the pure Python parser quote what it found.
@@ -109,6 +109,8 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
     why = _QUOTED_INPUT.sub("", error.problem or "")
     if re.match(r" *\t", lines[line - 1]):
         why = "indented with a tab, where YAML needs spaces"
+    elif lines[line - 1].startswith("```"):
+        why = "a Markdown code fence, which is not part of the example that it surrounds"
     elif error.context and error.context_mark and error.context_mark.line + 1 < line:
         why += f" ({error.context} that starts on line {error.context_mark.line + 1})"
     return f"line {line}: not valid YAML: {why}"
