@@ -7,6 +7,7 @@ says otherwise, and nothing here may block it.
 
 from abc import ABC, abstractmethod
 from asyncio import AbstractEventLoop
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from contextvars import Context
 from typing import Any, Protocol
@@ -38,24 +39,36 @@ class Host(Protocol):
     def tracker(self) -> Signs:
         """Entering a span on it raises `Interrupted` once the run has been interrupted."""
 
-    def settle(self, reason: Reason | None) -> None:
+    def settle(self, reason: Reason | None) -> bool:
         """The agent has finished by itself: None if it completed, else `ERROR` or `EXITED`.
 
-        Safe from any thread, and ignored if the run already has a final state. On the loop,
-        `Worker.stop` is called before this returns.
+        Safe from any thread. False, and ignored, if the run already has a final state. On the
+        loop, `Worker.stop` is called before this returns.
         """
 
     def changed(self) -> None:
         """The worker's `stopped` or `liveness` has changed. Call it for a late exit too."""
 
-    def call_out(self, callback: Any, *args: object) -> None:
+    def call_out(self, callback: Callable[..., object], *args: object) -> None:
         """Call a gateway's callback soon, in order, under the rules for events."""
+
+    def post(self, callback: Callable[..., object], *args: object) -> bool:
+        """Call back on the loop, from any thread. False if the loop is closed."""
+
+    def expect_thread(self, begun: Callable[[], bool]) -> None:
+        """A thread was handed the agent. A manual clock lets it begin before time moves."""
 
 
 class Stoppable(ABC):
     """Something that has to end with a run."""
 
     __slots__ = ("liveness", "stopped")
+
+    abandonable = False
+    """Whether this cannot be forced, so that the runner gives up on it after `interrupt_grace`."""
+
+    patience = 0.5
+    """The real seconds that a manual clock allows for the stop, before its time moves on."""
 
     def __init__(self) -> None:
         self.liveness = Liveness.LIVE
@@ -64,7 +77,7 @@ class Stoppable(ABC):
 
     @abstractmethod
     def stop(self) -> None:
-        """Begin to stop. `stopped` must turn true within the run's `stop_budget`."""
+        """Begin to stop. Unless `abandonable`, turn `stopped` true within the `stop_budget`."""
 
 
 class Worker(Stoppable):

@@ -1,0 +1,114 @@
+"""When a run is due for a verdict, a warning or a notice: pure functions of limits and activity.
+
+Progress and keep-alives only ever move a deadline later, so the poll loop can sleep until the
+earliest one without hearing of them. What can move one earlier (a wait that opens or closes, a
+quiet tool or a child that ends) wakes the poll loop.
+"""
+
+from collections.abc import Iterator
+from math import inf
+from typing import NamedTuple
+
+from .activity import Reading
+from .lifecycle import Reason
+from .limits import Limits
+from .pauses import Pauses
+
+_SHORTEST_BACKSTOP = 7200.0
+
+
+class Deadline(NamedTuple):
+    at: float
+    reason: Reason
+    limit: float
+    field: str | None
+    """The setting that would raise the limit, if one would."""
+    subject: str = ""
+    """What a wait is for."""
+
+
+class Told(NamedTuple):
+    """What the person in the chat has already heard."""
+
+    warned_at: float = -inf
+    notices: int = 0
+
+
+class Look(NamedTuple):
+    """The result of one look at a run."""
+
+    verdict: Deadline | None = None
+    warn: bool = False
+    notice: bool = False
+    told: Told = Told()
+    deadline: float = inf
+    """When the run will be stopped if nothing more happens."""
+    again_at: float = inf
+
+
+def assess(limits: Limits, reading: Reading, pauses: Pauses, told: Told, now: float) -> Look:
+    """Give a verdict, or else what to tell the person and when to look again."""
+    first = min(_deadlines(limits, reading, pauses), key=lambda each: each.at, default=None)
+    if first is not None and first.at <= now:
+        return Look(verdict=first)
+    deadline = inf if first is None else first.at
+    again_at = min(deadline, now + (limits.poll_interval or inf))
+    warn = notice = False
+
+    if limits.idle_warning and not reading.waits and not reading.has_children:
+        if told.warned_at <= reading.alive_at:
+            due = _warning_due(limits.idle_warning, limits.idle_timeout, reading, pauses)
+            warn = due <= now
+            told = told._replace(warned_at=now) if warn else told
+        if told.warned_at > reading.alive_at:
+            # This silence has had its warning, but the next could begin right now.
+            due = now + limits.idle_warning
+        again_at = min(again_at, due)
+
+    if (interval := limits.notify_interval) and not reading.waits:
+        origin = reading.started + reading.waited
+        notice = origin + (told.notices + 1) * interval <= now
+        if notice:  # Those that were missed are skipped, not sent in a burst.
+            told = told._replace(notices=max(told.notices + 1, int((now - origin) / interval)))
+        again_at = min(again_at, origin + (told.notices + 1) * interval)
+
+    return Look(None, warn, notice, told, deadline, again_at)
+
+
+def silence_ends(since: float, limit: float, pauses: Pauses) -> float:
+    return since + limit + pauses.credit(since, limit)
+
+
+def _deadlines(limits: Limits, reading: Reading, pauses: Pauses) -> Iterator[Deadline]:
+    """Every limit that is running. Of two that fall together, the first explains more."""
+    if not reading.ready and (limit := limits.startup_timeout):
+        at = silence_ends(reading.started, limit, pauses)
+        yield Deadline(at, Reason.STARTUP, limit, "startup_timeout")
+
+    for since, limit, subject in reading.waits:
+        if limit is not None:
+            yield Deadline(since + limit, Reason.WAIT, limit, None, subject)
+        elif limits.idle_timeout:
+            limit = max(10 * limits.idle_timeout, _SHORTEST_BACKSTOP)
+            yield Deadline(since + limit, Reason.WAIT, limit, "idle_timeout", subject)
+    if reading.waits:
+        return
+
+    if not reading.has_children:
+        for reason, field, limit, since in (
+            (Reason.IDLE, "idle_timeout", limits.idle_timeout, reading.alive_at),
+            (Reason.PROGRESS, "progress_timeout", limits.progress_timeout, reading.progress_at),
+        ):
+            if limit:
+                limit = max(limit, reading.quiet_for)
+                yield Deadline(silence_ends(since, limit, pauses), reason, limit, field)
+
+    if limit := limits.total_timeout:
+        at = reading.started + reading.waited + limit
+        yield Deadline(at, Reason.TOTAL, limit, "total_timeout")
+
+
+def _warning_due(after: float, idle: float | None, reading: Reading, pauses: Pauses) -> float:
+    if idle and reading.quiet_for > idle:
+        after *= reading.quiet_for / idle
+    return silence_ends(reading.alive_at, after, pauses)

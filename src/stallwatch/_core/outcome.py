@@ -1,0 +1,80 @@
+"""What a gateway is handed: outcomes, events, and the exceptions that carry them."""
+
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar, cast
+
+from .activity import Activity
+from .lifecycle import Liveness, Reason, State
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome(Generic[T_co]):
+    """How a run ended."""
+
+    state: State
+    reason: Reason | None
+    liveness: Liveness
+    run_id: str
+    session: str | None
+    elapsed: float
+    """Seconds from the start of execution to the end of the stop; 0 if it never started."""
+    error: BaseException | None
+    """The agent's exception, whatever its type."""
+    message: str
+    """A few plain sentences for the chat; empty when `ok`."""
+    activity: Activity = field(repr=False)
+    """The tracker's snapshot when the final state was claimed."""
+    stack: str = field(repr=False)
+    """Where the agent was when it was interrupted; else empty."""
+    _returned: T_co | None = field(repr=False)
+
+    @property
+    def ok(self) -> bool:
+        """Whether the run completed."""
+        return self.state is State.COMPLETED
+
+    @property
+    def value(self) -> T_co:
+        """What the agent returned. Raises `RunError` unless `ok`."""
+        if not self.ok:
+            raise RunError(self) from self.error
+        return cast(T_co, self._returned)
+
+    @property
+    def partial(self) -> T_co | None:
+        """What the agent of a run that did not complete still returned, if anything."""
+        return None if self.ok else self._returned
+
+
+class RunError(Exception):
+    """`Outcome.value` was read, but the run did not complete."""
+
+    def __init__(self, outcome: Outcome[Any]) -> None:
+        super().__init__(outcome)
+        self.outcome = outcome
+
+    def __str__(self) -> str:
+        outcome = self.outcome
+        return f"run {outcome.run_id} has no value: it ended as {outcome.state} ({outcome.reason})"
+
+
+class SessionBusy(Exception):
+    """`Supervisor.lock` did not get the session. Its text is fit for the chat."""
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """Something that happened to a run, or to a lease."""
+
+    kind: str
+    """queued, started, still_working, idle_warning, finished, exited_late or evicted."""
+    run_id: str | None
+    """None for `evicted`, which is about a lease."""
+    session: str | None
+    activity: Activity
+    message: str = ""
+    """Text for the chat, where there is something to say."""
+    outcome: Outcome[Any] | None = None
+    """Set for `finished` and `exited_late`."""

@@ -1,0 +1,135 @@
+"""What the runs and leases of one supervisor share, once it has an event loop."""
+
+import asyncio
+import itertools
+import os
+from collections.abc import Callable
+from contextvars import Context
+from functools import lru_cache, partial
+from math import inf
+from typing import TYPE_CHECKING, Any
+
+from .._config import Settings, origins
+from .._core import messages
+from .._core.lifecycle import Reason
+from .._core.limits import Limits, Plan, chosen
+from .._workers.pool import ThreadPool
+from .admission import Entrant, Gate, Line
+from .clock import Clock, RealClock, Timer
+from .events import Callback, Events
+from .pulse import NoPulse, Pulse
+
+if TYPE_CHECKING:
+    from .leases import Holder
+    from .runner import Runner
+
+
+class Engine:
+    def __init__(self, settings: Settings, on_event: Callback | None, clock: Clock | None) -> None:
+        self.settings = settings
+        self.loop = asyncio.get_running_loop()
+        self.clock = clock or RealClock(self.loop)
+        self.pulse = NoPulse(clock) if clock else Pulse(self.clock, self.loop)
+        self.pool = ThreadPool()
+        self.events = Events(self.loop, on_event)
+        self.messages = messages.Messages(settings.retry_hint, settings.config_hint)
+        self.blank_context = Context()
+        self.tokens = itertools.count(1)
+
+        # Dicts serve as ordered sets. A run is in `runs` until its outcome, and then in
+        # `abandoned` for as long as something of it may be alive.
+        self.runs: dict[Runner, None] = {}
+        self.abandoned: dict[Runner, None] = {}
+        self.holders: dict[Holder, None] = {}
+        self.queued: dict[Entrant, None] = {}
+        self.sessions: dict[str, Line] = {}
+        most = settings.max_concurrent
+        self.slots = Line(messages.SLOT, most, None) if most else None
+
+        self.closed = False
+        self.quiet = asyncio.Event()
+        """Set once it is closed and no run or lease is left."""
+        self._drain_ends = inf
+        self._drain_timer: Timer | None = None
+
+        self._ids = map(f"{os.urandom(6).hex()}-{{}}".format, itertools.count(1))
+        self._plan = lru_cache(maxsize=256)(partial(_make_plan, settings))
+        self.default_plan = self._plan((), False)
+
+    def next_id(self) -> str:
+        return next(self._ids)
+
+    def plan(self, limits: Limits | None, handshake: bool) -> Plan:
+        return self._plan(() if limits is None else tuple(chosen(limits).items()), handshake)
+
+    def on_loop(self) -> bool:
+        return asyncio._get_running_loop() is self.loop
+
+    def post(self, callback: Callable[..., object], *args: object) -> bool:
+        """Call back on the loop, from any thread. False if the loop is closed."""
+        try:
+            self.loop.call_soon_threadsafe(callback, *args, context=self.blank_context)
+        except RuntimeError:
+            return False
+        return True
+
+    def admit(self, entrant: Entrant, line: Line | None, if_busy: str, slot: bool) -> None:
+        """Reject it, or send it to its gates. `line` is a lease's; else the session's is used."""
+        name, slots = entrant.session, self.slots if slot else None
+        turn = line or (None if name is None else self.sessions.get(name))
+        busy = turn if turn is not None and turn.is_full else None
+        if busy and if_busy == "reject":
+            entrant.end(Reason.BUSY)
+            return
+        if (most := self.settings.max_queued) and (busy or (slots and slots.is_full)):
+            replaced = len(busy.waiting) if busy and if_busy == "replace" else 0
+            if len(self.queued) - replaced >= most:
+                entrant.end(Reason.OVERLOADED)
+                return
+        if busy and if_busy == "replace":
+            busy.clear(Reason.SUPERSEDED)
+        gates: tuple[Gate, ...] = () if slots is None else (slots,)
+        if name is not None:
+            gates = (line or self._session(name), *gates)
+        entrant.admit(gates)
+
+    def _session(self, name: str) -> Line:
+        if (line := self.sessions.get(name)) is None:
+            forget = partial(self.sessions.pop, name, None)
+            line = self.sessions[name] = Line(messages.SESSION, 1, forget)
+        return line
+
+    def close(self, drain: float) -> None:
+        """Refuse new work, drop what has not begun, and cancel the rest after `drain`."""
+        self.closed = True
+        for entrant in reversed(list(self.queued)):
+            entrant.end(Reason.SHUTDOWN)
+        # A lease with a run going drains too, so that its handler can save the result.
+        for holder in list(self.holders):
+            if not holder.runs.is_full or holder.task is asyncio.current_task():
+                holder.end_when_idle(Reason.SHUTDOWN)
+        ends = self.clock.now() + drain
+        if not drain:
+            self._cancel_all()
+        elif ends < self._drain_ends:
+            if self._drain_timer is not None:
+                self._drain_timer.cancel()
+            self._drain_ends, self._drain_timer = ends, self.clock.call_at(ends, self._cancel_all)
+        self.check_quiet()
+
+    def check_quiet(self) -> None:
+        if self.closed and not self.runs and not self.holders:
+            if self._drain_timer is not None:
+                self._drain_timer.cancel()
+            self.pool.close()
+            self.pulse.close()
+            self.quiet.set()
+
+    def _cancel_all(self) -> None:
+        # Children go before their parents, so that every run gives the shutdown as its reason.
+        for entrant in (*reversed(self.runs), *self.holders):
+            entrant.end(Reason.SHUTDOWN)
+
+
+def _make_plan(settings: Settings, overrides: tuple[tuple[str, Any], ...], handshake: bool) -> Plan:
+    return Plan(settings, origins(settings), dict(overrides), handshake=handshake)

@@ -1,0 +1,162 @@
+"""Notices when the supervisor itself could not run: a suspended process, or a blocked loop.
+
+The loop beats while anything has a limit on silence. A gap between two beats is a pause, and is
+credited to the silences that it falls in. A blocked loop cannot say what blocks it, so a thread
+watches the beats and logs the loop's stack.
+"""
+
+import threading
+import time
+from asyncio import AbstractEventLoop
+from contextlib import suppress
+from math import inf
+
+from .._core.pauses import Pauses
+from .._workers.stacks import format_frames, thread_frames
+from .clock import Clock, Timer
+from .log import log
+
+_JITTER = 0.02
+_REPEAT_AFTER = 60.0
+
+
+class NoPulse:
+    """For a manual clock, whose time never passes unseen."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.pauses = Pauses()
+        self._clock = clock
+
+    def now(self) -> float:
+        return self._clock.now()
+
+    def hold(self, limit: float | None) -> None:
+        """Beat often enough for a silence of `limit`, until the matching `release`."""
+
+    def release(self, limit: float | None) -> None:
+        """Undo one `hold`."""
+
+    def close(self) -> None:
+        """End the watching thread."""
+
+
+class Pulse(NoPulse):
+    def __init__(self, clock: Clock, loop: AbstractEventLoop) -> None:
+        super().__init__(clock)
+        self._holds: dict[float, int] = {}
+        self._timer: Timer | None = None
+        self._period = inf
+        self._watcher = _Watcher(loop)
+
+    def now(self) -> float:
+        """The time, with any pause up to it accounted for.
+
+        Each call is a beat. So a verdict never comes before the credit that would prevent it, and
+        the supervisor's own work on thousands of runs is not taken for a pause.
+        """
+        now = self._clock.now()
+        watcher = self._watcher
+        last, watcher.beat = watcher.beat, now
+        if now - last > 2 * self._period + _JITTER:
+            self.pauses.add(last, now)
+            if now - last > 2 * watcher.patience and watcher.explained != last:
+                log("warning", "paused", seconds=round(now - last, 3))
+        return now
+
+    def hold(self, limit: float | None) -> None:
+        if limit is not None:
+            self._holds[limit] = self._holds.get(limit, 0) + 1
+            if _period_for(limit) < self._period:
+                self._beat()
+
+    def release(self, limit: float | None) -> None:
+        if limit is None:
+            return
+        self.now()
+        self._holds[limit] -= 1
+        if not self._holds[limit]:
+            del self._holds[limit]
+            if not self._holds:
+                self._beat()
+
+    def close(self) -> None:
+        self._watcher.close()
+
+    def _beat(self) -> None:
+        now = self.now()
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._holds:
+            limit = min(self._holds)
+            self._period = _period_for(limit)
+            self._timer = self._clock.call_at(now + self._period, self._beat)
+            self._watcher.watch(1.0 if limit > 2 else max(limit / 2, 0.25))
+        else:
+            self._period, self._timer = inf, None
+            self._watcher.patience = inf
+
+
+def _period_for(limit: float) -> float:
+    return 0.5 if limit > 5 else max(limit / 10, 0.005)
+
+
+class _Watcher:
+    """The thread that logs what blocks the loop. It ends soon after the beats are switched off."""
+
+    def __init__(self, loop: AbstractEventLoop) -> None:
+        # The loop writes these two and the thread reads them.
+        self.beat = 0.0
+        self.patience = inf
+        # The thread writes this one: the last beat after which it found the loop blocked.
+        self.explained = -inf
+        self._loop = loop
+        self._loop_thread = threading.get_ident()
+        self._thread: threading.Thread | None = None
+        self._asleep_for = inf
+        self._handover = threading.Lock()  # Keeps `watch` from relying on a thread that is ending.
+        self._wake = threading.Event()
+        self._logged = ("", -inf)
+
+    def watch(self, patience: float) -> None:
+        with self._handover:
+            self.patience = patience
+            if self._thread is None:
+                thread = threading.Thread(target=self._run, name="stallwatch-pulse", daemon=True)
+                self._asleep_for = patience
+                with suppress(RuntimeError):  # Out of threads: only the stack in the log is lost.
+                    thread.start()
+                    self._thread = thread
+            elif patience < self._asleep_for:
+                self._asleep_for = patience
+                self._wake.set()
+
+    def close(self) -> None:
+        self.patience = inf
+        self._wake.set()
+
+    def _run(self) -> None:
+        while True:
+            with self._handover:
+                patience = self._asleep_for = self.patience
+                if patience == inf or self._loop.is_closed():
+                    self._thread = None
+                    return
+                self._wake.clear()
+            beat, now = self.beat, time.monotonic()
+            due = now + patience if beat == self.explained else max(beat + patience, now + 0.05)
+            if self._wake.wait(due - now) or self.beat != beat or self.patience == inf:
+                continue
+            # If this thread overslept too, the whole process stood still, and no stack is to blame.
+            if time.monotonic() - due < patience / 2 and beat != self.explained:
+                self._explain(beat)
+
+    def _explain(self, beat: float) -> None:
+        stack = format_frames(thread_frames(self._loop_thread))
+        if self.beat != beat:
+            return
+        self.explained = beat
+        now = time.monotonic()
+        repeated = stack == self._logged[0] and now - self._logged[1] < _REPEAT_AFTER
+        if self._loop.is_running() and not repeated:
+            self._logged = (stack, now)
+            log("warning", "loop_blocked", seconds=round(now - beat, 3), stack=stack)

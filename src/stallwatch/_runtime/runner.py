@@ -1,0 +1,340 @@
+"""One run, from its admission to its outcome: admit, execute, poll, stop, release.
+
+The steps are callbacks on the loop rather than a task. So nobody's cancellation can cut a stop
+short, and a waiting run costs one timer. Only the claim of a final state happens in any thread,
+under the tracker's lock; every step after it is the loop's.
+"""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from math import inf
+from typing import TYPE_CHECKING, Any
+
+from .._core import messages
+from .._core.activity import Activity, Reading
+from .._core.deadlines import Deadline, Look, Told, assess
+from .._core.lifecycle import Liveness, Reason, State, Step, is_final, transition
+from .._core.limits import Limits, Plan
+from .._core.outcome import Event, Outcome
+from .._workers.base import Stoppable, Worker
+from .admission import Entrant
+from .follow import Refresh, sample_period
+from .report import build_outcome, log_late_exit
+from .spans import Span
+from .stopping import Stop, stray_calls
+from .tracker import CURRENT, NO_TRACKER, Tracker, caller_context
+
+if TYPE_CHECKING:
+    from .engine import Engine
+    from .leases import Holder
+
+_NOTHING_TOLD = Told()
+
+
+class Runner(Entrant):
+    __slots__ = (
+        "_children",
+        "_notify",
+        "_span",
+        "_state",
+        "_stop",
+        "_told",
+        "_waiters",
+        "context",
+        "final_activity",
+        "handle",
+        "holder",
+        "id",
+        "metadata",
+        "outcome",
+        "parent",
+        "reason",
+        "stack",
+        "started",
+        "tracker",
+        "worker",
+    )
+
+    def __init__(
+        self,
+        engine: "Engine",
+        plan: Plan,
+        worker: Worker,
+        session: str | None,
+        notify: Callable[[Event], object] | None,
+        metadata: Mapping[str, Any],
+    ) -> None:
+        super().__init__(engine, plan, session)
+        self.id = engine.next_id()
+        self.metadata = metadata
+        self.worker: Worker | None = worker
+        self.tracker = Tracker(engine.clock.now, plan.limits.max_iterations)
+        self.context = caller_context()
+        self.parent: Runner | None = None
+        self.holder: Holder | None = None
+        self.handle: Any = None
+        self.started: float | None = None
+        self.reason: Reason | None = None
+        self.final_activity: Activity | None = None
+        self.stack = ""
+        self.outcome: Outcome[Any] | None = None
+        self._state = State.QUEUED
+        self._notify = notify
+        self._told = _NOTHING_TOLD
+        self._stop: Stop | None = None
+        self._children: dict[Runner, None] | None = None
+        self._span: Span | None = None  # This run, as its parent's tracker sees it.
+        self._waiters: list[asyncio.Future[None]] = []
+
+    # 1. Admit: see `Entrant`.
+
+    def _queued(self) -> None:
+        self._emit("queued", messages.queued(self.waiting_for))
+
+    # 2. Execute.
+
+    def _admitted(self) -> None:
+        tracker, plan, worker = self.tracker, self.plan, self.worker
+        with tracker._lock:
+            if worker is None or not self._step(Step.LAUNCH):
+                return  # Another thread has just cancelled it, and `_begin_stop` is on its way.
+            if plan.limits.startup_timeout is None:
+                self._step(Step.READY)
+            self.started = tracker._started = self.engine.clock.now()
+            tracker._runner = self
+        self.engine.pulse.hold(plan.shortest_silence)
+        if self.parent is not None:
+            self._span = self.parent.tracker._open_child()
+        self._set_timer(self.started + (plan.first_look or inf), self._poll)
+        self._emit("started")
+        context = self.context.copy()
+        context.run(CURRENT.set, tracker)
+        worker.start(self, context)
+
+    # 3. Poll.
+
+    def _poll(self) -> None:
+        if not self.is_going or isinstance(self._timer, Refresh):
+            return
+        if followers := self.tracker._followers:
+            self._clear_timer()
+            self._timer = Refresh(self, followers, self._look)
+        else:
+            self._look()
+
+    def _look(self) -> None:
+        tracker, pulse = self.tracker, self.engine.pulse
+        now = pulse.now()
+        with tracker._lock:
+            reading = tracker._read(ready=self.state is not State.STARTING)
+            look = assess(self.plan.limits, reading, pulse.pauses, self._told, now)
+            timed_out = look.verdict and self._claim(look.verdict.reason, look.verdict)
+        if timed_out:
+            self._begin_stop()
+        elif self.is_going:
+            sample_at = now + sample_period(self.plan) if tracker._followers else inf
+            self._set_timer(min(look.again_at, sample_at), self._poll)
+            self._tell(look, reading, now)
+
+    def _tell(self, look: Look, reading: Reading, now: float) -> None:
+        self._told = look.told
+        if look.warn:
+            activity = self.activity
+            text = messages.idle_warning(activity, look.deadline - now)
+            self._send_notice("idle_warning", activity, text)
+        if look.notice:
+            activity, silent = self.activity, look.told.warned_at > reading.alive_at
+            text = messages.still_working(now - reading.started, activity, silent)
+            self._send_notice("still_working", activity, text)
+
+    def wake(self) -> None:
+        """Look again soon. Safe from any thread."""
+        self.post(self._poll)
+
+    # 4. Stop.
+
+    def end(self, reason: Reason | None, verdict: Deadline | None = None) -> bool:
+        """Claim a final state and begin the stop. Safe from any thread."""
+        with self.tracker._lock:
+            if not self._claim(reason, verdict):
+                return False
+        if self.engine.on_loop():
+            self._begin_stop()
+        else:
+            self.post(self._begin_stop)
+        return True
+
+    def _claim(self, reason: Reason | None, verdict: Deadline | None) -> bool:
+        if not self._step(reason or Step.COMPLETE):
+            return False
+        tracker, worker = self.tracker, self.worker
+        self.reason, self.verdict, self.final_activity = reason, verdict, tracker.snapshot()
+        if self.started is None or worker is None:
+            return True
+        stop = self._stop = Stop(self, worker)
+        hooks, tracker._hooks = tracker._hooks, None
+        if hooks is not None and reason is not None:
+            stop.parts += hooks.adopted
+        if self._state in (State.COMPLETED, State.FAILED):
+            tracker._runner = None
+            return True
+        strays = stray_calls(self, list(tracker._spans))
+        self.stack = "\n".join([worker.stack(), *(stray.stack for stray in strays)])
+        stop.parts += strays
+        if hooks is not None:
+            stop.add_callbacks(hooks)
+        for follower in tracker._followers:
+            stop.add_interrupter(follower.interrupter(self))
+        tracker._interrupt()
+        return True
+
+    def _begin_stop(self) -> None:
+        self._leave_queue()
+        self.engine.events.drop_notices(self.id)
+        if self._stop is None:
+            self._release()
+        else:
+            self._stop.begin(self._children or ())
+            self.changed()
+
+    def stop_late(self, part: Stoppable) -> None:
+        """Stop something that an interrupted agent has started since."""
+        if self._stop is not None:
+            self._stop.add_late(part)
+        else:
+            part.stop()
+
+    def changed(self) -> None:
+        if (stop := self._stop) is None:
+            return
+        if self.outcome is None:
+            if stop.advance() and self.outcome is None:
+                self._release()
+        elif stop.liveness is Liveness.EXITED:
+            self.context.copy().run(log_late_exit, self)
+            self._emit("exited_late")
+            self._forget()
+
+    # 5. Release.
+
+    def _release(self) -> None:
+        engine = self.engine
+        outcome = self.outcome = build_outcome(self)
+        self._notify = None
+        self._emit("finished", outcome.message)
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+        if self.started is not None:
+            engine.pulse.release(self.plan.shortest_silence)
+            if self.holder is not None:
+                self.holder.last_activity = outcome.activity.last_activity_desc or "ended a run"
+        parent, self.parent, self.holder = self.parent, None, None
+        if outcome.liveness is Liveness.EXITED:
+            self._forget()
+        else:
+            engine.abandoned[self] = engine.runs.pop(self)
+        self._leave_gates()
+        if parent is not None:
+            parent._child_ended(self)
+        engine.check_quiet()
+
+    def _forget(self) -> None:
+        """Drop all that would keep the agent, its arguments or this run alive."""
+        self.engine.runs.pop(self, None)
+        self.engine.abandoned.pop(self, None)
+        self.tracker._followers = ()
+        self.tracker = NO_TRACKER
+        self.context = self.engine.blank_context
+        if self.worker is not None:
+            self.worker.value = self.worker.error = None
+        self.worker = self._stop = self.handle = None
+
+    # Children.
+
+    def add_child(self, child: "Runner") -> None:
+        child.parent = self
+        if self._children is None:
+            self._children = {}
+        self._children[child] = None
+
+    def _child_ended(self, child: "Runner") -> None:
+        assert self._children is not None
+        del self._children[child]
+        if (span := child._span) is not None:
+            child._span = None
+            span.close(failed=child.reason is not None)
+        self.changed()
+
+    # What the gateway and the worker can ask.
+
+    @property
+    def state(self) -> State:
+        if self._state is State.STARTING:
+            with self.tracker._lock:
+                handshake = self.worker is not None and self.worker.handshake
+                if self._state is State.STARTING and self.tracker._is_ready(handshake):
+                    self._state = transition(self._state, Step.READY) or self._state
+        return self._state
+
+    @property
+    def is_going(self) -> bool:
+        return not is_final(self._state)
+
+    @property
+    def activity(self) -> Activity:
+        tracker = self.tracker
+        return self.final_activity or tracker.snapshot()
+
+    @property
+    def liveness(self) -> Liveness:
+        if (stop := self._stop) is not None:
+            return stop.liveness
+        worker = self.worker
+        return Liveness.EXITED if worker is None or self.started is None else worker.liveness
+
+    @property
+    def limits(self) -> Limits:
+        return self.plan.limits
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        return self.engine.loop
+
+    async def wait(self) -> Outcome[Any]:
+        if self.outcome is None:
+            waiter = self.engine.loop.create_future()
+            self._waiters.append(waiter)
+            try:
+                await waiter
+            finally:
+                self._waiters.remove(waiter)
+        assert self.outcome is not None
+        return self.outcome
+
+    def settle(self, reason: Reason | None) -> bool:
+        return self.end(reason)
+
+    def post(self, callback: Callable[..., object], *args: object) -> bool:
+        return self.engine.post(callback, *args)
+
+    def call_out(self, callback: Callable[..., object], *args: object) -> None:
+        self.engine.events.call_soon(self.context, callback, *args)
+
+    def expect_thread(self, begun: Callable[[], bool]) -> None:
+        self.engine.clock.expect(begun, patience=5.0, linger=0.05)
+
+    def _step(self, event: Step | Reason) -> bool:
+        if (state := transition(self.state, event)) is None:
+            return False
+        self._state = state
+        return True
+
+    def _emit(self, kind: str, message: str = "") -> None:
+        if self.engine.events.on_event is not None:
+            event = Event(kind, self.id, self.session, self.activity, message, self.outcome)
+            self.engine.events.emit(self.context, event)
+
+    def _send_notice(self, kind: str, activity: Activity, message: str) -> None:
+        event = Event(kind, self.id, self.session, activity, message)
+        self.engine.events.notice(self.context, self._notify, self.id, event)

@@ -1,0 +1,81 @@
+"""Stretches of an agent's work: an API call, a tool, a wait for a person, a child run."""
+
+import sys
+import threading
+from collections.abc import Callable
+from enum import StrEnum
+from types import FrameType, TracebackType
+from typing import TYPE_CHECKING
+
+from .._core.durations import format_duration
+from .._core.text import as_text
+
+if TYPE_CHECKING:
+    from .tracker import Tracker
+
+_LONGEST_NAME = 1000
+
+
+class Kind(StrEnum):
+    API_CALL = "API call"
+    TOOL = "tool"
+    WAIT = "wait for"
+    CHILD = "child run"
+
+
+class Span:
+    """A context manager, for `with` and `async with`. Its tracker's lock guards its fields."""
+
+    __slots__ = ("_tracker", "frame", "kind", "name", "on_exit", "seconds", "since", "thread_id")
+
+    def __init__(self, tracker: "Tracker", kind: Kind, name: str, seconds: float | None) -> None:
+        self._tracker = tracker
+        self.kind = kind
+        self.name = as_text(name)[:_LONGEST_NAME]
+        self.seconds = seconds
+        """A tool's `quiet_for`, or a wait's limit."""
+        self.since = 0.0
+        self.thread_id = 0
+        self.frame: FrameType | None = None
+        """The frame that holds the span open, if it is in a thread that the agent started."""
+        self.on_exit: Callable[[], object] | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.kind} {self.name}" if self.name else self.kind.removesuffix(" for")
+
+    @property
+    def moves_deadlines(self) -> bool:
+        """Whether the poll loop could oversleep if it did not hear of this span."""
+        return self.seconds is not None or self.kind in (Kind.WAIT, Kind.CHILD)
+
+    def __enter__(self) -> None:
+        self.thread_id = threading.get_ident()
+        self._tracker._enter(self, sys._getframe(1))
+
+    def __exit__(
+        self,
+        error_type: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        # A consumer that closes a stream early has not made the call fail.
+        self.close(failed=error_type is not None and error_type is not GeneratorExit)
+
+    def close(self, *, failed: bool) -> None:
+        self._tracker._exit(self, failed)
+
+    async def __aenter__(self) -> None:
+        self._tracker._enter(self, None)
+
+    async def __aexit__(
+        self,
+        error_type: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.__exit__(error_type, error, traceback)
+
+
+def trail_entry(label: str, status: str, seconds: float) -> str:
+    return f"{label}: {status} {format_duration(seconds)}"

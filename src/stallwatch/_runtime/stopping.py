@@ -1,0 +1,241 @@
+"""The stop of one run: everything that has to end with it, side by side and within the budget."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
+
+from .._core.errors import Interrupted
+from .._core.lifecycle import Liveness, Reason
+from .._workers.base import Stoppable, Worker
+from .._workers.stacks import format_frames, thread_frames
+from .clock import Timer
+from .log import log
+from .spans import Span
+
+if TYPE_CHECKING:
+    from .._workers.process import AdoptedProcess
+    from .runner import Runner
+
+Hook = Callable[[], object]
+
+_HEAD_START = 0.1
+
+
+class Hooks:
+    """What an agent has registered for its own interrupt. Its tracker's lock guards it."""
+
+    def __init__(self, lock: AbstractContextManager[object]) -> None:
+        self.callbacks: dict[object, tuple[Hook, bool]] = {}
+        self.adopted: list[AdoptedProcess] = []
+        self._lock = lock
+        self._prune_at = 16
+
+    def add(self, callback: Hook, *, on_loop: bool) -> Callable[[], None]:
+        key = object()
+        self.callbacks[key] = (callback, on_loop)
+
+        def remove() -> None:
+            with self._lock:
+                self.callbacks.pop(key, None)
+
+        return remove
+
+    def adopt(self, process: "AdoptedProcess") -> None:
+        if len(self.adopted) >= self._prune_at:
+            self.adopted = [each for each in self.adopted if not each.gone()]
+            self._prune_at = 2 * len(self.adopted) + 16
+        self.adopted.append(process)
+
+
+def call_hook(runner: "Runner", hook: Hook) -> None:
+    """Call an agent's callback in this thread. An awaitable that it gives goes to the loop."""
+    try:
+        result = hook()
+    except KeyboardInterrupt:
+        if runner.engine.on_loop():
+            raise
+    except Interrupted:
+        pass
+    except BaseException as error:
+        log("error", "callback_failed", run_id=runner.id, error=error)
+    else:
+        if inspect.isawaitable(result):
+            runner.post(runner.call_out, lambda: result)
+
+
+class ThreadHook(Stoppable):
+    """A callback in a thread. The stop waits for it, so that it cannot hit the next run."""
+
+    abandonable = True
+
+    def __init__(self, runner: "Runner", hook: Hook) -> None:
+        super().__init__()
+        self.liveness = Liveness.EXITED  # It is no part of the agent.
+        self.on_begun: Callable[[], None] | None = None
+        self._runner = runner
+        self._hook = hook
+        self._context = runner.context.copy()
+
+    def stop(self) -> None:
+        try:
+            self._runner.engine.pool.submit(self._work, self._report)
+        except RuntimeError as error:
+            log("error", "callback_failed", run_id=self._runner.id, error=error)
+            self.stopped = True
+
+    def _work(self) -> None:
+        if self.on_begun is not None:
+            self._runner.post(self.on_begun)
+        self._context.run(call_hook, self._runner, self._hook)
+
+    def _report(self) -> None:
+        self.stopped = True
+        self._runner.post(self._runner.changed)
+
+
+class StrayCall(Stoppable):
+    """A span that is open in a thread of the agent's own, such as one from `asyncio.to_thread`.
+
+    Cancelling the agent's task does not end that thread, so the run is live until the span closes.
+    """
+
+    abandonable = True
+
+    def __init__(self, runner: "Runner", span: Span, stack: str) -> None:
+        super().__init__()
+        self.stack = f"  In another thread:\n{stack}"
+        self._runner = runner
+        span.on_exit = self._closed
+
+    def stop(self) -> None:
+        """The interrupt is all that can be done."""
+
+    def _closed(self) -> None:
+        self.liveness, self.stopped = Liveness.EXITED, True
+        self._runner.post(self._runner.changed)
+
+
+def stray_calls(runner: "Runner", spans: Iterable[Span]) -> list[StrayCall]:
+    """One for each thread in which the frame that entered a span is still running."""
+    calls: dict[int, StrayCall] = {}
+    for span in spans:
+        if span.frame is not None and span.thread_id not in calls:
+            frames = thread_frames(span.thread_id)
+            if span.frame in frames:
+                stack = format_frames(frames[frames.index(span.frame) :])
+                calls[span.thread_id] = StrayCall(runner, span, stack)
+    return list(calls.values())
+
+
+class Stop:
+    """Made in any thread as the final state is claimed. From `begin` on it is the loop's."""
+
+    __slots__ = (
+        "_begun",
+        "_children",
+        "_first",
+        "_hooks",
+        "_late",
+        "_runner",
+        "_timers",
+        "_worker",
+        "parts",
+    )
+
+    def __init__(self, runner: "Runner", worker: Worker) -> None:
+        self._runner = runner
+        self._worker: Worker | None = worker  # Until it has been told to stop.
+        self._begun = False
+        self.parts: list[Stoppable] = [worker]
+        self._late: list[Stoppable] = []
+        self._hooks: list[Hook] = []
+        self._first: list[ThreadHook] = []
+        self._children: list[Runner] = []
+        self._timers: list[Timer] = []
+
+    def add_callbacks(self, hooks: Hooks) -> None:
+        for hook, on_loop in hooks.callbacks.values():
+            if on_loop:
+                self._hooks.append(hook)
+            else:
+                self.parts.append(ThreadHook(self._runner, hook))
+
+    def add_interrupter(self, hook: Hook) -> None:
+        """A followed agent's interrupt. It goes first: cancelling a task makes the agent return."""
+        part = ThreadHook(self._runner, hook)
+        part.on_begun = self._limit_head_start
+        self._first.append(part)
+        self.parts.append(part)
+
+    def begin(self, children: Iterable["Runner"]) -> None:
+        runner, engine = self._runner, self._runner.engine
+        assert self._worker is not None
+        self._children = list(children)
+        for child in reversed(self._children):
+            child.end(Reason.PARENT)
+        for hook in self._hooks:
+            engine.events.call(runner.context, call_hook, runner, hook)
+        self._hooks.clear()
+        for part in self.parts[1:]:
+            part.stop()
+        self._begun = True
+        # A worker that has returned is at most a turn of the loop from saying so.
+        if len(self.parts) > 1 or self._worker.liveness is Liveness.LIVE:
+            self._after(runner.limits.interrupt_grace, self._abandon)
+            engine.clock.expect(self._all_stopped, max(part.patience for part in self.parts))
+        if self._children:
+            self._after(runner.limits.stop_budget, self._leave_children)
+
+    def add_late(self, part: Stoppable) -> None:
+        """The stop does not wait for this, as its budget began earlier. Liveness tells of it."""
+        self._late.append(part)
+        part.stop()
+
+    def advance(self) -> bool:
+        """Do what has become possible. True when there is nothing more to wait for."""
+        if not self._begun:
+            return False
+        if self._worker is not None and all(part.stopped for part in self._first):
+            worker, self._worker = self._worker, None
+            worker.stop()
+        if not self._all_stopped() or any(child.outcome is None for child in self._children):
+            return False
+        for timer in self._timers:
+            timer.cancel()
+        self._timers.clear()
+        return True
+
+    @property
+    def liveness(self) -> Liveness:
+        found = Liveness.EXITED
+        for part in self.parts + self._late:
+            if part.liveness is Liveness.LIVE:
+                return Liveness.LIVE
+            if part.liveness is Liveness.UNVERIFIABLE:
+                found = Liveness.UNVERIFIABLE
+        return found
+
+    def _all_stopped(self) -> bool:
+        return all(part.stopped for part in self.parts)
+
+    def _after(self, seconds: float, callback: Callable[[], None]) -> None:
+        clock = self._runner.engine.clock
+        self._timers.append(clock.call_at(clock.now() + seconds, callback))
+
+    def _limit_head_start(self) -> None:
+        if self._worker is not None:
+            self._timers.append(self._runner.loop.call_later(_HEAD_START, self._end_head_start))
+
+    def _end_head_start(self) -> None:
+        self._first.clear()
+        self._runner.changed()
+
+    def _abandon(self) -> None:
+        for part in self.parts:
+            part.stopped = part.stopped or part.abandonable
+        self._runner.changed()
+
+    def _leave_children(self) -> None:
+        self._children.clear()
+        self._runner.changed()

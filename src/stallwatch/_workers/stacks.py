@@ -1,0 +1,70 @@
+"""Where a thread or a task is, as text."""
+
+import asyncio
+import gc
+import sys
+import traceback
+from collections.abc import Iterator
+from functools import lru_cache
+from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
+from typing import Any
+
+from .._core.text import indented
+
+_SHOWN = 40
+_DEEPEST = 1000
+
+
+def thread_frames(thread_id: int) -> list[FrameType]:
+    """The frames of a thread, outermost first."""
+    frames = []
+    frame = sys._current_frames().get(thread_id)
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames[::-1]
+
+
+def task_frames(task: asyncio.Future[Any]) -> list[FrameType]:
+    """The frames of a task, outermost first, going on into a task that it awaits."""
+    frames: list[FrameType] = []
+    future: object = task
+    for _ in range(_DEEPEST):  # Two tasks can await each other.
+        if isinstance(future, asyncio.Task):
+            frames += _awaited_frames(future.get_coro())
+            future = getattr(future, "_fut_waiter", None)
+        elif children := getattr(future, "_children", None):  # The future of `gather`.
+            future = next((child for child in children if not child.done()), None)
+        else:
+            break
+    return frames
+
+
+def _awaited_frames(awaitable: object) -> Iterator[FrameType]:
+    while awaitable is not None:
+        frame = None
+        if isinstance(awaitable, CoroutineType):
+            frame, awaitable = awaitable.cr_frame, awaitable.cr_await
+        elif isinstance(awaitable, AsyncGeneratorType):
+            frame, awaitable = awaitable.ag_frame, awaitable.ag_await
+        elif isinstance(awaitable, GeneratorType):
+            frame, awaitable = awaitable.gi_frame, awaitable.gi_yieldfrom
+        elif type(awaitable).__name__ == "async_generator_asend":
+            # One step of an `async for`. Only the collector can see which generator it is of.
+            awaitable = next(iter(gc.get_referents(awaitable)), None)
+        else:
+            return
+        if frame is not None:
+            yield frame
+
+
+def format_frames(frames: list[FrameType]) -> str:
+    """Like a traceback, with no local variables."""
+    shown = frames[-_SHOWN:]
+    return _format(tuple((f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in shown))
+
+
+@lru_cache(maxsize=128)  # When a provider goes down, thousands of runs stall on one line.
+def _format(places: tuple[tuple[str, int, str], ...]) -> str:
+    lines = traceback.format_list([traceback.FrameSummary(*place) for place in places])
+    return indented("\n".join(line[2:] for line in "".join(lines).splitlines()))

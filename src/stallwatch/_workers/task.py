@@ -1,0 +1,74 @@
+"""A coroutine function, in a task of its own so that it can be abandoned."""
+
+import asyncio
+import signal
+import threading
+from collections.abc import Callable
+from contextvars import Context
+from typing import Any
+
+from .._core.lifecycle import Liveness, Reason
+from .base import Host, Worker
+from .stacks import format_frames, task_frames
+
+
+class TaskWorker(Worker):
+    __slots__ = ("_agent", "_args", "_host", "_stopping", "_task")
+
+    abandonable = True
+    patience = 0.02
+
+    def __init__(self, agent: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        super().__init__()
+        self._agent = agent
+        self._args = args
+        self._task: asyncio.Task[None] | None = None
+        self._stopping = False
+
+    def start(self, host: Host, context: Context) -> None:
+        self._host = host
+        # Not `create_task`: an eager task factory would run the agent inside the supervisor.
+        self._task = asyncio.Task(self._main(), loop=host.loop, context=context, name="stallwatch")
+        self._task.add_done_callback(self._task_done, context=context)
+
+    def stack(self) -> str:
+        task = self._task
+        return "" if task is None else format_frames(task_frames(task)[1:])
+
+    def stop(self) -> None:
+        self._stopping = True
+        if self._task is not None and self.liveness is Liveness.LIVE:
+            self._task.cancel()
+
+    async def _main(self) -> None:
+        try:
+            self.value = await self._agent(*self._args)
+        except BaseException as error:
+            self.error = error
+            if isinstance(error, KeyboardInterrupt) and _may_be_ctrl_c():
+                raise
+        finally:
+            self._settle()
+
+    def _settle(self) -> bool:
+        self.liveness = Liveness.EXITED
+        return self._host.settle(None if self.error is None else Reason.ERROR)
+
+    def _task_done(self, task: asyncio.Task[None]) -> None:
+        self._task = None
+        if task.cancelled() and self.liveness is Liveness.LIVE:  # Before its first step.
+            self.error = asyncio.CancelledError()
+            self._settle()
+        self._exited()
+
+    def _exited(self) -> None:
+        self.stopped = True
+        self._host.changed()
+
+
+def _may_be_ctrl_c() -> bool:
+    """Whether Ctrl-C arrives here as an exception, which must then reach the gateway."""
+    return (
+        threading.current_thread() is threading.main_thread()
+        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    )
