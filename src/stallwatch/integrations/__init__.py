@@ -1,0 +1,1 @@
+"""One module for each outside library. Each has one public name, `instrument`."""

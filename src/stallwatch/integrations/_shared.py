@@ -1,0 +1,134 @@
+"""What the integrations have in common: spans that one hook opens and another closes."""
+
+import contextvars
+import threading
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import ClassVar
+from weakref import WeakValueDictionary
+
+from stallwatch import Tracker, current
+
+STREAMING = "receiving a reply"
+WAITING = "waiting for a reply"
+NO_CONTENT = "a keep-alive with no content"
+
+_NO_RUN = contextvars.Context().run(current)
+
+
+class CallFailed(Exception):
+    """Handed to a span, never raised: the call ended badly without an exception of its own."""
+
+
+def in_run() -> Tracker | None:
+    """The current tracker, or `None` outside a run."""
+    tracker = current()
+    return None if tracker is _NO_RUN else tracker
+
+
+def report_delta(tracker: Tracker, content: object) -> None:
+    """One piece of a streamed reply. An interrupted agent reads no further."""
+    tracker.checkpoint()
+    if content:
+        tracker.touch(STREAMING)
+    else:
+        tracker.keepalive(NO_CONTENT)
+
+
+@contextmanager
+def needs_extra(extra: str, library: str) -> Iterator[None]:
+    """Around the imports of a library: if they fail, say what to install."""
+    try:
+        yield
+    except ImportError as error:
+        raise ImportError(
+            f"This integration needs {library}: install the extra stallwatch[{extra}] ({error})",
+            name=error.name,
+        ) from error
+
+
+def leave(span: AbstractContextManager[object], error: BaseException | None = None) -> None:
+    """Leave a span that was entered by hand."""
+    span.__exit__(None if error is None else type(error), error, None)
+
+
+class Ledger:
+    """The spans that integrations have open in one run.
+
+    A framework reports a model call, and an instrumented client then reports the request that
+    carries it. They share no context (hooks run in tasks of their own), so they meet here: a
+    request opens a span only if no model call is waiting for one.
+    """
+
+    # Reentrant, because the garbage collector may close a response while the lock is held.
+    _lock = threading.RLock()
+    _by_tracker: ClassVar[WeakValueDictionary[int, "Ledger"]] = WeakValueDictionary()
+
+    def __init__(self, tracker: Tracker) -> None:
+        self.tracker = tracker
+        self._open: dict[Hashable, ExitStack] = {}
+        self._model_calls: list[threading.Lock] = []  # each held while a request carries it
+
+    @classmethod
+    def of(cls, tracker: Tracker) -> "Ledger":
+        with cls._lock:
+            ledger = cls._by_tracker.get(id(tracker))
+            if ledger is not None:
+                return ledger
+            ledger = cls._by_tracker[id(tracker)] = cls(tracker)
+        # The callback makes the tracker the ledger's owner, so spans whose end hook never comes
+        # go when the run does.
+        tracker.on_interrupt(ledger._forget)
+        return ledger
+
+    @classmethod
+    def find(cls, tracker: Tracker) -> "Ledger | None":
+        return cls._by_tracker.get(id(tracker))
+
+    @classmethod
+    def close_current(cls, key: Hashable, error: BaseException | None = None) -> None:
+        """Close a span of the current run's, if there is such a run and such a span."""
+        if (ledger := cls.find(current())) is not None:
+            ledger.close(key, error)
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._open
+
+    def _forget(self) -> None:
+        self._open.clear()
+
+    def open(self, key: Hashable, span: AbstractContextManager[object]) -> ExitStack:
+        """Enter `span` until `close(key)`. An earlier span under that key has failed."""
+        self.close(key, CallFailed())
+        stack = ExitStack()
+        stack.enter_context(span)
+        self._open[key] = stack
+        return stack
+
+    def close(self, key: Hashable, error: BaseException | None = None) -> None:
+        stack = self._open.pop(key, None)
+        if stack is not None:
+            leave(stack, error)
+
+    def model_call(self) -> AbstractContextManager[object]:
+        """The span for a model call that a framework reports."""
+        return _ModelCall(self.tracker, self._model_calls)
+
+    def carry(self) -> "threading.Lock | None":
+        """Take a model call that no request is carrying. The caller releases what it gets."""
+        return next((call for call in self._model_calls[:] if call.acquire(blocking=False)), None)
+
+
+class _ModelCall:
+    def __init__(self, tracker: Tracker, calls: "list[threading.Lock]") -> None:
+        self._span = tracker.api_call()
+        self._calls = calls
+        self._carried = threading.Lock()
+
+    def __enter__(self) -> None:
+        self._span.__enter__()
+        self._calls.append(self._carried)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._calls.remove(self._carried)
+        leave(self._span, error)

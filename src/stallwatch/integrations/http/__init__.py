@@ -1,0 +1,83 @@
+"""Activity from the requests of an openai, anthropic, httpx2 or httpx client."""
+
+import sys
+from types import ModuleType
+from typing import Any, TypeVar
+
+from stallwatch.integrations._shared import in_run
+from stallwatch.integrations.http._exchange import Exchange
+from stallwatch.integrations.http._sockets import Line, watch_pool
+
+__all__ = ["instrument"]
+
+_Client = TypeVar("_Client")
+
+
+def instrument(client: _Client) -> _Client:
+    """Report each of `client`'s requests to the run that makes it, and return `client`.
+
+    A request is an API call. Content in its response is progress; pings, comments and empty
+    deltas are only signs of life. When the run is interrupted the request is cut off, and it
+    and any retry raise `Interrupted`.
+
+    `client` is an openai or anthropic client, or an httpx2 or httpx one, sync or async. It may
+    serve many runs at once, and calls outside any run. Instrumenting it again changes nothing.
+    """
+    http, library = _find_http_client(client)
+    # Not `send`: the openai SDK reads and retries differently when that is replaced, and the
+    # client's own response hooks, which may read the body, run inside it.
+    send = http._send_single_request
+    if not isinstance(send, _Sender):
+        if isinstance(http, library.AsyncClient):
+            http._send_single_request = _AsyncSender(send, library)
+        else:
+            http._send_single_request = _SyncSender(send, library)
+        watch_pool(http)
+    return client
+
+
+def _find_http_client(client: object) -> tuple[Any, ModuleType]:
+    # Whichever library made the client is already imported, so neither is required.
+    for candidate in (client, getattr(client, "_client", None)):
+        for library in map(sys.modules.get, ("httpx2", "httpx")):
+            if library and isinstance(candidate, library.Client | library.AsyncClient):
+                return candidate, library
+    given = f"the class {client.__name__}" if isinstance(client, type) else type(client).__name__
+    raise TypeError(f"instrument() takes an openai, anthropic, httpx2 or httpx client, not {given}")
+
+
+class _Sender:
+    """Stands in for one client's method that sends a request and returns at the headers.
+
+    Outside a run it only notes new connections, since a run may be the next to use them.
+    """
+
+    def __init__(self, send: Any, library: ModuleType) -> None:
+        self._send = send
+        self._library = library
+
+
+class _SyncSender(_Sender):
+    def __call__(self, request: Any) -> Any:
+        tracker = in_run()
+        line = Line(request, tracker, is_async=False)
+        if tracker is None:
+            return self._send(request)
+        exchange = Exchange(tracker, line)
+        with exchange.guard():
+            response = self._send(request)
+        exchange.follow(response, self._library.SyncByteStream)
+        return response
+
+
+class _AsyncSender(_Sender):
+    async def __call__(self, request: Any) -> Any:
+        tracker = in_run()
+        line = Line(request, tracker, is_async=True)
+        if tracker is None:
+            return await self._send(request)
+        exchange = Exchange(tracker, line)
+        with exchange.guard():
+            response = await self._send(request)
+        exchange.follow(response, self._library.AsyncByteStream)
+        return response

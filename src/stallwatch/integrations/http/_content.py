@@ -1,0 +1,156 @@
+"""Telling content from keep-alives in a response's body.
+
+Whatever is not known to be empty counts as content: a format that this module has never met must
+not get a working agent stopped.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+_NO_CONTENT = frozenset(
+    {
+        *("", "[done]", "ping", "pong", "heartbeat", "keepalive", "keep-alive", "keep_alive"),
+        *("message_start", "response.created", "response.queued", "response.in_progress"),
+    }
+)
+_FAILURES = frozenset({"error", "response.failed"})
+_LABELS = frozenset({"role", "type", "index", "id"})
+_CHOICE_FIELDS = ("delta", "text", "content", "message", "finish_reason", "finishReason")
+# Most events are a text delta of OpenAI's or Anthropic's, and need no parsing.
+_TEXT_DELTA = re.compile(rb'"delta": ?(?:\{(?:"content"|"type": ?"text_delta", ?"text"): ?)?"[^"]')
+_LONGEST_EVENT = 1 << 20
+
+
+class Reader:
+    """Is fed a response's raw chunks, and says which of them brought content."""
+
+    def __init__(self, response: Any) -> None:
+        self._failed: bool = response.status_code >= 400
+        self._delivered = False
+        self._events: _Events | None = None
+        self._sniffed = False
+        if "text/event-stream" in response.headers.get("content-type", "").lower():
+            self._events = _Events()
+        self._decoder = None
+        if encoding := response.headers.get("content-encoding"):
+            # A second decoder of the library's own, so whatever it can read, we can.
+            twin = type(response)(200, headers={"content-encoding": encoding}, content=iter(()))
+            self._decoder = twin._get_content_decoder()
+
+    @property
+    def succeeded(self) -> bool:
+        return self._delivered and not self._failed
+
+    def feed(self, chunk: bytes) -> bool:
+        if self._failed or not chunk:
+            return False
+        if self._decoder is None:
+            found = self._read(chunk)
+        else:
+            found = False
+            try:
+                decoded: bytes | Iterable[bytes] = self._decoder.decode(chunk)
+                for piece in (decoded,) if isinstance(decoded, bytes) else decoded:
+                    found |= self._read(piece)
+            except Exception:  # for the client's own decoder to report
+                self._failed = True
+        self._delivered |= found
+        return found
+
+    def finish(self) -> None:
+        """The body is complete. Only an event stream needs content to have succeeded."""
+        self._delivered |= self._events is None
+
+    def _read(self, data: bytes) -> bool:
+        if self._events is None:
+            if self._sniffed or not data.startswith((b"data:", b"event:", b": ")):
+                self._sniffed |= bool(data)
+                return bool(data) and not data.isspace()  # some APIs pad JSON while they work
+            self._events = _Events()  # an event stream under another content type
+        found = self._events.feed(data)
+        self._failed |= self._events.failed
+        return found
+
+
+class _Events:
+    """Reassembles server-sent events from chunks that may end anywhere."""
+
+    def __init__(self) -> None:
+        self.failed = False
+        self._rest = b""
+        self._after_cr = False
+        self._name = b""
+        self._data = b""
+
+    def feed(self, chunk: bytes) -> bool:
+        if not chunk:
+            return False
+        if self._after_cr:
+            chunk = chunk.removeprefix(b"\n")
+        self._after_cr = chunk.endswith(b"\r")
+        chunk = self._rest + chunk
+        lines = chunk.splitlines()
+        self._rest = b"" if not lines or chunk.endswith((b"\n", b"\r")) else lines.pop()
+
+        found = False
+        for line in lines:
+            if line.startswith(b"data:"):
+                self._data += line[5:]
+            elif not line:
+                found |= self._has_content(self._name, self._data)
+                self._name = self._data = b""
+            elif line.startswith(b"event:"):
+                self._name = line[6:]
+        if len(self._rest) + len(self._data) > _LONGEST_EVENT:
+            # An image, say. Keep just enough for the remainder to count as content too.
+            self._rest, self._data = self._rest[:6], b"..."
+            return True
+        return found
+
+    def _has_content(self, name: bytes, data: bytes) -> bool:
+        if _TEXT_DELTA.search(data):
+            return True
+        text = data.decode(errors="replace").strip()
+        try:
+            event = json.loads(text)
+        except (ValueError, RecursionError):
+            event = text
+        kinds = {name.decode(errors="replace").strip().lower() or "message"}
+        if isinstance(event, str):
+            kinds.add(event.lower())
+        elif isinstance(event, dict):
+            kinds.add("error" if event.get("error") else str(event.get("type", "message")))
+        if not kinds.isdisjoint(_FAILURES):
+            self.failed = True
+            return False
+        return kinds.isdisjoint(_NO_CONTENT) and _says_something(event)
+
+
+def _says_something(event: object) -> bool:
+    if not isinstance(event, dict):
+        return event is not None
+    choices = event.get("choices", event.get("candidates"))
+    if isinstance(choices, list):
+        return any(
+            not isinstance(choice, dict) or _has_text([choice.get(key) for key in _CHOICE_FIELDS])
+            for choice in choices
+        )
+    for key in ("delta", "content_block"):
+        if key in event:
+            return _has_text(event[key])
+    return bool(event)
+
+
+def _has_text(value: object) -> bool:
+    pending = [value]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, dict):
+            pending.extend(item for key, item in value.items() if key not in _LABELS)
+        elif isinstance(value, list):
+            pending.extend(value)
+        elif value and isinstance(value, str):
+            return True
+    return False
