@@ -1,0 +1,87 @@
+"""Three messages to an agent in one chat: it works for long, it hangs, it sticks in a tool.
+
+The agent is the real `openai` client. Only the model is scripted, by a server on loopback.
+"""
+
+import asyncio
+import json
+import textwrap
+from pathlib import Path
+
+import openai
+import structlog
+from model_server import ModelServer
+
+from stallwatch import Settings, Supervisor, current
+from stallwatch.integrations.http import instrument
+
+SEARCH = {"type": "function", "function": {"name": "web_search"}}
+
+
+async def web_search(query):
+    await asyncio.Event().wait()  # a site that never answers
+
+
+async def agent(client, prompt):
+    """Ask the model, and run the tools it calls, until it answers."""
+    messages = [{"role": "user", "content": prompt}]
+    while True:
+        request = client.chat.completions.stream(model="example", messages=messages, tools=[SEARCH])
+        async with request as stream:
+            message = (await stream.get_final_completion()).choices[0].message
+        if not message.tool_calls:
+            return message.content
+        messages.append(message)
+        for call in message.tool_calls:
+            with current().tool(call.function.name):
+                result = await web_search(**json.loads(call.function.arguments))
+            messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
+
+
+def say(speaker, text):
+    lines = [row for line in text.splitlines() for row in textwrap.wrap(line, 90)]
+    print(f"{speaker}>", "\n     ".join(lines), flush=True)
+
+
+def drop(logger, level, event):
+    raise structlog.DropEvent
+
+
+async def main():
+    # A gateway would keep the log, which has each timeout's stack. Here the terminal is the chat.
+    structlog.configure(processors=[drop])
+    settings = Settings.load(Path(__file__).with_name("config.yaml"))
+    if settings.idle_timeout is None:
+        raise SystemExit("The idle limit is off, so the agents that hang would never be stopped.")
+    print(f"The idle limit is {settings.idle_timeout:g} s.")
+
+    # What the person writes, and the words that tell the model server how to behave.
+    conversation = {
+        "Count slowly, and take three times the limit.": f"model:slow={3 * settings.idle_timeout}",
+        "Now hang in the middle of your reply.": "model:hang",
+        "Search the web for tide tables.": 'model:tool=web_search {"query": "tide tables"}',
+    }
+    with ModelServer() as server:
+        http_client = openai.DefaultAsyncHttpxClient(trust_env=False)  # no proxy for loopback
+        client = instrument(
+            openai.AsyncOpenAI(base_url=server.base_url, api_key="unused", http_client=http_client)
+        )
+        async with client, Supervisor(settings) as supervisor:
+            for text, script in conversation.items():
+                print()
+                say("you", text)
+                outcome = await supervisor.run(
+                    agent,
+                    client,
+                    f"{text} {script}",
+                    session="demo",
+                    notify=lambda event: say("bot", event.message),
+                )
+                say("bot", outcome.value if outcome.ok else outcome.message)
+
+
+if __name__ == "__main__":
+    try:
+        asyncio.run(main())
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
