@@ -54,6 +54,7 @@ class ProcessWorker(Worker):
         self._tap, self._inherit_stdin = tap, inherit_stdin
         self._text, self._stderr = Tail(MAX_TEXT), Tail(MAX_STDERR)
         self._spans: dict[str | None, AbstractContextManager[object]] = {}
+        self._doing = ""
         self._child: Child | None = None
         self._process: Launched | None = None
         self._stdin: pipes.Writer | None = None
@@ -80,6 +81,7 @@ class ProcessWorker(Worker):
             self._child.start()
         except RuntimeError as error:
             host.loop.call_soon(self.launch_failed, error)
+        host.expect_thread(lambda: self.agent is not None or self._stopping)
 
     def stack(self) -> str:
         if self.agent is None:
@@ -144,6 +146,8 @@ class ProcessWorker(Worker):
                 pipe.close()
         if self._child is not None:
             self._child.released.set()
+        # These refer back to the worker, whose buffers should not wait for the collector.
+        self._child, self._readers = None, []
 
     # The agent's output.
 
@@ -165,7 +169,7 @@ class ProcessWorker(Worker):
         elif events := self._parser.feed(data):
             self._apply(events)
         elif not self._stopping:
-            tracker.keepalive()
+            tracker.keepalive(self._doing)
 
     def _apply(self, events: Iterable[said.Event]) -> None:
         for event in events:
@@ -194,17 +198,20 @@ class ProcessWorker(Worker):
         tracker = self._host.tracker
         match event:
             case said.Text():
-                tracker.touch("writing output")
+                self._doing = "writing output"
+                tracker.touch(self._doing)
             case said.Progress(description):
+                self._doing = description
                 tracker.touch(description)
             case said.Alive(description):
+                self._doing = description
                 tracker.keepalive(description)
             case said.Ready():
                 tracker.ready()
             case said.Opened(key, name):
                 span = tracker.api_call() if key is None else tracker.tool(name)
                 span.__enter__()
-                self._spans[key] = span
+                self._spans[key], self._doing = span, ""  # The tracker names an open span.
             case said.Closed(key, failed) if key in self._spans:
                 error = RuntimeError("the call failed") if failed else None
                 self._spans.pop(key).__exit__(type(error) if error else None, error, None)
@@ -248,7 +255,8 @@ class ProcessWorker(Worker):
     def _fail(self, reason: Reason, error: Exception) -> None:
         if not self._stopping:
             self.error = error
-            self._host.settle(reason)
+            if not self._host.settle(reason):
+                self.error = None
 
     def _exit_code(self) -> int | None:
         return None if self._process is None else self._process.exit_code

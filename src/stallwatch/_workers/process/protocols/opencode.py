@@ -32,6 +32,11 @@ class Opencode(JsonLines):
         self._finish = ""
         self._error: str | None = None
 
+    @property
+    def _finishing(self) -> bool:
+        # Some providers say "stop" for a step that called a tool, and opencode goes on.
+        return self._finish == "stop" and not self._used_tool
+
     def arguments(self) -> list[str]:
         return ["--session", self.resume] if self.resume else []
 
@@ -42,7 +47,7 @@ class Opencode(JsonLines):
         events = super().end(exit_code)
         if self._error is not None:
             events.append(self.settle(self._error))
-        elif self._finish == "stop" or (self._finish == "length" and exit_code == 0):
+        elif self._finishing or (self._finish in ("stop", "length") and exit_code == 0):
             events.append(self.settle())
         return events
 
@@ -75,8 +80,7 @@ class Opencode(JsonLines):
             case "step_finish":
                 self._finish, self._error = label(part, "reason"), None
                 yield from self.close(None)
-                # Some providers say "stop" for a step that called a tool; opencode goes on.
-                if self._finish == "stop" and not self._used_tool:
+                if self._finishing:
                     yield Finishing()
             case "error":
                 error = field(message, "error")

@@ -1,0 +1,165 @@
+"""The protocols under a supervisor, against scripted agents."""
+
+import json
+import signal
+
+import pytest
+
+from stallwatch import Limits, Supervisor
+from stallwatch._workers.process.protocols.base import MAX_LINE
+from stallwatch.testing import ManualClock
+from tests.workers.process.support import PATIENT, QUICK, Output, fake, python, until
+
+every_protocol = pytest.mark.parametrize("protocol", ["pi", "acp", "opencode"])
+two_way = pytest.mark.parametrize("protocol", ["pi", "acp"])
+ABORT = {"pi": "abort", "acp": "session/cancel"}
+
+
+async def run(command, limits=PATIENT):
+    async with Supervisor() as supervisor:
+        return await supervisor.run(command, limits=limits)
+
+
+def heard(result):
+    return result.stderr_tail.splitlines()
+
+
+@every_protocol
+async def test_settling_completes_the_run_and_the_agent_exits_unsignalled(protocol):
+    output = Output()
+    outcome = await run(fake(protocol, "answer", on_output=output))
+    assert output.text == outcome.value.text == "You said hello.\n\nDone."
+    assert (outcome.value.exit_code, outcome.value.agent_session_id) == (0, "new-session")
+    assert heard(outcome.value)[-1] == "end of input"
+    assert any("bash" in span for span in outcome.activity.trail)
+
+
+@every_protocol
+async def test_resume_continues_a_session_without_repeating_it(protocol):
+    value = (await run(fake(protocol, "answer", resume="earlier"))).value
+    assert (value.agent_session_id, value.text) == ("earlier", "You said hello.\n\nDone.")
+
+
+@every_protocol
+async def test_an_agent_that_stays_after_settling_is_stopped_and_the_run_completes(protocol):
+    outcome = await run(fake(protocol, "linger"), Limits(terminate_grace=1))
+    assert (outcome.state, outcome.liveness) == ("completed", "exited")
+    assert heard(outcome.value)[-2:] == ["end of input", "SIGTERM"]
+    assert 1 <= outcome.elapsed < 20
+
+
+async def test_clean_up_keeps_to_the_budget_though_it_has_two_graces_to_give():
+    limits = Limits(interrupt_grace=0, terminate_grace=3, kill_wait=0)
+    code = """
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        print('{"type": "response", "id": "s"}\\n{"type": "agent_settled"}'); signal.pause()
+    """
+    outcome = await run(python(code, protocol="pi"), limits)
+    assert (outcome.value.exit_code, outcome.liveness) == (-signal.SIGKILL, "exited")
+    assert outcome.elapsed < limits.stop_budget + 0.9  # Its start is counted too.
+
+
+@every_protocol
+async def test_an_exit_before_settling_fails_with_the_code_and_standard_error(protocol):
+    outcome = await run(fake(protocol, "crash"))
+    assert (outcome.state, outcome.reason) == ("failed", "exited")
+    assert (outcome.partial.exit_code, outcome.partial.text) == (3, "You said hello.")
+    assert heard(outcome.partial)[-1] == "out of memory"
+
+
+@every_protocol
+async def test_even_status_zero_is_no_completion_before_settling(protocol):
+    outcome = await run(python("pass", protocol=protocol))
+    assert (outcome.reason, outcome.partial.exit_code) == ("exited", 0)
+
+
+@every_protocol
+async def test_an_error_that_the_agent_reports_fails_the_run_but_stays_out_of_the_chat(protocol):
+    outcome = await run(fake(protocol, "fail"))
+    assert (outcome.state, outcome.reason) == ("failed", "error")
+    assert "no credit" in str(outcome.error)
+    assert "no credit" not in outcome.message
+
+
+@pytest.mark.parametrize(
+    ("protocol", "expected"),
+    [
+        ("pi", {"id": "q", "cancelled": True}),
+        ("acp", {"result": {"outcome": {"outcome": "selected", "optionId": "reject_once"}}}),
+    ],
+)
+async def test_a_question_is_declined(protocol, expected):
+    reply = json.loads((await run(fake(protocol, "ask"))).value.text)
+    assert reply | expected == reply
+
+
+@two_way
+async def test_a_timeout_names_the_tool_and_keeps_the_session(protocol):
+    clock = ManualClock()
+    async with Supervisor(clock=clock) as supervisor:
+        started = supervisor.start(fake(protocol, "hang"), limits=PATIENT)
+        await until(lambda: started.activity.current_tool)
+        await clock.advance("31m")
+        outcome = await started.wait()
+    assert (outcome.reason, outcome.partial.agent_session_id) == ("idle", "new-session")
+    assert "bash" in outcome.message
+    assert "secret" not in outcome.message
+
+
+@two_way
+async def test_the_abort_is_sent_once_and_no_signal_follows_if_it_works(protocol):
+    async with Supervisor() as supervisor:
+        started = supervisor.start(fake(protocol, "hang"), session="chat", limits=PATIENT)
+        await until(lambda: started.activity.current_tool)
+        assert [started.cancel() for _ in range(3)] == [True, False, False]
+        await supervisor.cancel("chat")
+        await supervisor.shutdown()
+        outcome = await started.wait()
+    assert heard(outcome.partial).count(ABORT[protocol]) == 1
+    assert heard(outcome.partial)[-1] == "end of input"
+    assert (outcome.partial.exit_code, outcome.liveness) == (0, "exited")
+    assert outcome.partial.text.endswith("Stopped.")
+    assert (outcome.state, outcome.error) == ("cancelled", None)
+
+
+@two_way
+async def test_an_abort_that_is_ignored_is_followed_by_sigterm_after_its_grace(protocol):
+    async with Supervisor() as supervisor:
+        started = supervisor.start(fake(protocol, "deaf"), limits=Limits(interrupt_grace=1))
+        await until(lambda: started.activity.current_tool)
+        started.cancel()
+        outcome = await started.wait()
+    assert heard(outcome.partial)[-2:] == [ABORT[protocol], "SIGTERM"]
+    assert outcome.elapsed >= 1
+
+
+@two_way
+async def test_only_the_handshake_ends_starting(protocol):
+    clock = ManualClock()
+    async with Supervisor(clock=clock) as supervisor:
+        started = supervisor.start(fake(protocol, "mute"), limits=PATIENT)
+        await until(lambda: "standard error" in started.activity.last_activity_desc)
+        assert started.state == "starting"
+        await clock.advance(61)
+        outcome = await started.wait()
+    assert (outcome.reason, heard(outcome.partial)[-1]) == ("startup", "SIGTERM")
+    assert "loading" in outcome.stack
+
+
+async def test_lines_that_mean_nothing_are_signs_of_life_but_not_progress():
+    code = "while True: print('noise'); print('log', file=sys.stderr); time.sleep(0.02)"
+    limits = Limits(idle_timeout=30, progress_timeout=1)
+    outcome = await run(python(code, protocol="opencode"), limits)
+    assert outcome.reason == "progress"
+
+
+@pytest.mark.parametrize(("size", "state"), [(MAX_LINE, "completed"), (MAX_LINE + 1, "failed")])
+async def test_a_line_may_be_64_megabytes_and_no_more(size, state):
+    code = f"""
+        print('{{"type": "response", "id": "s"}}')
+        print('{{"type": "agent_settled", "padding": "'.ljust({size} - 2, "x") + '"}}')
+        sys.stdin.read()
+    """
+    outcome = await run(python(code, protocol="pi"), QUICK)
+    assert (outcome.state, outcome.liveness) == (state, "exited")
+    assert outcome.ok or "longer than 64 MB" in str(outcome.error)
