@@ -61,3 +61,17 @@ async def bench(server, closing):
         run.cancel()
     await clock.advance("2h")
     await supervisor.shutdown()
+
+
+@pytest.fixture
+def client(server, trust, closing):
+    import openai
+
+    client = openai.AsyncOpenAI(
+        base_url=server.base_url,
+        api_key="unused",
+        max_retries=0,
+        http_client=openai.DefaultAsyncHttpxClient(verify=trust),
+    )
+    closing.push_async_callback(client.close)
+    return client

@@ -1,0 +1,72 @@
+"""Activity from the OpenAI Agents SDK: its model calls and its tools."""
+
+import asyncio
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from stallwatch.integrations._shared import CallFailed, Ledger, in_run, needs_extra
+
+with needs_extra("openai-agents", "openai-agents"):
+    from agents import RunHooks
+    from agents.lifecycle import RunHooksBase
+
+__all__ = ["instrument"]
+
+
+def instrument(hooks: RunHooks[Any] | None = None) -> RunHooks[Any]:
+    """Hooks that report to the current run: `Runner.run(agent, text, hooks=instrument())`.
+
+    Your own `hooks`, if given, are called as before. The SDK has no hook for deltas: to count
+    them, instrument the model's client with `stallwatch.integrations.http` as well.
+    """
+    if hooks is None:
+        hooks = RunHooksBase()
+    if not isinstance(hooks, RunHooksBase):
+        raise TypeError(
+            f"instrument() takes RunHooks or nothing, not {type(hooks).__name__}: "
+            "write Runner.run(agent, text, hooks=instrument())"
+        )
+    return hooks if isinstance(hooks, _Hooks) else _Hooks(hooks)
+
+
+class _Hooks(RunHooksBase[Any, Any]):
+    """The SDK skips the end hook of a call that fails or is cancelled, so a span also ends with
+    the task that made the call. These are plain methods that return an awaitable, because the
+    SDK calls a hook in that task, and awaits it in another.
+    """
+
+    def __init__(self, theirs: RunHooks[Any]) -> None:
+        self._theirs = theirs
+        for name in dir(RunHooksBase):
+            if name.startswith("on_") and name not in vars(_Hooks):
+                setattr(self, name, getattr(theirs, name))
+
+    def on_llm_start(self, *args: Any, **kwargs: Any) -> Any:
+        if tracker := in_run():
+            ledger = Ledger.of(tracker)
+            _open(ledger, asyncio.current_task(), ledger.model_call())
+        return self._theirs.on_llm_start(*args, **kwargs)
+
+    def on_llm_end(self, *args: Any, **kwargs: Any) -> Any:
+        Ledger.close_current(asyncio.current_task())
+        return self._theirs.on_llm_end(*args, **kwargs)
+
+    def on_tool_start(self, context: Any, agent: Any, tool: Any) -> Any:
+        if tracker := in_run():
+            _open(Ledger.of(tracker), (id(context), id(tool)), tracker.tool(tool.name))
+        return self._theirs.on_tool_start(context, agent, tool)
+
+    def on_tool_end(self, context: Any, agent: Any, tool: Any, result: Any) -> Any:
+        Ledger.close_current((id(context), id(tool)))
+        return self._theirs.on_tool_end(context, agent, tool, result)
+
+
+def _open(ledger: Ledger, key: Hashable, span: AbstractContextManager[object]) -> None:
+    def task_ended(task: object) -> None:
+        ledger.close(key, CallFailed())
+
+    on_close = ledger.open(key, span)
+    if task := asyncio.current_task():
+        task.add_done_callback(task_ended)
+        on_close.callback(task.remove_done_callback, task_ended)

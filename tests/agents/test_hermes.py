@@ -1,0 +1,97 @@
+"""Real hermes-agent, from install_hermes.sh, against the example model server.
+
+One `AIAgent` plays all the scenarios of hermes_gateway.py in turn, as it would in a gateway.
+"""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from examples.model_server import REPLY
+
+ROOT = Path(__file__).parents[2]
+PYTHON = ROOT / ".agents" / "hermes" / "bin" / "python"
+STALLS = ["hang", "silent", "pings"]
+SCENARIOS = [
+    *("slow", *STALLS, "hung_tool", "real_time", "tool_after_interrupt", "interrupt_after_turn"),
+    *("callbacks", "unshown_text", "question", "outside", "snippet"),
+]
+OFFLINE = """\
+model: {context_length: 128000}
+agent: {environment_probe: false}
+security: {tirith_enabled: false, allow_lazy_installs: false}
+model_catalog: {enabled: false}
+"""
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory):
+    assert PYTHON.exists(), "run tests/agents/install_hermes.sh first"
+    home = tmp_path_factory.mktemp("hermes")
+    (home / "config.yaml").write_text(OFFLINE)
+    env = {"PATH": os.defpath, "HOME": home, "HERMES_HOME": home, "PYTHONPATH": ROOT}
+    command = [PYTHON, Path(__file__).with_name("hermes_gateway.py"), "seen.json", *SCENARIOS]
+    gateway = subprocess.run(command, cwd=home, env=env, capture_output=True, text=True)
+    assert gateway.returncode == 0, gateway.stderr
+    return json.loads((home / "seen.json").read_text())
+
+
+def test_a_slow_healthy_stream_completes(seen):
+    assert seen["slow"]["value"] == "1 2 3 4 5 6 7 8 9 done."
+    assert seen["slow"]["elapsed"] > 9 * 600
+
+
+@pytest.mark.parametrize("stall", STALLS)
+def test_a_hung_stream_is_stopped_though_hermes_touches_itself(seen, stall):
+    outcome = seen[stall]
+    assert (outcome["reason"], outcome["liveness"]) == ("progress", "exited")
+    assert outcome["later_requests"] == 0
+    assert "iteration 1/" in outcome["message"]
+
+
+def test_between_its_touches_a_hung_stream_is_idle(seen):
+    assert (seen["real_time"]["reason"], seen["real_time"]["liveness"]) == ("idle", "exited")
+
+
+def test_a_hung_tool_is_named(seen):
+    outcome = seen["hung_tool"]
+    assert (outcome["state"], outcome["tool"]) == ("timed_out", "search")
+
+
+def test_no_tool_starts_after_the_interrupt(seen):
+    outcome = seen["tool_after_interrupt"]
+    assert (outcome["state"], outcome["searches"]) == ("cancelled", 0)
+
+
+@pytest.mark.parametrize(
+    "stop", [*STALLS, "hung_tool", "tool_after_interrupt", "interrupt_after_turn"]
+)
+def test_the_next_turn_works(seen, stop):
+    assert seen[stop]["next"]["value"] == REPLY
+
+
+def test_the_gateways_callbacks_are_called_and_restored(seen):
+    heard = seen["callbacks"]["heard"]
+    assert "".join(text or "" for [text] in heard["stream_delta"]).strip() == REPLY
+    assert [step[0] for step in heard["step"]] == [1, 2]
+    assert [call[1] for call in heard["tool_start"] + heard["tool_complete"]] == ["search"] * 2
+    assert seen["callbacks"]["restored"]
+
+
+def test_text_that_only_stallwatch_saw_is_not_taken_as_shown(seen):
+    assert seen["unshown_text"] == {"taken_as_shown": ""}
+
+
+def test_waiting_for_a_persons_answer_is_not_a_stall(seen):
+    assert seen["question"]["value"] == "yes"
+
+
+def test_outside_a_run_the_agent_is_untouched(seen):
+    assert seen["outside"]["untouched"]
+
+
+def test_the_documented_snippet_works(seen):
+    assert seen["snippet"]["value"] == REPLY

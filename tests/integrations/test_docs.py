@@ -1,0 +1,53 @@
+"""The snippets of docs/integrations.md, as written. tests/agents runs the one for Hermes."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from examples.model_server import REPLY
+
+PAGE = Path(__file__).parents[2] / "docs" / "integrations.md"
+
+
+def run_snippet(module):
+    snippets = re.findall(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)
+    [code] = [code for code in snippets if f"integrations.{module} import" in code]
+    names = {}
+    exec(code, names)
+    return names
+
+
+@pytest.mark.parametrize("module", ["http", "langchain", "pydantic_ai", "openai_agents"])
+async def test_an_agents_snippet_answers_and_is_watched(bench, closing, monkeypatch, module):
+    from stallwatch.integrations import http
+
+    monkeypatch.setenv("OPENAI_BASE_URL", bench.server.base_url)
+    monkeypatch.setenv("OPENAI_API_KEY", "unused")
+    names = run_snippet(module)
+    outcome = await bench.run(names["reply"], "hello")
+    assert (outcome.value, outcome.activity.api_call_count) == (REPLY, 1)
+
+    if module == "langchain":
+        client = names["model"].root_async_client
+    else:
+        client = names.get("client") or names["agent"].model.client
+    (closing.callback if module == "http" else closing.push_async_callback)(client.close)
+    http.instrument(client)
+    outcome = await bench.keep_pinging(bench.start(names["reply"], "model:pings"))
+    assert outcome.reason == "progress"
+
+
+async def test_the_opentelemetry_snippet_uses_the_global_provider(monkeypatch):
+    from opentelemetry.metrics import _internal
+    from opentelemetry.sdk.metrics import MeterProvider
+    from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+
+    reader = InMemoryMetricReader()
+    provider = MeterProvider([reader], shutdown_on_exit=False)
+    monkeypatch.setattr(_internal, "_METER_PROVIDER", provider)  # the setter works only once
+    async with run_snippet("opentelemetry")["supervisor"] as supervisor:
+        await supervisor.run(str)
+    [scope] = reader.get_metrics_data().resource_metrics[0].scope_metrics
+    documented = re.findall(r"^\| `(stallwatch\.[\w.]+)`", PAGE.read_text(encoding="utf-8"), re.M)
+    assert {metric.name for metric in scope.metrics} == set(documented)
