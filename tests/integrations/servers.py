@@ -9,12 +9,29 @@ import zlib
 from examples.model_server import Handler, ModelServer
 
 
+def server_context(authority):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    return context
+
+
 class _Handler(Handler):
     def setup(self):
         if self.server.tls:
             with contextlib.suppress(OSError):
                 self.request.do_handshake()
         super().setup()
+
+    def do_CONNECT(self):
+        """Be the proxy and, through the tunnel, the server behind it."""
+        self.send_response(200)
+        self.end_headers()
+        self.finish()
+        self.request = self.server.tunnel.wrap_socket(self.request, server_side=True)
+        super().setup()
+        self.handle()
+        self.request.close()
+        self.close_connection = True
 
     def begin(self, status, content_type):
         self.compress = None
@@ -70,9 +87,11 @@ class _Handler(Handler):
 
 
 class PacedServer(ModelServer):
-    """Set `encoding`, `split` or `until_close` to change how bodies are sent."""
+    """Set `encoding`, `split` or `until_close` to change how bodies are sent, and `tunnel` to
+    a TLS context to serve as a proxy.
+    """
 
-    encoding = split = None
+    encoding = split = tunnel = None
     until_close = False
 
     def __init__(self, authority=None):
@@ -80,8 +99,7 @@ class PacedServer(ModelServer):
         self.ticks = threading.Semaphore(0)
         self.tls = None
         if authority:
-            self.tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-            authority.issue_cert("127.0.0.1").configure_cert(self.tls)
+            self.tls = server_context(authority)
             self.url = self.url.replace("http:", "https:")
             self.base_url = f"{self.url}/v1"
 

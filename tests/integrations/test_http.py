@@ -14,7 +14,7 @@ from examples.model_server import REPLY
 from stallwatch import Interrupted, current
 from stallwatch.integrations.http import instrument
 from tests.integrations.driving import IDLE, STEP, until
-from tests.integrations.servers import Http2Server
+from tests.integrations.servers import Http2Server, server_context
 
 SYNC = ["openai", "anthropic", "openai-httpx"]
 ASYNC = ["openai-async", "anthropic-async", "openai-httpx-async"]
@@ -127,6 +127,15 @@ async def test_a_connection_made_before_instrumenting_is_freed_too(bench, connec
     outcome = await bench.time_out(bench.start(sdk.ask, "model:silent"))
     first, second = bench.server.requests
     assert (outcome.liveness, first.peer) == ("exited", second.peer)
+
+
+@pytest.mark.parametrize("hang", ["hang", "silent"])
+async def test_a_call_through_a_proxys_tunnel_is_freed(bench, connect, authority, hang):
+    bench.server.tunnel = server_context(authority)
+    url = bench.server.base_url.replace("http:", "https:")
+    sdk = connect("openai", url=url, proxy=bench.server.url)
+    outcome = await bench.time_out(bench.start(sdk.ask, f"model:{hang}"))
+    assert (outcome.liveness, len(bench.server.requests)) == ("exited", 1)
 
 
 async def test_a_hung_tls_handshake_is_freed(bench, connect):

@@ -11,7 +11,7 @@ from typing import Any
 
 _NO_CONTENT = frozenset(
     {
-        *("", "[done]", "ping", "pong", "heartbeat", "keepalive", "keep-alive", "keep_alive"),
+        *("", "ping", "pong", "heartbeat", "keepalive", "keep-alive", "keep_alive"),
         *("message_start", "response.created", "response.queued", "response.in_progress"),
     }
 )
@@ -31,12 +31,17 @@ class Reader:
         self._delivered = False
         self._events: _Events | None = None
         self._sniffed = False
-        if "text/event-stream" in response.headers.get("content-type", "").lower():
-            self._events = _Events()
+        encodings = []
+        for name, value in response.headers.raw:
+            name = name.lower()
+            if name == b"content-type" and b"text/event-stream" in value.lower():
+                self._events = _Events()
+            elif name == b"content-encoding":
+                encodings.append((name, value))
         self._decoder = None
-        if encoding := response.headers.get("content-encoding"):
+        if encodings:
             # A second decoder of the library's own, so whatever it can read, we can.
-            twin = type(response)(200, headers={"content-encoding": encoding}, content=iter(()))
+            twin = type(response)(200, headers=encodings, content=iter(()))
             self._decoder = twin._get_content_decoder()
 
     @property
@@ -47,6 +52,17 @@ class Reader:
         if self._failed or not chunk:
             return False
         if self._decoder is None:
+            events = self._events
+            # The hot path: whole events, text among them, and no failure.
+            if (
+                events is not None
+                and events.at_boundary
+                and chunk.endswith(b"\n\n")
+                and _TEXT_DELTA.search(chunk)
+                and chunk.find(b'"error"') < 0
+            ):
+                self._delivered = True
+                return True
             found = self._read(chunk)
         else:
             found = False
@@ -79,6 +95,7 @@ class _Events:
 
     def __init__(self) -> None:
         self.failed = False
+        self.at_boundary = True
         self._rest = b""
         self._after_cr = False
         self._name = b""
@@ -103,6 +120,7 @@ class _Events:
                 self._name = self._data = b""
             elif line.startswith(b"event:"):
                 self._name = line[6:]
+        self.at_boundary = not (self._rest or self._data or self._name or self._after_cr)
         if len(self._rest) + len(self._data) > _LONGEST_EVENT:
             # An image, say. Keep just enough for the remainder to count as content too.
             self._rest, self._data = self._rest[:6], b"..."
@@ -113,6 +131,8 @@ class _Events:
         if _TEXT_DELTA.search(data):
             return True
         text = data.decode(errors="replace").strip()
+        if text == "[DONE]":
+            return False
         try:
             event = json.loads(text)
         except (ValueError, RecursionError):

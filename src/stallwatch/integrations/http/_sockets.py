@@ -55,13 +55,14 @@ class Line:
 
     def hold(self, stream: Any) -> None:
         """Note that the request is using `stream`, unless its response has already closed."""
-        if self._in_http1:
+        if self._in_http1 and (self._socket is None or stream is not self._newest):
             self._newest = stream
             self._replace(stream.get_extra_info("socket"))
 
     def release(self) -> None:
         self._in_http1 = False
-        self._replace(None)
+        if self._socket is not None:
+            self._replace(None)
 
     def _replace(self, sock: Any, *, is_copy: bool = False) -> None:
         with self._lock:
