@@ -170,7 +170,6 @@ class Stop:
 
     def begin(self, children: Iterable["Runner"]) -> None:
         runner, engine = self._runner, self._runner.engine
-        assert self._worker is not None
         self._children = list(children)
         for child in reversed(self._children):
             child.end(Reason.PARENT)
@@ -179,9 +178,10 @@ class Stop:
         self._hooks.clear()
         for part in self.parts[1:]:
             part.stop()
+        self._stop_worker()
         self._begun = True
         # A worker that has returned is at most a turn of the loop from saying so.
-        if len(self.parts) > 1 or self._worker.liveness is Liveness.LIVE:
+        if len(self.parts) > 1 or self.parts[0].liveness is Liveness.LIVE:
             self._after(runner.limits.interrupt_grace, self._abandon)
             engine.clock.expect(self._all_stopped, max(part.patience for part in self.parts))
         if self._children:
@@ -196,9 +196,7 @@ class Stop:
         """Do what has become possible. True when there is nothing more to wait for."""
         if not self._begun:
             return False
-        if self._worker is not None and all(part.stopped for part in self._first):
-            worker, self._worker = self._worker, None
-            worker.stop()
+        self._stop_worker()
         if not self._all_stopped() or any(child.outcome is None for child in self._children):
             return False
         for timer in self._timers:
@@ -215,6 +213,11 @@ class Stop:
             if part.liveness is Liveness.UNVERIFIABLE:
                 found = Liveness.UNVERIFIABLE
         return found
+
+    def _stop_worker(self) -> None:
+        if self._worker is not None and all(part.stopped for part in self._first):
+            worker, self._worker = self._worker, None
+            worker.stop()
 
     def _all_stopped(self) -> bool:
         return all(part.stopped for part in self.parts)

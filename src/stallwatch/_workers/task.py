@@ -56,7 +56,9 @@ class TaskWorker(Worker):
 
     def _task_done(self, task: asyncio.Task[None]) -> None:
         self._task = None
-        if task.cancelled() and self.liveness is Liveness.LIVE:  # Before its first step.
+        if not task.cancelled():
+            task.exception()  # A Ctrl-C has been raised already, and is not to be reported again.
+        elif self.liveness is Liveness.LIVE:  # Cancelled before its first step.
             self.error = asyncio.CancelledError()
             self._settle()
         self._exited()
