@@ -1,8 +1,6 @@
-import os
 from pathlib import Path
 
 import pytest
-import structlog.testing
 import yaml
 
 from stallwatch._config import Settings, yaml_tree
@@ -11,17 +9,7 @@ from stallwatch._core.errors import ConfigError
 
 @pytest.fixture(autouse=True)
 def _empty_gateway(tmp_path, monkeypatch):
-    """An empty working directory, and none of the developer's own settings."""
     monkeypatch.chdir(tmp_path)
-    for name in list(os.environ):
-        if name.upper().startswith(("STALLWATCH_", "HERMES_", "TASK_", "AGENT_")):
-            monkeypatch.delenv(name)
-
-
-@pytest.fixture
-def logs():
-    with structlog.testing.capture_logs() as captured:
-        yield captured
 
 
 @pytest.fixture(params=["libyaml", "python"])

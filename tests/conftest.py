@@ -1,0 +1,72 @@
+import asyncio
+import os
+
+import pytest
+import structlog.testing
+
+from stallwatch import Settings, Supervisor
+from stallwatch.testing import ManualClock
+from tests.support import new_loop
+
+
+def pytest_addoption(parser):
+    parser.addoption("--uvloop", action="store_true", help="run async tests on uvloop")
+
+
+def pytest_configure(config):
+    # In the environment, so that scripts which tests start choose the same loop.
+    os.environ["TESTS_UVLOOP"] = "1" if config.getoption("--uvloop") else ""
+
+
+def pytest_asyncio_loop_factories(config, item):
+    return {"uvloop" if config.getoption("--uvloop") else "asyncio": new_loop}
+
+
+@pytest.fixture(autouse=True)
+def _none_of_the_developers_settings(monkeypatch):
+    for name in list(os.environ):
+        if name.upper().startswith(("STALLWATCH_", "HERMES_", "TASK_", "AGENT_")):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def logs():
+    with structlog.testing.capture_logs() as captured:
+        yield captured
+
+
+@pytest.fixture
+def clock():
+    return ManualClock()
+
+
+@pytest.fixture
+def events():
+    return []
+
+
+@pytest.fixture
+async def make(clock, events):
+    """Makes supervisors on the manual clock. An error in a loop callback fails the test."""
+    made, errors = [], []
+    asyncio.get_running_loop().set_exception_handler(lambda loop, context: errors.append(context))
+
+    def make(settings=None, *, real_time=False, **values):
+        settings = settings or Settings(**values)
+        made.append(
+            Supervisor(settings, on_event=events.append, clock=None if real_time else clock)
+        )
+        return made[-1]
+
+    yield make
+    closing = asyncio.gather(*(supervisor.shutdown() for supervisor in made))
+    while not (await asyncio.wait([closing], timeout=0.02))[0]:
+        await clock.advance(20)
+    await closing
+    assert errors == []
+
+
+@pytest.fixture
+async def supervisor(make):
+    """With the default settings, on the manual clock."""
+    return make()

@@ -1,0 +1,31 @@
+import pytest
+
+from stallwatch._core.pauses import Pauses
+
+
+@pytest.mark.parametrize(
+    ("gaps", "since", "credit"),
+    [
+        ([], 0, 0),
+        ([(1, 2)], 5, 0),
+        ([(1, 1001)], 0, 1000),
+        ([(1, 9)], 6, 3),
+        ([(1, 5), (6, 10)], 0, 8),
+        ([(1, 10), (11, 511), (512, 600)], 0, 509),
+        ([(0, 10), (11, 20)], 0, 10),
+        ([(1, 500), (501, 503)], 500.5, 2),
+    ],
+)
+def test_gaps_count_whole_until_a_silence_has_had_one_limit(gaps, since, credit):
+    pauses = Pauses()
+    for gap in gaps:
+        pauses.add(*gap)
+    assert pauses.credit(since, limit=10) == credit
+
+
+def test_only_recent_gaps_are_kept():
+    pauses = Pauses()
+    for second in range(50_000):
+        pauses.add(second, second + 0.5)
+    assert pauses.credit(49_990, limit=100) == 5
+    assert pauses.credit(0, limit=10**6) <= 10_000

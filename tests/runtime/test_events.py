@@ -1,0 +1,117 @@
+import asyncio
+
+from stallwatch import Settings, Supervisor, current
+from tests.support import answer, hang, kinds, logged, started, turns
+
+
+async def test_on_event_gets_all_and_notify_gets_the_notices(supervisor, clock, events):
+    notices = []
+    _, first = await started(supervisor, session="a")
+    run = supervisor.start(hang, session="a", notify=notices.append)
+    first.finish()
+    await clock.advance(1800)
+    mine = [event for event in events if event.run_id == run.id]
+    assert kinds(notices) == ["still_working", "idle_warning", "still_working"]
+    assert kinds(mine) == ["queued", "started", *kinds(notices), "finished"]
+    assert {event.session for event in mine} == {"a"}
+    assert mine[-1].outcome is await run.wait()
+    assert [event.message for event in notices] == [
+        "Still working after 10 min.",
+        "The agent has shown no activity for 15 min. "
+        "It will be stopped in 15 min unless it responds.",
+        "Still waiting for the agent after 20 min.",
+    ]
+
+
+async def test_there_is_one_warning_for_each_silence(make, clock):
+    warned = []
+    supervisor = make(idle_warning=100, notify_interval=0)
+    _, agent = await started(supervisor, notify=lambda event: warned.append(clock.now()))
+    for silence in (100, 550, 99, 1000):
+        await clock.advance(silence)
+        agent.tracker.touch()
+    assert warned == [100, 200, 849]
+
+
+async def test_a_quiet_tool_delays_the_warning_in_proportion(make, clock):
+    warned = []
+    _, agent = await started(make(notify_interval=0), notify=lambda e: warned.append(clock.now()))
+    with agent.tracker.tool("build", quiet_for="2h"):
+        await clock.advance(7000)
+    assert warned == [3600]
+
+
+async def test_notices_pause_while_the_agent_waits_for_a_person(make, clock):
+    sent = []
+    _, agent = await started(make(idle_warning=0), notify=lambda event: sent.append(clock.now()))
+    await clock.advance(700)
+    with agent.tracker.waiting("approval"):
+        await clock.advance(5000)
+    await clock.advance(1200)
+    assert sent == [600, 6200, 6800]
+
+
+async def test_a_notice_that_hangs_is_cancelled_before_the_outcome(supervisor, clock):
+    order = []
+
+    async def send(event):
+        try:
+            await hang()
+        finally:
+            order.append(event.kind)
+
+    async def handler():
+        order.append((await supervisor.run(hang, notify=send)).elapsed)
+
+    task = asyncio.create_task(handler())
+    await clock.advance(1800)
+    await task
+    assert order == ["still_working", "idle_warning", "still_working", 1800]
+
+
+async def test_callbacks_that_raise_are_logged_and_delay_nothing(clock, logs):
+    async def fail_later(event):
+        raise KeyError
+
+    async with Supervisor(Settings(), on_event=lambda event: 1 / 0, clock=clock) as supervisor:
+        run = supervisor.start(hang, notify=fail_later)
+        await clock.advance(1800)
+        assert (await run.wait()).elapsed == 1800
+    failures = [entry["error_type"] for entry in logged(logs, "callback_failed")]
+    assert (failures.count("ZeroDivisionError"), failures.count("KeyError")) == (5, 3)
+
+
+async def test_callbacks_have_no_current_tracker(clock):
+    seen = set()
+
+    async def delegate():
+        await supervisor.run(hang, parent=current(), notify=lambda event: seen.add(current()))
+
+    async with Supervisor(on_event=lambda event: seen.add(current()), clock=clock) as supervisor:
+        supervisor.start(delegate)
+        await clock.advance(1800)
+    assert seen == {current()}
+
+
+async def test_a_notice_may_cancel_its_own_run(supervisor, clock):
+    def give_up(event):
+        run.cancel()
+        return hang()
+
+    before = asyncio.all_tasks()
+    run = supervisor.start(hang, notify=give_up)
+    await clock.advance(1800)
+    assert ((await run.wait()).elapsed, asyncio.all_tasks()) == (600, before)
+
+
+async def test_shutdown_lets_event_handlers_finish_but_not_hang():
+    saved = []
+
+    async def on_event(event):
+        await (turns(50) if event.kind == "finished" else hang())
+        saved.append(event.kind)
+
+    before = asyncio.all_tasks()
+    async with Supervisor(on_event=on_event) as supervisor:
+        await supervisor.run(answer)
+    assert (saved, asyncio.all_tasks()) == (["finished"], before)

@@ -1,0 +1,42 @@
+"""Read only by the type checker. An ignore that is not needed is an error too."""
+
+from datetime import timedelta
+from typing import assert_type
+
+from stallwatch import Command, CommandResult, Limits, Outcome, Run, Settings, Supervisor, current
+from stallwatch.testing import ManualClock
+
+
+async def in_task(text: str) -> int:
+    return len(text)
+
+
+def in_thread(text: str, times: int) -> str:
+    return text * times
+
+
+async def gateway() -> None:
+    settings = Settings(idle_timeout="30m", total_timeout=timedelta(hours=2), kill_wait=1)
+    assert_type(settings.idle_timeout, float | None)
+    assert_type(settings.stop_budget, float)
+    limits = Limits(idle_timeout="10m", notify_interval=None)
+    Limits(idle_timout=1)  # type: ignore[call-arg]
+
+    async with Supervisor(settings, clock=ManualClock()) as supervisor:
+        assert_type(await supervisor.run(in_task, "hi", limits=limits), Outcome[int])
+        assert_type(await supervisor.run(lambda: in_task("hi")), Outcome[int])
+        assert_type(await supervisor.run(Command(["ls"])), Outcome[CommandResult])
+        assert_type(supervisor.run_blocking(in_thread, "hi", 2, parent=current()).value, str)
+        await supervisor.run(in_task, 7)  # type: ignore[arg-type]
+        await supervisor.run(in_task, "hi", if_busy="drop")  # type: ignore[call-overload]
+
+        async with supervisor.lock("chat") as lease:
+            run = supervisor.start(in_thread, "hi", 2, session=lease)
+            assert_type(run, Run[str])
+            assert_type((await run.wait()).partial, str | None)
+
+
+async def agent() -> int:
+    with current().tool("build", quiet_for="1h"):
+        async with current().api_call():
+            return 1

@@ -1,0 +1,40 @@
+import asyncio
+
+import pytest
+
+from tests.support import turns
+
+
+async def read_the_socket():
+    await asyncio.sleep(999)
+
+
+async def stream():
+    await read_the_socket()
+    yield
+
+
+async def directly():
+    await read_the_socket()
+
+
+async def in_a_stream():
+    async for _ in stream():
+        pass
+
+
+async def in_a_task():
+    await asyncio.create_task(read_the_socket())
+
+
+async def in_a_gather():
+    await asyncio.gather(asyncio.sleep(0), read_the_socket())
+
+
+@pytest.mark.parametrize("agent", [directly, in_a_stream, in_a_task, in_a_gather])
+async def test_the_stack_leads_from_the_agent_to_what_it_awaits(supervisor, agent):
+    run = supervisor.start(agent)
+    await turns()
+    run.cancel()
+    stack = (await run.wait()).stack
+    assert stack.index(f"in {agent.__name__}") < stack.index("await asyncio.sleep(999)")

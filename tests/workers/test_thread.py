@@ -1,0 +1,120 @@
+import asyncio
+import threading
+import time
+
+from stallwatch import Interrupted, current
+from tests.support import answer, run_script, until
+
+
+def test_64_hung_threads_time_out_and_block_nothing():
+    source = """
+        import structlog
+        structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
+
+        async def main():
+            async with Supervisor(Settings(idle_timeout=0.3, interrupt_grace=0.1)) as supervisor:
+                hung = await asyncio.gather(*(supervisor.run(time.sleep, 999) for _ in range(64)))
+                print(len(hung), {f"{outcome.state} {outcome.liveness}" for outcome in hung})
+                healthy = await supervisor.run(str, "healthy", limits=Limits(idle_timeout=60))
+                print(healthy.value, await asyncio.to_thread(str, "to_thread"))
+        run(main())
+    """
+    assert run_script(source) == "64 {'timed_out live'}\nhealthy to_thread\n"
+
+
+async def test_threads_are_reused_daemons_that_end_with_the_supervisor(supervisor):
+    threads = {(await supervisor.run(threading.current_thread)).value for _ in range(20)}
+    (thread,) = threads
+    assert thread.daemon
+    await supervisor.shutdown()
+    await until(lambda: not thread.is_alive(), patience=5)
+
+
+async def test_an_idle_thread_ends_by_itself(supervisor, monkeypatch):
+    monkeypatch.setattr("stallwatch._workers.pool._IDLE_LIFE", 0.001)
+    for _ in range(50):
+        thread = (await supervisor.run(threading.current_thread)).value
+        await asyncio.sleep(0.001)
+    await until(lambda: not thread.is_alive(), patience=5)
+
+
+async def test_a_system_out_of_threads_fails_the_run_and_frees_the_session(supervisor, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    outcome = await supervisor.run(time.sleep, 0, session="a")
+    assert (outcome.state, outcome.liveness) == ("failed", "exited")
+    assert (await supervisor.run(answer, session="a")).ok
+
+
+async def test_a_sleeping_thread_wakes_at_the_interrupt_and_may_return_its_draft(supervisor, clock):
+    asleep = threading.Event()
+
+    def draft():
+        try:
+            asleep.set()
+            current().sleep_blocking(999)
+        except Interrupted:
+            return "half a reply"
+
+    run = supervisor.start(draft)
+    await until(asleep.is_set)
+    await clock.advance(1800)
+    outcome = await run.wait()
+    assert (outcome.reason, outcome.liveness, outcome.partial) == ("idle", "exited", "half a reply")
+
+
+async def test_an_abandoned_thread_starts_no_new_tool(supervisor, clock):
+    stuck, free, tools = threading.Event(), threading.Event(), []
+
+    def agent():
+        for name in ("first", "second"):
+            with current().tool(name):
+                tools.append(name)
+                stuck.set()
+                free.wait(60)
+
+    run = supervisor.start(agent)
+    await until(stuck.is_set)
+    await clock.advance(1805)
+    outcome = await run.wait()
+    free.set()
+    await until(lambda: run.liveness == "exited")
+    assert (outcome.liveness, tools) == ("live", ["first"])
+    assert "free.wait(60)" in outcome.stack
+    assert "_workers" not in outcome.stack
+
+
+async def test_a_tool_left_running_in_another_thread_keeps_the_run_live(supervisor, clock):
+    stuck, free = threading.Event(), threading.Event()
+
+    def tool():
+        with current().tool("query"):
+            stuck.set()
+            free.wait(60)
+
+    async def agent():
+        await asyncio.to_thread(tool)
+
+    run = supervisor.start(agent)
+    await until(stuck.is_set)
+    await clock.advance(1805)
+    outcome = await run.wait()
+    free.set()
+    assert (outcome.liveness, "free.wait(60)" in outcome.stack) == ("live", True)
+    await until(lambda: not supervisor.runs())
+
+
+async def test_a_span_that_a_finished_thread_left_open_does_not(supervisor):
+    entered = asyncio.Event()
+
+    async def agent():
+        await asyncio.to_thread(lambda: current().tool("query").__enter__())
+        entered.set()
+        await asyncio.sleep(999)
+
+    run = supervisor.start(agent)
+    await entered.wait()
+    run.cancel()
+    assert (await run.wait()).liveness == "exited"
