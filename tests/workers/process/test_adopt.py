@@ -89,19 +89,32 @@ async def test_a_thread_blocked_on_the_tree_is_freed(shape, procfs, tmp_path, mo
     assert not has_survivor(lock)
 
 
-async def test_what_a_finished_leader_left_in_its_group_is_stopped():
+async def fail_after_a_leader_has_finished():
+    """Gives the outcome, and the process that the leader left in its group."""
+
     async def agent():
         argv = ["sh", "-c", "sleep 45 & echo $!"]
         with subprocess.Popen(argv, stdout=subprocess.PIPE, start_new_session=True) as process:
             current().adopt(process)
-            left.append(int(process.stdout.readline()))
+            left.append(psutil.Process(int(process.stdout.readline())))
         raise RuntimeError("the agent fails")
 
     left = []
     async with Supervisor() as supervisor:
-        outcome = await supervisor.run(agent)
+        return await supervisor.run(agent), left[0]
+
+
+async def test_what_a_finished_leader_left_in_its_group_is_stopped():
+    outcome, left = await fail_after_a_leader_has_finished()
     assert (outcome.state, outcome.liveness) == ("failed", "exited")
-    assert not is_running(left[0])
+    assert not is_running(left.pid)
+
+
+async def test_a_group_so_young_that_its_pid_may_have_been_reused_is_left_alone(monkeypatch):
+    monkeypatch.setattr(table, "seconds_between", lambda *_: 3600)
+    _, left = await fail_after_a_leader_has_finished()
+    assert is_running(left.pid)
+    left.kill()
 
 
 async def test_a_process_outlives_a_run_that_completes():

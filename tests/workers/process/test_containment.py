@@ -99,7 +99,9 @@ async def test_no_process_survives_a_killed_gateway_by_two_seconds(shapes, mode,
             assert all(has_survivor(tmp_path / shape) for shape in shapes)
         finally:
             gateway.kill()
+        killed = time.monotonic()
         await until(lambda: not any(has_survivor(tmp_path / shape) for shape in shapes), 2)
+        print(f"cleared in {(time.monotonic() - killed) * 1000:.0f} ms")
         await until(lambda: not any(map(is_running, keepers)))
 
 
@@ -141,6 +143,15 @@ class TestWithNoKeeper:
 
     @pytest.mark.parametrize("shape", TRACEABLE)
     async def test_what_can_be_traced_is_stopped(self, shape, tmp_path):
+        outcome = await end_a_tree(shape, "cancel", tmp_path / "lock")
+        assert not has_survivor(tmp_path / "lock")
+        assert outcome.liveness == "exited"
+
+    @pytest.mark.parametrize("shape", ["children", "ignores_sigterm"])
+    async def test_descendants_are_found_on_a_system_with_no_groups(
+        self, shape, tmp_path, monkeypatch
+    ):
+        monkeypatch.setattr(table, "GROUPS", False)
         outcome = await end_a_tree(shape, "cancel", tmp_path / "lock")
         assert not has_survivor(tmp_path / "lock")
         assert outcome.liveness == "exited"

@@ -20,6 +20,7 @@ def system(request, monkeypatch):
     if request.param == "fallback":
         monkeypatch.setattr(launch, "USE_KEEPER", False)
         monkeypatch.setattr(table, "PROCFS", False)
+        monkeypatch.setattr(table, "GROUPS", False)
         monkeypatch.setattr(pipes, "SELECTABLE", False)
 
 
@@ -75,6 +76,12 @@ async def test_the_program_inherits_the_environment_and_runs_in_cwd(tmp_path, mo
         Command(["sh", "-c", 'echo $INHERITED "$1"; pwd -P', "-", "$x *"], cwd=tmp_path)
     )
     assert outcome.value.text == f"yes $x *\n{tmp_path.resolve()}\n"
+
+
+async def test_an_inherited_pwd_follows_cwd(tmp_path, monkeypatch):
+    monkeypatch.setenv("PWD", os.getcwd())
+    outcome = await run(Command(["printenv", "PWD"], cwd=tmp_path))
+    assert outcome.value.text == f"{tmp_path}\n"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

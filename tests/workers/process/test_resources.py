@@ -13,6 +13,7 @@ PRELUDE = """
 import asyncio, json, os, resource, sys, threading, time
 import psutil
 from stallwatch import Command, Limits, Supervisor
+new_loop = __import__("uvloop" if os.getenv("TESTS_UVLOOP") else "asyncio").new_event_loop
 me = psutil.Process()
 """
 
@@ -20,7 +21,8 @@ me = psutil.Process()
 def measure(body):
     main = textwrap.indent(textwrap.dedent(body), "        ")
     code = f"{PRELUDE}async def main():\n    async with Supervisor() as supervisor:\n{main}"
-    code += "\nprint(json.dumps(asyncio.run(main())))"
+    code += "\nwith asyncio.Runner(loop_factory=new_loop) as runner:"
+    code += "\n    print(json.dumps(runner.run(main())))"
     done = subprocess.run([sys.executable, "-W", "error", "-c", code], capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
     return json.loads(done.stdout.splitlines()[-1])
@@ -73,7 +75,7 @@ def test_200_commands_in_a_row_leak_no_descriptor_thread_or_zombie():
             for argv in ["cat"], ["false"], ["/nonexistent"], ["sleep", "45"]:
                 run = supervisor.start(Command(argv, prompt="hello"))
                 if argv[0] == "sleep":
-                    await asyncio.sleep(0.005)
+                    await asyncio.sleep(0.01)
                     run.cancel()
                 states.append((await run.wait()).state)
         return before, await count(), states

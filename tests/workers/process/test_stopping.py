@@ -10,6 +10,7 @@ import pytest
 
 from stallwatch import Command, Limits, Supervisor
 from stallwatch._workers.process import child
+from stallwatch.testing import ManualClock
 from tests.workers.process.support import (
     PATIENT,
     QUICK,
@@ -127,12 +128,55 @@ async def test_an_agent_stopped_while_it_starts_is_stopped_and_never_prompted(he
     assert not is_running(held_launch.process.agent.pid)
 
 
+async def test_a_gateway_that_can_start_no_thread_fails_the_run_clearly(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    async with Supervisor(clock=ManualClock()) as supervisor:
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+        outcome = await supervisor.run(Command(["true"]))
+        monkeypatch.undo()
+    assert (outcome.reason, outcome.liveness) == ("error", "exited")
+    assert "new thread" in str(outcome.error)
+
+
+async def test_a_burst_waits_its_turn_and_a_run_cancelled_meanwhile_never_starts(
+    held_launch, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(child._LAUNCHES, "at_once", 1)
+    monkeypatch.setattr(child._LAUNCHES, "LAPSE", 20)
+    async with Supervisor() as supervisor:
+        first = supervisor.start(Command(["true"]))
+        await until(held_launch.begun.is_set)
+        second = supervisor.start(Command(["touch", tmp_path / "ran"]))
+        await asyncio.sleep(0.1)
+        second.cancel()
+        held_launch.go.set()
+        assert (await first.wait()).ok
+        outcome = await second.wait()
+    assert (outcome.liveness, outcome.partial.exit_code) == ("exited", None)
+    assert not (tmp_path / "ran").exists()
+
+
+async def test_launches_that_hang_hold_up_no_other(held_launch, monkeypatch):
+    monkeypatch.setattr(child._LAUNCHES, "at_once", 1)
+    async with Supervisor() as supervisor:
+        stuck = supervisor.start(Command(["true"]))
+        await until(held_launch.begun.is_set)
+        held_launch.begun.clear()
+        other = supervisor.start(Command(["true"]))
+        await until(held_launch.begun.is_set, 10)
+        held_launch.go.set()
+        assert [(await run.wait()).state for run in (stuck, other)] == ["completed"] * 2
+
+
 async def test_a_launch_that_hangs_is_unverifiable_and_is_stopped_when_it_ends(held_launch):
-    limits = Limits(idle_timeout=0.05, interrupt_grace=0, terminate_grace=0, kill_wait=0)
+    limits = Limits(interrupt_grace=0, terminate_grace=0, kill_wait=0)
     async with Supervisor() as supervisor:
         run = supervisor.start(Command(["sleep", "45"]), limits=limits)
-        outcome = await run.wait()
-        assert (outcome.reason, outcome.liveness) == ("idle", "unverifiable")
+        await until(held_launch.begun.is_set)
+        run.cancel()
+        assert (await run.wait()).liveness == "unverifiable"
         held_launch.go.set()
         await until(lambda: run.liveness == "exited")
     assert not is_running(held_launch.process.agent.pid)

@@ -9,6 +9,7 @@ keeper      the Linux process that no descendant can get away from
 tree        the signal sequence, for a tree known only by pids and start times
 table       the machine's processes
 adopted     a tool's own subprocess
+pipes, tail and threads are what these read, keep and wait with.
 """
 
 from .adopted import AdoptedProcess

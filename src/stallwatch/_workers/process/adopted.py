@@ -2,7 +2,6 @@
 
 import math
 import os
-import threading
 import time
 from asyncio import TimerHandle
 
@@ -10,11 +9,13 @@ from ..._core.lifecycle import Liveness
 from ..._core.limits import CONFIRM_TIME
 from ..base import Host, Stoppable
 from . import table
-from .pipes import post
 from .table import Identity
+from .threads import start_thread
 from .tree import TracedTree, stop_tree, wait_empty
 
 _KINDS = "a subprocess.Popen, or an asyncio, anyio, multiprocessing or psutil process"
+_TOO_SOON_FOR_REUSE = 10.0
+"""Seconds in which the system does not go round all its pids."""
 
 
 class AdoptedProcess(Stoppable):
@@ -58,17 +59,20 @@ class AdoptedProcess(Stoppable):
         self._deadline = host.loop.call_later(
             host.limits.stop_budget - CONFIRM_TIME / 8, self._conclude, Liveness.UNVERIFIABLE
         )
-        tree = TracedTree(self._root, leader=self._leader)
-        threading.Thread(
-            target=self._stop, args=(tree, time.monotonic()), name="stallwatch-stop", daemon=True
-        ).start()
+        root, begun = self._root, time.monotonic()
+        start_thread("stallwatch-stop", lambda: self._stop(root, begun), lambda _: self._kill(root))
 
-    def _stop(self, tree: TracedTree, begun: float) -> None:
-        loop = self._host.loop
+    def _kill(self, root: Identity) -> None:
+        """With no thread to be had, this is all that is quick enough."""
+        table.send(root, "SIGKILL")
+        self._host.post(self._conclude, Liveness.UNVERIFIABLE)
+
+    def _stop(self, root: Identity, begun: float) -> None:
+        tree = TracedTree(root, leader=self._leader and _has_followers(root))
         if not stop_tree(tree, self._host.limits, begun):
-            post(loop, self._conclude, Liveness.UNVERIFIABLE)
+            self._host.post(self._conclude, Liveness.UNVERIFIABLE)
             wait_empty(tree, math.inf)
-        post(loop, self._conclude, Liveness.EXITED)
+        self._host.post(self._conclude, Liveness.EXITED)
 
     def _conclude(self, liveness: Liveness) -> None:
         if self._deadline is not None:
@@ -76,6 +80,17 @@ class AdoptedProcess(Stoppable):
         if liveness is not self.liveness:
             self.stopped, self.liveness = True, liveness
             self._host.changed()
+
+
+def _has_followers(root: Identity) -> bool:
+    """Whether the group with this pid is still the one that `root` led, perhaps hours ago."""
+    try:
+        members = [entry.identity for entry in table.scan([root]) if entry.group == root.pid]
+    except OSError:
+        return False
+    return any(
+        0 <= table.seconds_between(root, member) <= _TOO_SOON_FOR_REUSE for member in members
+    )
 
 
 def _pid_of(process: object) -> int:

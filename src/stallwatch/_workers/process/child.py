@@ -13,9 +13,10 @@ from typing import Protocol
 
 from ..._core.limits import Limits
 from .launch import Launched, Program, close_pipes, launch
-from .pipes import post
+from .threads import Turns, post, start_thread
 from .tree import stop_tree, wait_empty
 
+_LAUNCHES = Turns()
 _LOOP_CHECK = 0.5
 """How often a waiting thread looks whether the loop has been closed under it."""
 
@@ -49,8 +50,7 @@ class Child:
         """Set by the listener once it has let go of the pipes."""
 
     def start(self) -> None:
-        """Raises RuntimeError if there is no thread to be had."""
-        threading.Thread(target=self._mind, name="stallwatch-child", daemon=True).start()
+        start_thread("stallwatch-child", self._mind, self._failed)
 
     def stop(self, patience: float) -> None:
         """Give the agent `patience` seconds to exit by itself, then signal what is left."""
@@ -74,9 +74,12 @@ class Child:
         # Both threads exist before the agent does, so nothing that starts can lack its stop.
         try:
             self._watcher.start()
-            self.process = process = launch(self._program)
+            with _LAUNCHES.take(give_up=lambda: self._begun is not None):
+                if self._begun is not None or self._loop.is_closed():
+                    raise ChildProcessError("it was stopped before it started")
+                self.process = process = launch(self._program)
         except Exception as error:
-            post(self._loop, self._listener.launch_failed, error)
+            self._failed(error)
             return
         else:
             post(self._loop, self._listener.launched, process)
@@ -97,6 +100,9 @@ class Child:
                 self._listener.close()
                 close_pipes(process.popen)
                 return
+
+    def _failed(self, error: Exception) -> None:
+        post(self._loop, self._listener.launch_failed, error)
 
     def _wait_for_stop(self) -> float:
         with self._changed:

@@ -34,19 +34,17 @@ _PR_SET_CHILD_SUBREAPER = 36
 class Stat:
     """One process, as /proc has it. Raises OSError if there is none."""
 
-    __slots__ = ("group", "name", "parent", "pid", "session", "start", "state", "status", "threads")
+    __slots__ = ("group", "parent", "pid", "session", "start", "state", "status", "threads")
 
     def __init__(self, pid: int) -> None:
         descriptor = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
         try:
-            head, _, tail = os.read(descriptor, 4096).rpartition(b")")
+            fields = os.read(descriptor, 4096).rpartition(b")")[2].split()  # Past the name.
         finally:
             os.close(descriptor)
-        fields = tail.split()
         if len(fields) < 20:
             raise ProcessLookupError(pid)
         self.pid = pid
-        self.name = head.partition(b"(")[2].decode(errors="replace")
         self.state = fields[0].decode()
         self.parent, self.group, self.session = map(int, fields[1:4])
         self.threads = int(fields[17])

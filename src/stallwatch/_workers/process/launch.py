@@ -71,7 +71,8 @@ class _NoKeeper(Exception):
 
 @functools.cache
 def _warn_once(why: str) -> None:
-    structlog.get_logger("stallwatch").warning("stallwatch.no_keeper", why=why)
+    with contextlib.suppress(Exception):  # A broken log must not fail the run.
+        structlog.get_logger("stallwatch").warning("stallwatch.no_keeper", why=why)
 
 
 def _python() -> str:
@@ -87,7 +88,7 @@ class _OwnKeptTree(KeptTree):
     """The keeper's parent needs no spare descriptor to give it an order or to see it end."""
 
     def __init__(self, agent: Identity, keeper: Identity, popen: "subprocess.Popen[bytes]") -> None:
-        super().__init__(agent, keeper)
+        super().__init__(agent, keeper, leader=True)
         self._popen = popen
 
     def order(self, name: str) -> None:

@@ -15,21 +15,13 @@ from collections.abc import Callable
 from typing import IO
 
 from ..._core.limits import CONFIRM_TIME
+from .threads import post
 
 SELECTABLE = sys.platform != "win32"
 """Whether an event loop can watch a pipe. Where it cannot, each pipe gets a thread."""
 
 _CHUNK = 64 * 1024
 _LARGEST_PIPE = 1024 * 1024
-
-
-def post(loop: AbstractEventLoop, callback: Callable[..., object], *args: object) -> bool:
-    """Have the loop call this, from any thread. False if the loop has been closed."""
-    try:
-        loop.call_soon_threadsafe(callback, *args)
-    except RuntimeError:
-        return False
-    return True
 
 
 class Reader(ABC):

@@ -8,11 +8,13 @@ import contextlib
 import os
 import signal
 import sys
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from . import keeper
 
 PROCFS = sys.platform == "linux"
+GROUPS = sys.platform != "win32"
 
 
 class Identity(NamedTuple):
@@ -28,7 +30,6 @@ class Entry(NamedTuple):
     parent: int
     group: int
     session: int
-    name: str
     ended: bool
     """It is a zombie: all that is left is a status for its parent."""
     frozen: bool
@@ -66,15 +67,30 @@ def group_exists(group: int) -> bool:
     return False
 
 
-def scan() -> list[Entry]:
-    """Every process. This takes milliseconds, so keep it off the event loop."""
-    if PROCFS:
-        pids = keeper.pids()
-    else:
-        import psutil
+def seconds_between(earlier: Identity, later: Identity) -> float:
+    return (later.start - earlier.start) / (os.sysconf("SC_CLK_TCK") if PROCFS else 1)
 
-        pids = psutil.pids()
+
+def scan(known: Iterable[Identity]) -> list[Entry]:
+    """At least the processes related to these. It takes milliseconds: keep it off the loop."""
+    pids = keeper.pids() if PROCFS else _pids_from_psutil(known)
     return [entry for pid in pids if (entry := look_up(pid)) is not None]
+
+
+def _pids_from_psutil(known: Iterable[Identity]) -> Iterable[int]:
+    import psutil
+
+    if GROUPS:
+        return psutil.pids()
+    # Windows reads its whole process table to answer for one process, so ask about few.
+    pids: set[int] = set()
+    for identity in sorted(known, key=lambda identity: identity.start):
+        if identity.pid not in pids:
+            pids.add(identity.pid)
+            with contextlib.suppress(psutil.Error):
+                family = psutil.Process(identity.pid).children(recursive=True)
+                pids.update(process.pid for process in family)
+    return pids
 
 
 def send(identity: Identity, *names: str) -> None:
@@ -109,7 +125,6 @@ def _from_procfs(pid: int) -> Entry | None:
         stat.parent,
         stat.group,
         stat.session,
-        stat.name,
         ended,
         frozen=stat.state in "Tt",
         failed=ended and stat.status != 0,
@@ -132,7 +147,6 @@ def _from_psutil(pid: int) -> Entry | None:
                 process.ppid(),
                 group,
                 session,
-                process.name(),
                 ended=status in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD),
                 frozen=status == psutil.STATUS_STOPPED,
             )

@@ -86,8 +86,10 @@ class TracedTree(Tree):
     """A process and what can be traced from it: children, and the groups and sessions they lead.
 
     A process once seen is remembered. One that left its session and lost its parent before any
-    look is missed. `leader` says that the root led a group, in case it has gone by the first look.
-    The children of a `keeper` are members too, but it is not.
+    look is missed. The children of a `keeper` are members too, but it is not.
+
+    `leader` vouches that a group with the root's pid is the root's, should the root have gone by
+    the first look. Only someone who saw it go can know that the pid has not been used since.
     """
 
     def __init__(
@@ -100,7 +102,7 @@ class TracedTree(Tree):
 
     def members(self) -> list[Entry]:
         """The processes that are still running, oldest first. It sends no signal."""
-        everyone = table.scan()
+        everyone = table.scan(self._known)
         owners = {entry.identity.pid: entry.identity for entry in everyone}
         spared = (owners.get(os.getpid()), self._keeper)
         entries = [entry for entry in everyone if entry.identity not in spared]
@@ -169,9 +171,9 @@ class TracedTree(Tree):
 class KeptTree(Tree):
     """The tree under a keeper. It is traced instead if the keeper is frozen or has been killed."""
 
-    def __init__(self, agent: Identity, keeper: Identity) -> None:
+    def __init__(self, agent: Identity, keeper: Identity, *, leader: bool = False) -> None:
         self._keeper = keeper
-        self._traced = TracedTree(agent, leader=True, keeper=keeper)
+        self._traced = TracedTree(agent, leader=leader, keeper=keeper)
         self._seen = self._lost = False
 
     def keeper_ended(self) -> bool | None:
@@ -209,4 +211,4 @@ class KeptTree(Tree):
 
 def tree_of(agent: Identity, keeper: Identity | None) -> Tree:
     """The tree of a `Command`, from the identities that its worker gave."""
-    return TracedTree(agent, leader=True) if keeper is None else KeptTree(agent, keeper)
+    return TracedTree(agent) if keeper is None else KeptTree(agent, keeper)

@@ -70,17 +70,13 @@ class ProcessWorker(Worker):
         with suppress(OSError):  # The gateway's own directory may have been removed.
             cwd = os.path.abspath(cwd)
         self._parser = PROTOCOLS[command.protocol](command.prompt or "", command.resume, cwd)
-        program = Program(
-            [*command.argv, *self._parser.arguments()],
-            command.cwd,
-            dict(os.environ) if command.env is None else command.env,
-            None if self._inherit_stdin else subprocess.PIPE,
-        )
+        env = dict(os.environ if command.env is None else command.env)
+        if command.cwd is not None and "PWD" in env and env["PWD"] == os.environ.get("PWD"):
+            env["PWD"] = cwd  # opencode believes it, and would work in the gateway's directory.
+        stdin = None if self._inherit_stdin else subprocess.PIPE
+        program = Program([*command.argv, *self._parser.arguments()], command.cwd, env, stdin)
         self._child = Child(program, host.limits, host.loop, self)
-        try:
-            self._child.start()
-        except RuntimeError as error:
-            host.loop.call_soon(self.launch_failed, error)
+        self._child.start()
         host.expect_thread(lambda: self.agent is not None or self._stopping)
 
     def stack(self) -> str:
