@@ -1,0 +1,30 @@
+"""Records and leases that outlive a process, on SQLite or Redis."""
+
+from stallwatch._store.base import (
+    ACTIVE,
+    Held,
+    Leases,
+    News,
+    Records,
+    Reply,
+    Row,
+    Store,
+    StoreError,
+    Ticket,
+)
+from stallwatch._store.location import open_store, redact
+
+__all__ = [
+    "ACTIVE",
+    "Held",
+    "Leases",
+    "News",
+    "Records",
+    "Reply",
+    "Row",
+    "Store",
+    "StoreError",
+    "Ticket",
+    "open_store",
+    "redact",
+]

@@ -1,0 +1,73 @@
+"""Leases in Redis. The work is done by leases.lua."""
+
+import itertools
+import json
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from stallwatch._store.base import DORMANT_LIFE, Held, News, Reply, Ticket
+from stallwatch._store.codec import to_json
+from stallwatch._store.redis.script import Script, digest
+
+
+class RedisLeases:
+    def __init__(self, script: Script) -> None:
+        self._script = script
+        # A call that timed out may reach the server after its repeat, and join a ticket that has
+        # since left. Calls are numbered so that the server can tell.
+        self._client = uuid.uuid4().hex
+        self._calls = itertools.count(1)
+
+    async def exchange(
+        self,
+        owner: str,
+        ttl: float,
+        last: Reply | None,
+        leave: Sequence[str],
+        join: Sequence[Ticket],
+    ) -> Reply:
+        return await self._script.call(
+            "exchange",
+            _read_reply,
+            owner=owner,
+            ttl=ttl,
+            cursor=last and last.cursor,
+            leave=list(leave),
+            join=[
+                (t.id, digest(t.session), to_json(t.session), t.if_busy, t.is_lock) for t in join
+            ],
+            client=self._client,
+            call=next(self._calls),
+            dormant_life=DORMANT_LIFE,
+        )
+
+    async def cancel(self, session: str) -> list[str]:
+        return await self._script.call("cancel", list, line=digest(session))
+
+    async def line(self, session: str) -> list[str]:
+        return await self._script.call("line", list, line=digest(session))
+
+    async def held(self, session: str | None = None) -> list[Held]:
+        line = None if session is None else digest(session)
+        return await self._script.call("held", _read_held, line=line)
+
+    async def drop(self, owner: str) -> None:
+        await self._script.call("drop", bool, owner=owner)
+
+    async def close(self) -> None:
+        await self._script.close()
+
+
+def _read_reply(answer: Any) -> Reply:
+    generation, cursor, entries = answer
+    news = []
+    for entry in entries:
+        serial, kind, ticket = entry.split(" ", 2)
+        news.append(News(ticket, kind, int(serial) if kind == "granted" else 0))
+    return Reply(generation, int(cursor), news)
+
+
+def _read_held(answer: Any) -> list[Held]:
+    rows = sorted(answer, key=lambda row: int(row[0]))
+    return [Held(json.loads(name), lock == "1", int(since) / 1e6) for _, name, lock, since in rows]

@@ -1,0 +1,97 @@
+"""A database that works in a thread of its own, so that nothing waits for it but its callers."""
+
+import asyncio
+import os
+import queue
+import sqlite3
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from stallwatch._core.text import one_line
+from stallwatch._store.base import StoreError
+from stallwatch._store.codec import UNREADABLE
+from stallwatch._store.sqlite.connection import Connection, Refused
+from stallwatch._store.sqlite.schema import Schema
+
+T = TypeVar("T")
+_Job = tuple[Callable[[Connection], Any], Future[Any]]
+
+TIMEOUT = 5.0
+
+
+class Database:
+    def __init__(self, path: str, schema: Schema) -> None:
+        self._path = path
+        self._schema = schema
+        self._worker: tuple[threading.Thread, queue.SimpleQueue[_Job | None]] | None = None
+
+    async def call(self, work: Callable[[Connection], T]) -> T:
+        """Calls are served in order. One that is given up on before its turn is skipped."""
+        future: Future[T] = Future()
+        self._jobs().put((work, future))
+        try:
+            async with asyncio.timeout(TIMEOUT):
+                return await asyncio.wrap_future(future)
+        except TimeoutError:
+            raise self._error(f"no answer in {TIMEOUT:g} s") from None
+
+    async def close(self) -> None:
+        if self._worker is None:
+            return
+        (thread, jobs), self._worker = self._worker, None
+        jobs.put(None)
+        deadline = time.monotonic() + TIMEOUT
+        while thread.is_alive() and time.monotonic() < deadline:
+            await asyncio.sleep(0.001)
+
+    def _jobs(self) -> "queue.SimpleQueue[_Job | None]":
+        if self._worker is None:
+            jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+            name = f"stallwatch-{self._schema.kind}"
+            thread = threading.Thread(target=self._serve, args=(jobs,), name=name, daemon=True)
+            try:
+                thread.start()
+            except RuntimeError as error:
+                raise self._error(str(error)) from error
+            self._worker = thread, jobs
+        return self._worker[1]
+
+    def _serve(self, jobs: "queue.SimpleQueue[_Job | None]") -> None:
+        connection = None
+        while job := jobs.get():
+            work, future = job
+            if not future.set_running_or_notify_cancel():
+                continue
+            try:
+                if connection and not connection.is_current():
+                    connection.close()
+                    connection = None
+                # Links are followed first, so that every name for the records has the same leases.
+                connection = connection or Connection.open(
+                    os.path.realpath(self._path) + self._schema.suffix, self._schema
+                )
+                future.set_result(work(connection))
+            except Exception as error:
+                if connection:
+                    connection.close()
+                    connection = None
+                future.set_exception(self._explain(error))
+        if connection:
+            connection.close()
+
+    def _explain(self, error: Exception) -> Exception:
+        if isinstance(error, sqlite3.Error | OSError | Refused):
+            fault = self._error(getattr(error, "strerror", None) or str(error))
+        elif isinstance(error, UNREADABLE):
+            fault = self._error(f"it holds data that cannot be read ({error})")
+        else:
+            return error
+        fault.__cause__ = error
+        return fault
+
+    def _error(self, why: str) -> StoreError:
+        name = self._path + self._schema.suffix
+        return StoreError(one_line(f"Cannot use the store {name}: {why}", 1000))

@@ -1,0 +1,74 @@
+"""Making a database's files, for their owner's eyes only."""
+
+import contextlib
+import os
+import stat
+import sys
+import threading
+from collections.abc import Iterator
+
+_SIDE_FILES = ("-wal", "-shm")
+
+# Closing any descriptor of a file drops all this process's POSIX locks on it. So no thread may
+# hand a new file to SQLite until the thread that made it has closed it.
+_creating = threading.Lock()
+
+
+def ensure(path: str) -> os.stat_result:
+    """Make an empty file if there is none. BlockingIOError if another process is at it."""
+    with _creating:
+        if not os.path.exists(path):
+            _create(path)
+    status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode):
+        raise OSError("it is not a regular file")
+    return status
+
+
+def _create(path: str) -> None:
+    folder = os.path.dirname(path)
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    with _locked(folder):
+        if os.path.exists(path):
+            return
+        # Those of a deleted database may still be in use, and would corrupt the new one.
+        for suffix in _SIDE_FILES:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path + suffix)
+        os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+
+
+@contextlib.contextmanager
+def _locked(folder: str) -> Iterator[None]:
+    if sys.platform == "win32":  # where a file that is in use cannot be deleted
+        yield
+        return
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        try:
+            yield
+        finally:
+            # Closing would not unlock it while a child that was forked meanwhile has a copy.
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+    finally:
+        os.close(descriptor)
+
+
+def make_private(path: str) -> None:
+    """SQLite gives the side files that it makes later the mode of the database."""
+    for suffix in ("", *_SIDE_FILES):
+        # Only a file's owner may change its mode, and some file systems have no modes.
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            mode = stat.S_IMODE(os.stat(path + suffix).st_mode)
+            if mode & 0o077:
+                os.chmod(path + suffix, mode & 0o700)
+
+
+def is_same(path: str, status: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(os.stat(path), status)
+    except FileNotFoundError:
+        return False

@@ -1,0 +1,120 @@
+"""Records in SQLite."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from stallwatch._store.base import ACTIVE, Row
+from stallwatch._store.codec import PAGE, latest_only, pack_row, read_pages, to_json, unpack_rows
+from stallwatch._store.sqlite import clock
+from stallwatch._store.sqlite.connection import Connection, each, fields, items
+from stallwatch._store.sqlite.database import Database
+
+_TAKES_ALL = "ended_at IS NULL OR excluded.ended_at IS NOT NULL"
+_WRITE = f"""
+    INSERT INTO runs (
+        run_id, session, owner, state, reason, liveness, revision, details,
+        boot, written_uptime, written_at, ended_at
+    )
+    SELECT {fields(8)}, :boot, :uptime, :wall,
+        CASE WHEN json_extract(value, '$[3]') != '{ACTIVE}' THEN :wall END
+    FROM {each("rows")} WHERE true
+    ON CONFLICT (run_id) DO UPDATE SET
+        state = CASE WHEN ended_at IS NULL THEN excluded.state ELSE state END,
+        reason = CASE WHEN ended_at IS NULL THEN excluded.reason ELSE reason END,
+        liveness = CASE WHEN ended_at IS NULL OR liveness != 'exited'
+            THEN excluded.liveness ELSE liveness END,
+        owner = CASE WHEN {_TAKES_ALL} THEN excluded.owner ELSE owner END,
+        revision = CASE WHEN {_TAKES_ALL} THEN excluded.revision ELSE revision END,
+        details = CASE WHEN {_TAKES_ALL} THEN excluded.details ELSE details END,
+        boot = :boot, written_uptime = :uptime, written_at = :wall,
+        ended_at = coalesce(ended_at, excluded.ended_at)
+    WHERE excluded.revision >= revision
+"""
+_DIFFERING = f"""serial IN (
+    SELECT serial FROM {each("endings")} CROSS JOIN runs ON run_id = json_extract(value, '$[0]')
+    WHERE ended_at IS NOT NULL
+        AND (state != json_extract(value, '$[1]') OR reason IS NOT json_extract(value, '$[2]'))
+)"""
+_FINISH = """
+    UPDATE runs SET state = :state, reason = :reason, liveness = :liveness,
+        boot = :boot, written_uptime = :uptime, written_at = :wall, ended_at = :wall
+    WHERE run_id = :run_id AND revision = :revision AND ended_at IS NULL
+"""
+_LATEST = f"serial = (SELECT max(serial) FROM runs WHERE session = {items('session')})"
+_IN_OVERVIEW = """CASE WHEN session IS NULL THEN ended_at IS NULL
+    ELSE serial = (SELECT max(serial) FROM runs AS other WHERE other.session = runs.session) END"""
+_PRUNE = f"""
+    DELETE FROM runs WHERE serial IN (SELECT serial FROM runs WHERE ended_at < :before LIMIT {PAGE})
+"""
+
+
+class SqliteRecords:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def write(self, rows: Sequence[Row]) -> list[Row]:
+        packed = [pack_row(row) for row in rows]
+        endings = list({row.run_id: (row.run_id, row.state, row.reason) for row in rows}.values())
+
+        def write(db: Connection) -> list[Row]:
+            with db.writing():
+                db.run(_WRITE, rows=packed, **clock.now()._asdict())
+                return list(_select(db, _DIFFERING, endings=endings).values())
+
+        return await self._database.call(write)
+
+    async def finish(self, row: Row, state: str, reason: str | None, liveness: str) -> bool:
+        run = {"run_id": row.run_id, "revision": row.revision}
+        ending = {"state": state, "reason": reason, "liveness": liveness}
+
+        def finish(db: Connection) -> bool:
+            with db.writing():
+                return db.run(_FINISH, **run, **ending, **clock.now()._asdict()) == 1
+
+        return await self._database.call(finish)
+
+    async def latest(self, session: str) -> Row | None:
+        rows = await self._database.call(
+            lambda db: _select(db, _LATEST, session=[to_json(session)])
+        )
+        return next(iter(rows.values()), None)
+
+    async def overview(self) -> list[Row]:
+        return latest_only(await read_pages(partial(self._page, _IN_OVERVIEW)))
+
+    async def active(self) -> list[Row]:
+        return await read_pages(partial(self._page, "ended_at IS NULL"))
+
+    async def _page(self, condition: str, after: int) -> dict[int, Row]:
+        page = f"""serial IN (
+            SELECT serial FROM runs WHERE serial > :after AND {condition}
+            ORDER BY serial LIMIT {PAGE}
+        )"""
+        return await self._database.call(lambda db: _select(db, page, after=after))
+
+    async def prune(self, age: float) -> int:
+        def prune_some(db: Connection) -> int:
+            with db.writing():
+                return db.run(_PRUNE, before=clock.now().wall - age)
+
+        total = 0
+        while (count := await self._database.call(prune_some)) == PAGE:
+            total += count
+        return total + count
+
+    async def close(self) -> None:
+        await self._database.close()
+
+
+def _select(db: Connection, condition: str, **values: object) -> dict[int, Row]:
+    table = db.table(
+        "serial, run_id, session, owner, state, reason, liveness, revision, details,"
+        " boot, written_uptime, written_at",
+        f"runs WHERE {condition}",
+        **values,
+    )
+    now = clock.now()
+    return unpack_rows(
+        [*row, now.wall - wall if clock.rebooted(boot, uptime, now) else now.uptime - uptime]
+        for *row, boot, uptime, wall in table
+    )
