@@ -142,17 +142,17 @@ class RedisBackend(Backend):
         with self.server.client() as client:
             client.incrbyfloat(self._offset, seconds)
 
-    def keys(self):
+    def own_keys(self):
         with self.server.client() as client:
             return {key.decode() for key in client.keys(f"{self.prefix}:*")}
 
     def lose_leases(self):
         with self.server.client() as client:
-            client.delete(*self.keys())
+            client.delete(*self.own_keys())
 
     def back_up(self):
         with self.server.client() as client:
-            dumps = {key: client.dump(key) for key in self.keys()}
+            dumps = {key: client.dump(key) for key in self.own_keys()}
 
         def restore():
             self.lose_leases()
@@ -163,7 +163,7 @@ class RedisBackend(Backend):
         return restore
 
     def leftovers(self):
-        return sorted(self.keys() - {f"{self.prefix}:records", f"{self.prefix}:leases"})
+        return sorted(self.own_keys() - {f"{self.prefix}:records", f"{self.prefix}:leases"})
 
 
 def query(path, sql):

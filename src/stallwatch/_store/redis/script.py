@@ -58,16 +58,16 @@ class Script:
             async with asyncio.timeout(timeout), link.turns:
                 answer = await link.evaluate(keys, args)
         except TimeoutError:
-            why = f"no answer in {timeout:g} s"
+            fault = self._server.error(f"no answer in {timeout:g} s")
         except Exception as error:  # a lost connection is not always a RedisError or an OSError
-            why = str(error) or type(error).__name__
+            fault = self._server.error(str(error) or type(error).__name__)
         else:
             try:
                 return read(json.loads(from_bytes(answer)))
             except UNREADABLE as error:
-                why = f"it holds data that cannot be read ({error})"
+                fault = self._server.error(f"it holds data that cannot be read ({error})")
         # Raised out here so that it has no context: redis-py's errors can carry the password.
-        raise self._server.error(why)
+        raise fault
 
     async def close(self) -> None:
         link, self._link = self._link, None
