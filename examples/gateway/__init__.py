@@ -1,0 +1,1 @@
+"""A chat gateway whose agent is supervised by stallwatch."""

@@ -1,0 +1,357 @@
+"""The example gateway: over a WebSocket, as a program, and in a browser."""
+
+import asyncio
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import sys
+from subprocess import PIPE
+
+import openai
+import pytest
+from playwright.async_api import async_playwright, expect
+from websockets.asyncio.client import connect
+from websockets.exceptions import ConnectionClosed, InvalidStatus
+
+from examples.gateway.__main__ import CONFIG, main
+from examples.gateway.agent import Agent
+from examples.gateway.server import Gateway
+from examples.model_server import REPLY, Handler, ModelServer
+from stallwatch import Settings
+from tests.support import ROOT, until
+
+PATIENCE = 30
+STUCK_TOOL = 'model:tool=sleep {"seconds": 900}'
+
+
+class Client:
+    def __init__(self, websocket):
+        self.websocket = websocket
+        self.say = websocket.send
+        self.frames = []
+
+    async def hear(self, kind):
+        """Read on to the next frame of this kind, and give its text."""
+        async with asyncio.timeout(PATIENCE):
+            while True:
+                frame = json.loads(await self.websocket.recv())
+                self.frames.append(frame)
+                if frame["kind"] == kind:
+                    return frame["text"]
+
+    def heard(self, kind):
+        return [frame["text"] for frame in self.frames if frame["kind"] == kind]
+
+    async def ask(self, text, kind="completed"):
+        await self.say(text)
+        return await self.hear(kind)
+
+    async def hang(self):
+        """Start a reply that hangs, and read all that it will send."""
+        await self.say("model:hang")
+        for _ in range(3):
+            await self.hear("delta")
+
+    async def close_code(self):
+        with pytest.raises(ConnectionClosed) as closed:
+            await self.hear("nothing more")
+        return closed.value.rcvd.code
+
+
+@pytest.fixture(autouse=True)
+def _none_of_the_developers_models(monkeypatch):
+    for name in list(os.environ):
+        if name.upper().startswith(("GATEWAY_", "OPENAI_")) or name.upper().endswith("_PROXY"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def model():
+    class Recording(Handler):
+        def do_POST(self):
+            keys.append(self.headers["Authorization"])
+            super().do_POST()
+
+    with ModelServer(handler=Recording) as server:
+        server.keys = keys = []
+        yield server
+
+
+@pytest.fixture
+async def gateway(make, model):
+    """With its own config.yaml, on the manual clock."""
+    settings = Settings.load(CONFIG)
+    client = openai.AsyncOpenAI(base_url=model.base_url, api_key="unused", max_retries=0)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        gateway = Gateway(make(settings), Agent(client, "scripted", 3), [url], drain=2)
+        gateway.url = url
+        serving = asyncio.create_task(gateway.serve([listener]))
+        await until(lambda: gateway.started)
+        yield gateway
+        gateway.drain, gateway.should_exit = 0, True
+        await serving
+
+
+@pytest.fixture
+async def open_chat():
+    async with contextlib.AsyncExitStack() as stack:
+
+        async def open_chat(url, **options):
+            websocket = connect(url.replace("http", "ws") + "/chat", **options)
+            return Client(await stack.enter_async_context(websocket))
+
+        yield open_chat
+
+
+@pytest.fixture
+async def chat(gateway, open_chat):
+    return await open_chat(gateway.url, origin=gateway.url)
+
+
+def last_history(model):
+    return [message["content"] for message in model.requests[-1].body["messages"]]
+
+
+async def test_an_answer_streams_and_is_remembered_in_its_own_chat(gateway, chat, open_chat, model):
+    await chat.ask("one")
+    assert chat.heard("delta") == re.findall(r"\S+\s*", REPLY)
+    await chat.ask("two")
+    assert last_history(model) == ["one", REPLY, "two"]
+    await (await open_chat(gateway.url)).ask("three")
+    assert last_history(model) == ["three"]
+
+
+async def test_a_message_that_waited_sees_the_answer_before_it(chat, model):
+    await chat.say("model:slow=0.3")
+    await chat.ask("next")
+    await chat.hear("completed")
+    assert last_history(model) == ["model:slow=0.3", "1 2 done.", "next"]
+
+
+async def test_the_model_gets_a_tools_result_or_what_was_wrong_with_its_call(chat, model):
+    await chat.ask('model:tool=sleep {"seconds": 0.01} model:tool=sleep {"seconds": "soon"}')
+    assert chat.heard("tool") == ['sleep {"seconds": 0.01}', 'sleep {"seconds": "soon"}']
+    _, call, result, _, mistake = model.requests[-1].body["messages"]
+    assert result["tool_call_id"] == call["tool_calls"][0]["id"]
+    assert result["content"] == "Slept for 0.01 s."
+    assert mistake["content"].startswith("Error")
+    assert "".join(chat.heard("delta")) == REPLY
+
+
+async def test_an_agent_that_keeps_calling_tools_ends_at_max_iterations(chat, model):
+    await chat.ask("model:tool=other " * 5, "failed")
+    assert len(model.requests) == 3
+
+
+async def test_a_stuck_tool_is_warned_about_named_and_left_out_of_the_history(
+    gateway, chat, clock, model
+):
+    await chat.ask(STUCK_TOOL, "tool")
+    await clock.advance(3)
+    assert "no activity for 3 s" in await chat.hear("notice")
+    await clock.advance(3)
+    message = await chat.hear("timed_out")
+    assert 'stuck on the tool "sleep"' in message
+    assert "agent.idle_timeout in config.yaml" in message
+    await chat.ask("hello")
+    assert last_history(model) == ["hello"]
+
+
+async def test_a_stream_that_works_outlives_the_idle_limit_with_a_notice(gateway, chat, clock):
+    await chat.ask("model:slow=600", "delta")
+    [run] = gateway.supervisor.runs()
+    for _ in range(4):
+        await clock.advance(2)
+        await until(lambda: run.activity.seconds_since_progress == 0)
+    assert "Still working after 8 s" in await chat.hear("notice")
+    assert run.state == "running"
+
+
+async def test_a_models_error_is_explained_without_its_text(chat):
+    message = await chat.ask("model:error=503", "failed")
+    assert "could not finish" in message
+    assert "503" not in json.dumps(chat.frames)
+
+
+async def test_status_and_stop_act_on_their_own_chat_while_it_runs(gateway, chat, open_chat, model):
+    await chat.hang()
+    other = await open_chat(gateway.url)
+    for command in ("/status", "/stop"):
+        assert await other.ask(command, "notice") == "Nothing is running."
+    assert "iteration 1/10" in await chat.ask("/status", "notice")
+    assert "earlier message" in await chat.ask("queued", "notice")
+
+    await chat.ask("/stop", "cancelled")
+    assert "cancelled" in chat.heard("notice")[-1]  # The message that was queued.
+    assert await chat.ask("/status", "notice") == "Nothing is running."
+    assert len(model.requests) == 1
+
+
+async def test_reset_stops_the_run_and_clears_the_history(chat, model):
+    await chat.ask("one")
+    await chat.hang()
+    await chat.ask("/reset", "cancelled")
+    await chat.ask("two")
+    assert chat.heard("notice") == ["The history is cleared."]
+    assert last_history(model) == ["two"]
+
+
+async def test_only_a_message_reaches_the_model(chat, model):
+    await chat.say(" \n")
+    assert "/status" in await chat.ask("/stpo", "notice")
+    await chat.ask(" héllo 🙂 ")
+    assert [request.prompt for request in model.requests] == ["héllo 🙂"]
+
+
+async def test_leaving_cancels_what_is_running_and_queued(gateway, chat, model, events):
+    await chat.hang()
+    await chat.ask("queued", "notice")
+    await chat.websocket.close()
+    [outcome] = await until(lambda: [event.outcome for event in events if event.outcome])
+    assert (outcome.state, outcome.liveness) == ("cancelled", "exited")
+    assert (gateway.supervisor.runs(), gateway.chats, len(model.requests)) == ([], set(), 1)
+
+
+async def test_other_origins_are_refused_even_if_their_name_leads_here(gateway, open_chat):
+    port = int(gateway.url.rpartition(":")[2])
+    for origin in ("null", "http://127.0.0.1", f"{gateway.url}0", f"http://other.test:{port}"):
+        with pytest.raises(InvalidStatus, match="403"):
+            await open_chat(gateway.url, origin=origin)
+    rebound = f"http://other.test:{port}"
+    with pytest.raises(InvalidStatus, match="403"):
+        await open_chat(rebound, origin=rebound, sock=socket.create_connection(("127.0.0.1", port)))
+
+
+async def test_shutdown_lets_an_answer_finish_and_tells_every_chat(gateway, open_chat, clock):
+    idle, working, hung = [await open_chat(gateway.url) for _ in range(3)]
+    await hung.hang()
+    await working.ask("model:slow=0.6", "delta")
+    gateway.should_exit = True
+    assert await idle.hear("notice") == "The gateway is shutting down."
+    assert "no new requests" in await idle.ask("too late", "notice")
+    await working.hear("completed")
+
+    await clock.advance(2)
+    assert "shutting down" in await hung.hear("cancelled")
+    assert [await chat.close_code() for chat in (idle, working, hung)] == [1012] * 3
+
+
+@contextlib.asynccontextmanager
+async def program(*flags, stop_with, **variables):
+    """Gives the address of `python -m examples.gateway`, and a call that signals it to stop."""
+    command = [sys.executable, "-W", "error", "-m", "examples.gateway", "--port=0", "--drain=0"]
+    env = os.environ | {"STALLWATCH_IDLE_TIMEOUT": "1h"} | variables
+    process = await asyncio.create_subprocess_exec(
+        *command, *flags, cwd=ROOT, env=env, stdout=PIPE, stderr=PIPE
+    )
+
+    async def stop():
+        process.send_signal(stop_with)
+        _, errors = await asyncio.wait_for(process.communicate(), PATIENCE)
+        return process.returncode, errors.decode()
+
+    try:
+        greeting = (await process.stdout.readline()).decode()
+        yield re.search(r"http://127\.0\.0\.1:\d+", greeting)[0], stop
+    finally:
+        if process.returncode is None:
+            process.kill()
+            await process.communicate()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
+async def test_it_starts_with_the_scripted_model_and_ends_cleanly_on_ctrl_c(open_chat):
+    async with program(stop_with=signal.SIGINT) as (url, stop):
+        chat = await open_chat(url, origin=url.replace("127.0.0.1", "localhost"))
+        await chat.hang()
+        assert await stop() == (0, "")
+    assert "shutting down" in await chat.hear("cancelled")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
+async def test_it_takes_another_model_and_origin_and_ends_cleanly_on_sigterm(open_chat, model):
+    flags = ("--base-url", model.base_url, "--origin", "https://chat.test/")
+    variables = {"GATEWAY_MODEL": "large", "GATEWAY_API_KEY": "ours", "OPENAI_API_KEY": "other"}
+    async with program(*flags, stop_with=signal.SIGTERM, **variables) as (url, stop):
+        chat = await open_chat(url, origin="https://chat.test")
+        await chat.ask("hello")
+        assert await stop() == (0, "")
+    assert (model.requests[0].body["model"], model.keys) == ("large", ["Bearer ours"])
+    assert await chat.close_code() == 1012
+    assert chat.heard("notice")[-1] == "The gateway is shutting down."
+
+
+@pytest.mark.parametrize(
+    ("flags", "explanation"),
+    [
+        ([], "Try another --port"),
+        (["--config=missing.yaml"], "missing.yaml"),
+        (["--model=large"], "go together"),
+        (["--model=large", "--base-url=127.0.0.1/v1"], "must start with http"),
+        (["--drain=nan"], "--drain must be"),
+    ],
+)
+def test_a_mistake_at_start_up_is_explained(flags, explanation, monkeypatch, capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        monkeypatch.setattr(sys, "argv", ["gateway", f"--port={taken.getsockname()[1]}", *flags])
+        with pytest.raises(SystemExit) as ended:
+            main()
+    assert explanation in f"{ended.value} {capsys.readouterr().err}"
+
+
+@pytest.fixture
+async def page():
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    if path is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
+    expect.set_options(timeout=PATIENCE * 1000)
+    async with async_playwright() as playwright:
+        flags = ["--disable-gpu", "--disable-quic"]
+        browser = await playwright.chromium.launch(executable_path=path, args=flags)
+        yield await browser.new_page()
+        await browser.close()
+
+
+async def test_the_page_shows_each_ending_as_text_and_works_only_at_its_own_origin(
+    page, gateway, clock, model
+):
+    """One visit, since starting a browser costs more than all the rest."""
+    errors = []
+    page.on("pageerror", lambda error: errors.append(error))
+    await page.goto(model.url)  # Another origin: the same host on another port.
+    opens = """url => new Promise(done => Object.assign(new WebSocket(url),
+        {onopen: () => done(true), onerror: () => done(false)}))"""
+    socket_url = gateway.url.replace("http", "ws") + "/chat"
+    assert await page.evaluate(opens, socket_url) is False
+    response = await page.goto(gateway.url)
+    assert await page.evaluate(opens, socket_url) is True
+    assert response.headers["content-security-policy"] == "frame-ancestors 'none'"
+
+    markup = "<img src=x><b>bold</b>"
+    await page.get_by_label("Message").fill(f'model:tool=sleep {{"seconds": "{markup}"}}')
+    await page.keyboard.press("Enter")
+    await expect(page.locator(".answer:not(.streaming)")).to_have_text(REPLY)
+    await expect(page.locator(".you, .tool")).to_contain_text([markup, markup])
+    assert await page.locator("#log > * > *").count() == 0
+
+    await page.get_by_text("model:hang").click()
+    await expect(page.locator(".streaming")).to_have_text("Hello from the")
+    await page.get_by_text("/status").click()
+    await expect(page.locator(".notice")).to_contain_text("running for")
+    await clock.advance(3)
+    await expect(page.locator(".notice").last).to_contain_text("no activity for 3 s")
+    await expect(page.locator(".streaming")).to_have_count(1)
+    await clock.advance(3)
+    await expect(page.locator(".timed_out")).to_contain_text("waiting for the model")
+    await expect(page.locator(".streaming")).to_have_count(0)
+
+    gateway.should_exit = True
+    await expect(page.locator(".closed")).to_be_visible()
+    await expect(page.locator(".notice").last).to_have_text("The gateway is shutting down.")
+    await expect(page.get_by_label("Message")).to_be_disabled()
+    assert errors == []
