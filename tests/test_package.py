@@ -19,7 +19,7 @@ def blocks(page, language):
 def test_the_public_names_are_these():
     names = """
         Activity Command CommandResult ConfigError Event Interrupted Lease Limits Liveness Outcome
-        Reason Run RunError SessionBusy Settings State Supervisor Tracker current
+        Reason Run RunError SessionBusy SessionRecord Settings State Supervisor Tracker current
     """
     assert stallwatch.__all__ == names.split()
     visible = {name for name in vars(stallwatch) if not name.startswith("_")}

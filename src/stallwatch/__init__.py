@@ -7,6 +7,7 @@ from ._core.lifecycle import Liveness, Reason, State
 from ._core.limits import Limits
 from ._core.outcome import Event, Outcome, RunError, SessionBusy
 from ._runtime.leases import Lease
+from ._runtime.ledger.record import SessionRecord
 from ._runtime.run import Run
 from ._runtime.supervisor import Supervisor
 from ._runtime.tracker import Tracker, current
@@ -27,6 +28,7 @@ __all__ = [
     "Run",
     "RunError",
     "SessionBusy",
+    "SessionRecord",
     "Settings",
     "State",
     "Supervisor",

@@ -1,5 +1,5 @@
 """`Settings` and its sources."""
 
-from .settings import Settings, origins
+from .settings import Settings, origins, store_location
 
-__all__ = ["Settings", "origins"]
+__all__ = ["Settings", "origins", "store_location"]

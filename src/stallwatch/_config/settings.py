@@ -1,17 +1,24 @@
 """A supervisor's settings, and where each came from."""
 
 import os
+import re
 from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Self, Unpack
 
-from pydantic import BeforeValidator, PrivateAttr, ValidatorFunctionWrapHandler, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PrivateAttr,
+    ValidatorFunctionWrapHandler,
+    model_validator,
+)
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
-from .._core.durations import OFF_WORDS
+from .._core.durations import OFF_WORDS, Duration, parse_duration
 from .._core.errors import ConfigError
-from .._core.limits import Count, Limits, LimitValues, Origin, shown
+from .._core.limits import Count, Limits, LimitValues, Origin, Seconds, shown
 from .config_file import ConfigFile
 from .names import SECTION
 from .source import Arguments, Entry
@@ -39,6 +46,22 @@ def _parse_hint(value: object) -> str:
     return "" if value.strip().lower() in OFF_WORDS else value.strip()
 
 
+def _parse_store(value: object) -> str | None:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if value is None or value is False:
+        return None
+    if not isinstance(value, str):
+        raise ValueError("expected the path of a SQLite file, a redis:// URL, or off for none")
+    return None if value.strip().lower() in {"", "none", *OFF_WORDS} else value
+
+
+def _parse_lease(value: object) -> float:
+    if (seconds := parse_duration(value)) is None:
+        raise ValueError("expected a duration such as 30s; a lease cannot be without limit")
+    return seconds
+
+
 class SettingValues(LimitValues, total=False):
     """What the constructor takes, which is more than the fields read as."""
 
@@ -47,6 +70,10 @@ class SettingValues(LimitValues, total=False):
     max_abandoned: int | str | None
     retry_hint: str | None
     config_hint: bool | str
+    store: str | os.PathLike[str] | None
+    store_prefix: str
+    lease_timeout: Duration
+    record_retention: Duration
 
 
 @dataclass
@@ -73,6 +100,11 @@ class Settings(Limits, BaseSettings):
         "Send your message again to retry, or use /reset to start a fresh session."
     )
     config_hint: Annotated[bool, BeforeValidator(_parse_switch)] = True
+    # Not in the repr, as a URL may have a password.
+    store: Annotated[str | None, BeforeValidator(_parse_store)] = Field(default=None, repr=False)
+    store_prefix: str = "stallwatch:"
+    lease_timeout: Annotated[float, BeforeValidator(_parse_lease)] = 30.0
+    record_retention: Seconds = 30 * 86400.0
 
     _provenance: _Provenance = PrivateAttr(default_factory=_Provenance)
 
@@ -143,3 +175,14 @@ def origins(settings: Settings) -> Mapping[str, Origin]:
         return Origin("default", name if path is None else f"{SECTION}.{name}", path)
 
     return {name: origin(name) for name in type(settings).model_fields}
+
+
+def store_location(settings: Settings) -> str | None:
+    """`store`, with a relative path from a file taken as beside that file.
+
+    A gateway and the command line then share one store, wherever each of them is started.
+    """
+    if settings.store is None or re.match(r"\s*[\w+.-]{2,}:|:memory:", settings.store):
+        return settings.store
+    folder = os.path.dirname(origins(settings)["store"].path or "")
+    return os.path.join(folder, os.path.expanduser(settings.store))

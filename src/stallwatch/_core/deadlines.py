@@ -48,7 +48,7 @@ class Look(NamedTuple):
 
 def assess(limits: Limits, reading: Reading, pauses: Pauses, told: Told, now: float) -> Look:
     """Give a verdict, or else what to tell the person and when to look again."""
-    first = min(_deadlines(limits, reading, pauses), key=lambda each: each.at, default=None)
+    first = next_deadline(limits, reading, pauses)
     if first is not None and first.at <= now:
         return Look(verdict=first)
     deadline = inf if first is None else first.at
@@ -73,6 +73,10 @@ def assess(limits: Limits, reading: Reading, pauses: Pauses, told: Told, now: fl
         again_at = min(again_at, origin + (told.notices + 1) * interval)
 
     return Look(None, warn, notice, told, deadline, again_at)
+
+
+def next_deadline(limits: Limits, reading: Reading, pauses: Pauses) -> Deadline | None:
+    return min(_deadlines(limits, reading, pauses), key=lambda each: each.at, default=None)
 
 
 def silence_ends(since: float, limit: float, pauses: Pauses) -> float:

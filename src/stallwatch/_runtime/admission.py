@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable
 from math import inf
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from .._core.deadlines import Deadline
 from .._core.lifecycle import Reason
@@ -17,6 +17,10 @@ from .clock import Timer
 
 if TYPE_CHECKING:
     from .engine import Engine
+    from .ledger.journal import Entry
+    from .ledger.tickets import Claim
+
+IfBusy = Literal["queue", "reject", "replace"]
 
 
 class Gate(Protocol):
@@ -91,7 +95,21 @@ class Line:
 class Entrant(ABC):
     """A run or a lease."""
 
-    __slots__ = ("_entered", "_gates", "_timer", "created", "engine", "plan", "session", "verdict")
+    __slots__ = (
+        "_announced",
+        "_entered",
+        "_gates",
+        "_timer",
+        "claim",
+        "created",
+        "engine",
+        "entry",
+        "plan",
+        "session",
+        "verdict",
+    )
+
+    is_lock = False
 
     def __init__(self, engine: "Engine", plan: Plan, session: str | None) -> None:
         self.engine = engine
@@ -99,6 +117,9 @@ class Entrant(ABC):
         self.session = session
         self.created = engine.clock.now()
         self.verdict: Deadline | None = None
+        self.claim: Claim | None = None
+        self.entry: Entry | None = None
+        self._announced = False
         self._gates: tuple[Gate, ...] = ()
         self._entered = 0
         self._timer: Timer | None = None  # The queue limit, and after admission the next look.
@@ -114,6 +135,10 @@ class Entrant(ABC):
         """Called once, if it has to wait."""
 
     @property
+    def takes_slot(self) -> bool:
+        return False
+
+    @property
     def waiting_for(self) -> str:
         gates = self._gates
         return gates[self._entered - 1].name if gates else SESSION
@@ -123,10 +148,19 @@ class Entrant(ABC):
         if not self._pass_gates():
             self.engine.queued[self] = None
             self._set_timer(self._queue_deadline, self._expire)
-            self._queued()
+
+    def wait_elsewhere(self) -> None:
+        """The store says that another process is ahead in the session's line."""
+        most = self.engine.settings.max_queued
+        if most and not self._announced and len(self.engine.queued) > most:
+            self.end(Reason.OVERLOADED)
+        elif self in self.engine.queued:
+            self._announce()
 
     def proceed(self) -> None:
         """The gate that it waited at has let it through."""
+        if self not in self.engine.queued:  # It has ended, and will leave once that is on record.
+            return
         if self.engine.clock.now() >= self._queue_deadline:
             self._expire()
         else:
@@ -143,12 +177,20 @@ class Entrant(ABC):
 
     def _pass_gates(self) -> bool:
         while self._entered < len(self._gates):
+            gate = self._gates[self._entered]
             self._entered += 1
-            if not self._gates[self._entered - 1].enter(self):
+            if not gate.enter(self):
+                if isinstance(gate, Line):  # A round trip to the store is not worth an event.
+                    self._announce()
                 return False
         self._leave_queue()
         self._admitted()
         return True
+
+    def _announce(self) -> None:
+        if not self._announced:
+            self._announced = True
+            self._queued()
 
     def _leave_queue(self) -> None:
         self.engine.queued.pop(self, None)
@@ -156,6 +198,9 @@ class Entrant(ABC):
 
     def _leave_gates(self) -> None:
         gates, self._gates = self._gates[: self._entered], ()
+        if self.claim is not None:  # Taken at once, so even if its gate was never reached.
+            self.claim.leave(self)
+            self.claim = None
         for gate in reversed(gates):
             gate.leave(self)
 

@@ -13,19 +13,27 @@ from .._config import Settings, origins
 from .._core import messages
 from .._core.lifecycle import Reason
 from .._core.limits import Limits, Plan, chosen
+from .._store import Store
 from .._workers.pool import ThreadPool
-from .admission import Entrant, Gate, Line
+from .admission import Entrant, IfBusy, Line
 from .clock import Clock, RealClock, Timer
 from .events import Callback, Events
 from .pulse import NoPulse, Pulse
 
 if TYPE_CHECKING:
     from .leases import Holder
+    from .ledger.ledger import Ledger
     from .runner import Runner
 
 
 class Engine:
-    def __init__(self, settings: Settings, on_event: Callback | None, clock: Clock | None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        on_event: Callback | None,
+        clock: Clock | None,
+        store: Store | None,
+    ) -> None:
         self.settings = settings
         self.loop = asyncio.get_running_loop()
         self.clock = clock or RealClock(self.loop)
@@ -52,9 +60,15 @@ class Engine:
         self._drain_ends = inf
         self._drain_timer: Timer | None = None
 
-        self._ids = map(f"{os.urandom(6).hex()}-{{}}".format, itertools.count(1))
+        self.name = os.urandom(6).hex()
+        self._ids = map(f"{self.name}-{{}}".format, itertools.count(1))
         self._plan = lru_cache(maxsize=256)(partial(_make_plan, settings))
         self.default_plan = self._plan((), False)
+        self.ledger: Ledger | None = None
+        if store is not None:
+            from .ledger import ledger
+
+            self.ledger = ledger.Ledger(self, store)
 
     def next_id(self) -> str:
         return next(self._ids)
@@ -73,9 +87,9 @@ class Engine:
             return False
         return True
 
-    def admit(self, entrant: Entrant, line: Line | None, if_busy: str, slot: bool) -> None:
+    def admit(self, entrant: Entrant, line: Line | None, if_busy: IfBusy) -> None:
         """Reject it, or send it to its gates. `line` is a lease's; else the session's is used."""
-        name, slots = entrant.session, self.slots if slot else None
+        name, slots = entrant.session, self.slots if entrant.takes_slot else None
         turn = line or (None if name is None else self.sessions.get(name))
         busy = turn if turn is not None and turn.is_full else None
         if busy and if_busy == "reject":
@@ -88,10 +102,11 @@ class Engine:
                 return
         if busy and if_busy == "replace":
             busy.clear(Reason.SUPERSEDED)
-        gates: tuple[Gate, ...] = () if slots is None else (slots,)
-        if name is not None:
-            gates = (line or self._session(name), *gates)
-        entrant.admit(gates)
+        turn = None if name is None else line or self._session(name)
+        if self.ledger is not None and name is not None and line is None:
+            entrant.claim = self.ledger.claim(entrant, name, if_busy)
+        gates = (turn, entrant.claim, slots, entrant.entry)
+        entrant.admit(tuple(filter(None, gates)))
 
     def _session(self, name: str) -> Line:
         if (line := self.sessions.get(name)) is None:

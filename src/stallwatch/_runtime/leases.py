@@ -32,7 +32,8 @@ class Lease:
     @property
     def held(self) -> bool:
         """False once the block is left, or the lease is evicted or revoked."""
-        return self._holder.held
+        holder = self._holder
+        return holder.held and (holder.claim is None or holder.claim.is_valid)
 
     @property
     def token(self) -> int:
@@ -49,6 +50,8 @@ class Holder(Entrant):
     It keeps its place in the session's line until its last run has stopped, even when it is no
     longer `held`. It can give up only that place, so it never frees a successor's.
     """
+
+    is_lock = True
 
     def __init__(self, engine: "Engine", session: str) -> None:
         super().__init__(engine, engine.default_plan, session)
@@ -96,7 +99,7 @@ class Holder(Entrant):
 
     def _admitted(self) -> None:
         engine = self.engine
-        self.held, self.token = True, next(engine.tokens)
+        self.held, self.token = True, (self.claim and self.claim.token) or next(engine.tokens)
         self._granted = engine.clock.now()
         engine.holders[self] = None
         engine.pulse.hold(self.plan.limits.idle_timeout)

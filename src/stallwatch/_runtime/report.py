@@ -19,6 +19,7 @@ def build_outcome(runner: "Runner") -> Outcome[Any]:
     """Also logs it, unless the run completed and left nothing behind."""
     worker, engine = runner.worker, runner.engine
     assert worker is not None
+    assert runner.ended_at is not None
     state, reason, activity, liveness = (
         runner.state,
         runner.reason,
@@ -35,7 +36,7 @@ def build_outcome(runner: "Runner") -> Outcome[Any]:
         liveness,
         runner.id,
         runner.session,
-        0.0 if runner.started is None else engine.clock.now() - runner.started,
+        0.0 if runner.started is None else runner.ended_at - runner.started,
         worker.error if state is State.FAILED else _own_error(worker.error),
         message,
         activity,

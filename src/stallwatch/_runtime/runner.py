@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._core import messages
 from .._core.activity import Activity, Reading
-from .._core.deadlines import Deadline, Look, Told, assess
+from .._core.deadlines import Deadline, Look, Told, assess, next_deadline
 from .._core.lifecycle import Liveness, Reason, State, Step, is_final, transition
 from .._core.limits import Limits, Plan
 from .._core.outcome import Event, Outcome
@@ -40,7 +40,9 @@ class Runner(Entrant):
         "_stop",
         "_told",
         "_waiters",
+        "claimed_at",
         "context",
+        "ended_at",
         "final_activity",
         "handle",
         "holder",
@@ -74,6 +76,8 @@ class Runner(Entrant):
         self.holder: Holder | None = None
         self.handle: Any = None
         self.started: float | None = None
+        self.claimed_at: float | None = None
+        self.ended_at: float | None = None
         self.reason: Reason | None = None
         self.final_activity: Activity | None = None
         self.stack = ""
@@ -87,6 +91,10 @@ class Runner(Entrant):
         self._waiters: list[asyncio.Future[None]] = []
 
     # 1. Admit: see `Entrant`.
+
+    @property
+    def takes_slot(self) -> bool:
+        return self.parent is None
 
     def _queued(self) -> None:
         self._emit("queued", messages.queued(self.waiting_for))
@@ -147,6 +155,14 @@ class Runner(Entrant):
             text = messages.still_working(now - reading.started, activity, silent)
             self._send_notice("still_working", activity, text)
 
+    def deadline(self) -> Deadline | None:
+        """The verdict that is coming if nothing more happens."""
+        with self.tracker._lock:
+            if self.started is None or not self.is_going:
+                return None
+            reading = self.tracker._read(ready=self.state is not State.STARTING)
+        return next_deadline(self.limits, reading, self.engine.pulse.pauses)
+
     def wake(self) -> None:
         """Look again soon. Safe from any thread."""
         self.post(self._poll)
@@ -169,6 +185,7 @@ class Runner(Entrant):
             return False
         tracker, worker = self.tracker, self.worker
         self.reason, self.verdict, self.final_activity = reason, verdict, tracker.snapshot()
+        self.claimed_at = self.engine.clock.now()
         if self.started is None or worker is None:
             return True
         stop = self._stop = Stop(self, worker)
@@ -197,6 +214,16 @@ class Runner(Entrant):
             self._stop.begin(self._children or ())
             self.changed()
 
+    def overrule(self, reason: Reason) -> None:
+        """A reaper timed this run out while this process was frozen, and so claimed it first."""
+        field = None if reason is Reason.WAIT else f"{reason}_timeout"
+        limit = getattr(self.limits, field or "idle_timeout") or 0.0
+        verdict = Deadline(self.engine.clock.now(), reason, limit, field)
+        self.end(Reason.IDLE, verdict)
+        if self.outcome is None and self.worker is not None:
+            self._state, self.reason, self.verdict = State.TIMED_OUT, reason, verdict
+            self.worker.error = None
+
     def stop_late(self, part: Stoppable) -> None:
         """Stop something that an interrupted agent has started since."""
         if self._stop is not None:
@@ -207,10 +234,10 @@ class Runner(Entrant):
     def changed(self) -> None:
         if (stop := self._stop) is None:
             return
-        if self.outcome is None:
-            if stop.advance() and self.outcome is None:
+        if self.ended_at is None:
+            if stop.advance() and self.ended_at is None:
                 self._release()
-        elif stop.liveness is Liveness.EXITED:
+        elif self.outcome is not None and stop.liveness is Liveness.EXITED:
             self.context.copy().run(log_late_exit, self)
             self._emit("exited_late")
             self._forget()
@@ -218,6 +245,13 @@ class Runner(Entrant):
     # 5. Release.
 
     def _release(self) -> None:
+        self.ended_at = self.engine.clock.now()
+        if self.engine.ledger is None:
+            self._deliver()
+        else:
+            self.engine.ledger.close_run(self, self._deliver)
+
+    def _deliver(self) -> None:
         engine = self.engine
         outcome = self.outcome = build_outcome(self)
         self._notify = None
@@ -241,6 +275,8 @@ class Runner(Entrant):
 
     def _forget(self) -> None:
         """Drop all that would keep the agent, its arguments or this run alive."""
+        if self.entry is not None:
+            self.entry.exited()
         self.engine.runs.pop(self, None)
         self.engine.abandoned.pop(self, None)
         self.tracker._followers = ()
@@ -248,7 +284,7 @@ class Runner(Entrant):
         self.context = self.engine.blank_context
         if self.worker is not None:
             self.worker.value = self.worker.error = None
-        self.worker = self._stop = self.handle = None
+        self.worker = self._stop = self.handle = self.entry = None
 
     # Children.
 

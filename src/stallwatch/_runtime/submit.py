@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from types import MappingProxyType
-from typing import Any, Literal, TypedDict, get_args
+from typing import Any, TypedDict, get_args
 
 from .._core.lifecycle import Reason
 from .._core.limits import Limits
@@ -14,12 +14,11 @@ from .._workers.base import Worker
 from .._workers.process import Command, ProcessWorker
 from .._workers.task import TaskWorker
 from .._workers.thread import ThreadWorker
+from .admission import IfBusy
 from .engine import Engine
 from .leases import Holder, Lease
 from .runner import Runner
 from .tracker import CURRENT, NO_TRACKER, Tracker
-
-IfBusy = Literal["queue", "reject", "replace"]
 
 _IF_BUSY = get_args(IfBusy)
 _NO_METADATA: Mapping[str, Any] = MappingProxyType({})
@@ -74,9 +73,10 @@ def submit(
         runner.end(Reason.OVERLOADED)
     else:
         runner.holder = holder
+        runner.entry = engine.ledger.entry(runner) if engine.ledger else None
         if above is not None:
             above.add_child(runner)
-        engine.admit(runner, holder.runs if holder else None, if_busy, slot=not is_child)
+        engine.admit(runner, holder.runs if holder else None, if_busy)
     return runner
 
 
@@ -90,7 +90,7 @@ def request_lease(engine: Engine, session: str, if_busy: IfBusy) -> Holder:
     if engine.closed:
         holder.end(Reason.CLOSED)
     else:
-        engine.admit(holder, None, if_busy, slot=False)
+        engine.admit(holder, None, if_busy)
     return holder
 
 
@@ -134,6 +134,8 @@ def _worker_for(engine: Engine, agent: object, args: tuple[Any, ...]) -> Worker:
         if args:
             raise TypeError("a Command takes no further arguments; put them in its argv")
         return ProcessWorker(agent)
+    if isinstance(agent, Worker):  # The command line makes its own.
+        return agent
     if inspect.iscoroutine(agent):
         if inspect.getcoroutinestate(agent) == inspect.CORO_CREATED:
             agent.close()

@@ -6,17 +6,20 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mappi
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any, Self, TypeVar, TypeVarTuple, Unpack, overload
 
-from .._config import Settings
+from .._config import Settings, store_location
 from .._core.durations import Duration
 from .._core.lifecycle import Reason
 from .._core.limits import CONFIRM_TIME, Limits
 from .._core.outcome import Event, Outcome
+from .._store import open_store
 from .._workers.process import Command, CommandResult
+from .admission import IfBusy
 from .engine import Engine
 from .leases import Holder, Lease
+from .ledger.record import SessionRecord
 from .run import Run, handle
 from .runner import Runner
-from .submit import IfBusy, RunOptions, enclosing_runs, request_lease, session_name, submit
+from .submit import RunOptions, enclosing_runs, request_lease, session_name, submit
 from .tracker import Tracker, seconds_argument
 
 if TYPE_CHECKING:
@@ -49,6 +52,8 @@ class Supervisor:
         self._settings = Settings() if settings is None else settings
         self._on_event = on_event
         self._clock = None if clock is None else clock._time
+        location = store_location(self._settings)
+        self._store = open_store(location, self._settings.store_prefix) if location else None
         self._engine: Engine | None = None
 
     @overload
@@ -152,14 +157,17 @@ class Supervisor:
         Returns when the runs have stopped, or at once if it is called from inside one.
         """
         name, engine = session_name(session), self._bind()
-        if (line := engine.sessions.get(name)) is None:
-            return False
         inside = any(run.session == name for run in enclosing_runs(engine))
-        entrants = line.holders + line.waiting
-        entrants += [
-            run for each in entrants if isinstance(each, Holder) for run in each.runs.holders
-        ]
-        ended = line.clear(Reason.REQUESTED)
+        ended, entrants = False, []
+        if (line := engine.sessions.get(name)) is not None:
+            entrants = line.holders + line.waiting
+            for holder in [each for each in entrants if isinstance(each, Holder)]:
+                entrants += holder.runs.holders + holder.runs.waiting
+            ended = line.clear(Reason.REQUESTED)
+        if engine.ledger is not None and (tickets := await engine.ledger.cancel_elsewhere(name)):
+            ended = True
+            if not inside:
+                await engine.ledger.wait_gone(name, tickets)
         for entrant in entrants:
             if isinstance(entrant, Runner) and not inside:
                 await entrant.wait()
@@ -184,6 +192,22 @@ class Supervisor:
             yield await holder.acquire()
         finally:
             holder.end(Reason.REQUESTED)
+            if holder.engine.ledger is not None:
+                await holder.engine.ledger.tickets_sent()
+
+    async def record(self, session: str | Lease) -> SessionRecord | None:
+        """What the store knows of a session. Raises `OSError` if the store cannot be read."""
+        name, ledger = session_name(session), self._bind().ledger
+        records = await ledger.records(name) if ledger else []
+        return records[0] if records else None
+
+    async def reap(self) -> list[SessionRecord]:
+        """End the runs of dead owners, and the silent commands of frozen ones. Gives their records.
+
+        Raises `OSError` if the store cannot be used.
+        """
+        ledger = self._bind().ledger
+        return await ledger.reap() if ledger else []
 
     async def shutdown(self, drain: Duration = 0) -> None:
         """Refuse new runs, give running ones `drain` to finish, and cancel the rest.
@@ -194,6 +218,8 @@ class Supervisor:
         engine.close(seconds)
         await engine.quiet.wait()
         await engine.events.close(CONFIRM_TIME / 4)
+        if engine.ledger is not None:
+            await engine.ledger.close(CONFIRM_TIME / 4)
 
     async def __aenter__(self) -> Self:
         self._bind()
@@ -212,7 +238,7 @@ class Supervisor:
             raise RuntimeError("no event loop is running here; from a thread, use run_blocking()")
         if self._engine is not None:
             raise RuntimeError("this Supervisor is bound to another event loop")
-        self._engine = Engine(self._settings, self._on_event, self._clock)
+        self._engine = Engine(self._settings, self._on_event, self._clock, self._store)
         return self._engine
 
 

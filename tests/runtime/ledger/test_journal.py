@@ -1,0 +1,211 @@
+import asyncio
+import os
+import signal
+import sqlite3
+import sys
+from contextlib import closing
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import pytest
+
+from stallwatch import Command, Limits, Settings, Supervisor, current
+from stallwatch._store import open_store
+from tests.support import Puppet, answer, hang, logged, run_script, until
+
+
+async def recorded(supervisor, check, session="a"):
+    for _ in range(3000):
+        if (record := await supervisor.record(session)) and check(record):
+            return record
+        await asyncio.sleep(0.01)
+    raise AssertionError(record)
+
+
+async def test_without_a_store_there_are_no_records(supervisor, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    await supervisor.run(answer, session="a")
+    assert (await supervisor.record("a"), await supervisor.reap()) == (None, [])
+    assert list(tmp_path.iterdir()) == []
+
+
+async def test_another_process_sees_a_run_start_work_and_end(gateway, logs):
+    owner, watcher, agent = gateway(idle_timeout=4), gateway(), Puppet()
+    assert await watcher.record("a") is None
+    run = owner.start(agent, session="a", metadata={"issue": 14, "path": Path("x")})
+    await until(lambda: agent.tracker)
+    agent.tracker.touch("reading the code")
+    active = await recorded(watcher, lambda record: record.last_activity_desc)
+    assert (active.session, active.state, active.liveness) == ("a", "active", "live")
+    assert active.last_activity_desc == "reading the code"
+    assert active.metadata == {"issue": 14, "path": "x"}
+    assert timedelta(0) < datetime.now(UTC) - active.started_at < timedelta(minutes=2)
+    assert active.started_at <= active.last_activity
+    agent.finish()
+    await run.wait()
+    done = await watcher.record("a")
+    assert (done.state, done.reason, done.liveness, logs) == ("completed", None, "exited", [])
+
+
+@pytest.mark.parametrize(
+    ("agent", "ending"), [(lambda: 1 / 0, ("failed", "error")), (hang, ("timeout", "idle"))]
+)
+async def test_an_outcome_is_on_record_when_it_is_returned(gateway, agent, ending):
+    limits = Limits(idle_timeout=0.1 if agent is hang else 60)
+    await gateway().run(agent, session="a", limits=limits)
+    record = await gateway().record("a")
+    assert (record.state, record.reason) == ending
+
+
+async def test_a_run_that_never_starts_does_not_hide_the_active_one(gateway):
+    owner, other, agent = gateway(), gateway(), Puppet()
+    owner.start(agent, session="a")
+    await until(lambda: agent.tracker)
+    for supervisor in (owner, other):
+        await supervisor.run(answer, session="a", if_busy="reject")
+    assert (await owner.record("a")).state == "active"
+
+
+async def test_a_locked_session_with_no_run_going_is_idle(gateway):
+    owner, watcher = gateway(), gateway()
+    async with owner.lock("a") as lease:
+        assert (await watcher.record("a")).state == "idle"
+        await owner.run(answer, session=lease)
+        assert (await watcher.record("a")).state == "idle"
+    assert (await watcher.record("a")).state == "completed"
+
+
+async def test_a_late_exit_updates_the_liveness_and_not_the_state(gateway):
+    owner, agent = gateway(interrupt_grace=0), Puppet(stubborn=True)
+    owner.start(agent, session="a")
+    await until(lambda: agent.tracker)
+    await owner.cancel("a")
+    assert (await owner.record("a")).liveness == "live"
+    agent.finish()
+    record = await recorded(owner, lambda record: record.liveness == "exited")
+    assert (record.state, record.reason) == ("cancelled", "requested")
+
+
+async def test_records_can_be_read_after_a_shutdown_and_on_a_manual_clock(make, store, clock):
+    async with make(store=store) as supervisor:
+        run = supervisor.start(hang, session="a")
+        await clock.advance(1800)
+        assert run.state == "timed_out"
+    assert (await supervisor.record("a")).state == "timeout"
+
+
+async def test_touching_writes_nothing(gateway, store):
+    async def chatter():
+        for _ in range(200):
+            current().touch("token")
+            await asyncio.sleep(0)
+
+    await gateway().run(chatter, session="a")
+    row = await (supervisor := gateway())._bind().ledger.latest("a")
+    assert (row.revision <= 3, supervisor.runs()) == (True, [])
+
+
+async def test_a_command_is_on_record_before_it_starts_without_its_environment(make, tmp_path):
+    path = tmp_path / "store.db"
+    look = f"import sqlite3; print(sqlite3.connect({str(path)!r}).serialize().count(b'active') > 0)"
+    argv = [sys.executable, "-c", look]
+    supervisor = make(real_time=True, store=path)
+    command = Command(argv, cwd=tmp_path, env={**os.environ, "KEY": "s3cret"})
+    assert (await supervisor.run(command, session="a")).value.text == "True\n"
+    record = await supervisor.record("a")
+    assert (record.argv, record.protocol, record.cwd) == (argv, "plain", str(tmp_path))
+    assert not any(b"s3cret" in file.read_bytes() for file in tmp_path.iterdir())
+
+
+async def test_old_records_are_pruned(gateway):
+    await gateway().run(answer, session="a")
+    await gateway().reap()
+    assert await gateway().record("a")
+    await asyncio.sleep(0.05)
+    supervisor = gateway(record_retention=0.01)
+    await supervisor.run(answer, session="b")
+    for _ in range(1000):
+        if await supervisor.record("a") is None:
+            break
+    assert await supervisor.record("a") is None
+
+
+async def test_a_corrupt_store_stops_no_run_and_is_logged_once(make, tmp_path, logs):
+    path = tmp_path / "store.db"
+    path.write_bytes(b"not a database" * 500)
+    supervisor = make(real_time=True, store=path)
+    for agent in (answer, Command([sys.executable, "-c", ""]), answer):
+        assert (await supervisor.run(agent, session="a")).ok
+    assert (await supervisor.run(hang, limits=Limits(idle_timeout=0.1))).reason == "idle"
+    assert len(logged(logs, "store_failed")) == 1
+    with pytest.raises(OSError, match=r"store\.db"):
+        await supervisor.record("a")
+
+
+async def test_what_a_locked_store_missed_is_written_when_it_is_free(make, tmp_path, logs):
+    path = tmp_path / "store.db"
+    supervisor = make(real_time=True, store=path)
+    await supervisor.run(answer, session="a")
+    with closing(sqlite3.connect(path, isolation_level=None)) as other:
+        other.execute("BEGIN EXCLUSIVE")
+        assert (await supervisor.run(lambda: 1 / 0, session="a")).state == "failed"
+        await until(lambda: logged(logs, "store_failed"))
+        assert (await supervisor.run(answer, session="a", metadata={"last": True})).ok
+    await until(lambda: logged(logs, "store_recovered"))
+    assert (await supervisor.record("a")).metadata == {"last": True}
+    assert len(logged(logs, "store_failed")) == 1
+
+
+def test_a_relative_store_is_beside_the_file_that_names_it(tmp_path):
+    (tmp_path / "config.yaml").write_text("agent:\n  store: state/runs.db\n")
+
+    async def main():
+        async with Supervisor(Settings.load(tmp_path / "config.yaml")) as supervisor:
+            await supervisor.run(answer)
+
+    asyncio.run(main())
+    assert (tmp_path / "state" / "runs.db").exists()
+
+
+def test_a_password_is_not_in_the_repr_of_the_settings():
+    assert "hunter2" not in repr(Settings(store="redis://:hunter2@127.0.0.1:1"))
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs fork and SIGKILL")
+async def test_after_200_kills_every_outcome_that_was_returned_is_in_the_store(tmp_path):
+    source = """
+        import random, signal, sqlite3, stallwatch._runtime.ledger.ledger
+        store, seed = sys.argv[1:]
+        settings, dice = Settings(store=store), random.Random(seed)
+
+        async def lane(supervisor, name, pipe):
+            for index in range(1000):
+                await supervisor.run(asyncio.sleep, 0, session=f"{name}-{index}")
+                os.write(pipe, f"{name}-{index}\\n".encode())
+
+        async def write(name, pipe):
+            supervisor = Supervisor(settings)
+            await asyncio.gather(*(lane(supervisor, f"{name}{each}", pipe) for each in "ab"))
+
+        for kill in range(200):
+            reader, writer = os.pipe()
+            if (pid := os.fork()) == 0:
+                try:
+                    asyncio.run(write(kill, writer))
+                finally:
+                    os._exit(1)
+            os.close(writer)
+            with open(reader) as returned:
+                first = returned.readline() if kill % 4 else ""  # Some die while opening it.
+                time.sleep(dice.uniform(0, 0.015))
+                os.kill(pid, signal.SIGKILL)
+                assert os.waitpid(pid, 0)[1] == signal.SIGKILL
+                print(first + returned.read(), end="", flush=True)
+    """
+    path = tmp_path / "store.db"
+    returned = run_script(source, path, 6).split()
+    records = open_store(str(path), "").records
+    completed = {row.session for row in await records.overview() if row.state == "completed"}
+    await records.close()
+    assert len(returned) >= 150
+    assert set(returned) <= completed
