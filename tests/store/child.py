@@ -19,6 +19,13 @@ async def write_forever(store, name):
         print(id, flush=True)
 
 
+async def hold(store, name):
+    """Takes a session, and sits with the store open until standard input ends."""
+    await Owner(store, name).exchange(ticket(name))
+    print("ready", flush=True)
+    sys.stdin.read()
+
+
 async def take_turns(store, name, folder):
     """Starts on a line from standard input. Adds each token to a file while holding the session."""
     print("ready", flush=True)
@@ -40,7 +47,8 @@ async def take_turns(store, name, folder):
 
 async def main(job, location, *args):
     store = open_store(location, "test")
-    await {"write_forever": write_forever, "take_turns": take_turns}[job](store, *args)
+    jobs = {"write_forever": write_forever, "hold": hold, "take_turns": take_turns}
+    await jobs[job](store, *args)
     await store.records.close()
     await store.leases.close()
 

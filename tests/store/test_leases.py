@@ -253,4 +253,4 @@ async def test_ten_thousand_tickets_come_and_go_in_one_call_each(backend, owners
         ["granted"] * 5000 + ["waiting"] * 5000
     )
     assert await ann.exchange(leave=[each.id for each in tickets]) == []
-    assert await ann.leases.held() == []
+    assert await ann.leases.held() == await ann.leases.line("chat0") == []

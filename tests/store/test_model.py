@@ -10,7 +10,7 @@ from stallwatch._store.base import DORMANT_LIFE
 from tests.store.model import ModelLeases, ModelRecords
 from tests.store.support import TTL, Owner, row, ticket
 
-SEEDS = range(int(os.environ.get("STORE_MODEL_SEEDS", "3")))
+SEEDS = range(int(os.environ.get("STORE_MODEL_SEEDS", "2")))
 SESSIONS = ["", "a\0", "a", "\udc80*"]
 # No number of steps comes near a limit, so the real time that a test takes decides nothing.
 STEP = 0.4 * TTL

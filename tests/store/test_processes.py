@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.store.child import TURNS
-from tests.store.support import query
+from tests.store.support import Owner, query, ticket
 
 
 @pytest.fixture
@@ -51,6 +51,17 @@ async def test_a_write_that_returned_survives_sigkill(spawn, connect, tmp_path):
         returned |= set(child.stdout.read().split("\n")[:-1])
     assert returned <= {row.run_id for row in await connect(path).records.overview()}
     assert query(path, "PRAGMA integrity_check") == [("ok",)]
+
+
+async def test_a_leases_file_that_is_deleted_while_in_use_is_made_anew(spawn, connect, tmp_path):
+    child = spawn("hold", tmp_path / "runs.db", "a")
+    assert child.stdout.readline() == "ready\n"
+    (tmp_path / "runs.db-leases").unlink()
+    bob = Owner(connect(tmp_path / "runs.db"), "bob")
+    assert await bob.exchange(ticket("b")) == [("b", "granted")]
+    child.stdin.close()
+    assert child.wait(60) == 0
+    assert await connect(tmp_path / "runs.db").leases.line("chat") == ["b"]
 
 
 def test_importing_the_stores_loads_no_driver_and_starts_no_thread():

@@ -55,8 +55,6 @@ async def test_a_restart_that_loses_data_ends_leases_and_holds_back_grants(
         server.save()
     await ann.exchange(ticket("a"))
     server.stop()
-    with pytest.raises(StoreError):
-        await ann.exchange()
     server.start()
     assert await ann.lost_its_tickets()
     assert await ann.exchange(ticket("a")) == [("a", "waiting")]

@@ -6,6 +6,9 @@ from urllib.parse import urlsplit
 
 from redis.asyncio import ConnectionPool, Redis
 from redis.asyncio.connection import parse_url
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import ConnectionError as Disconnected
 
 from stallwatch._core.errors import ConfigError
 from stallwatch._core.text import one_line
@@ -30,7 +33,9 @@ class Server:
 
     def client(self) -> Redis:
         """It connects when it is used, and again after a fault."""
-        return Redis.from_pool(ConnectionPool(**self._options))
+        # One retry, for a connection that the server or a firewall closed while it was idle.
+        retry: dict[str, Any] = {"retry": Retry(NoBackoff(), 1), "retry_on_error": [Disconnected]}
+        return Redis.from_pool(ConnectionPool(**self._options | retry))
 
     def error(self, why: str) -> StoreError:
         # A server that does not know AUTH quotes the start of its arguments back.
