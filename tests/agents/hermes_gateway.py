@@ -141,6 +141,21 @@ class Scenarios:
         run.cancel()
         return facts(await run.wait()) | {"next": await self.ask("hello")}
 
+    async def interrupt_as_turn_ends(self):
+        """Hermes has finished and cleared its flag, but the block has not been left."""
+        done = []
+
+        def agent():
+            with instrument(self.agent):
+                done.append(self.agent.run_conversation("hello"))
+                while not self.agent.is_interrupted:
+                    time.sleep(0.005)
+
+        run = self.supervisor.start(agent)
+        await until(lambda: done)
+        run.cancel()
+        return facts(await run.wait()) | {"next": await self.ask("hello")}
+
     async def callbacks(self):
         heard = {name: [] for name in ("stream_delta", "step", "tool_start", "tool_complete")}
         mine = {f"{name}_callback": recorder(calls) for name, calls in heard.items()}

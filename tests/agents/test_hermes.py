@@ -15,9 +15,22 @@ from examples.model_server import REPLY
 ROOT = Path(__file__).parents[2]
 PYTHON = ROOT / ".agents" / "hermes" / "bin" / "python"
 STALLS = ["hang", "silent", "pings"]
+STOPS = [
+    *STALLS,
+    "hung_tool",
+    "tool_after_interrupt",
+    "interrupt_after_turn",
+    "interrupt_as_turn_ends",
+]
 SCENARIOS = [
-    *("slow", *STALLS, "hung_tool", "real_time", "tool_after_interrupt", "interrupt_after_turn"),
-    *("callbacks", "unshown_text", "question", "outside", "snippet"),
+    "slow",
+    *STOPS,
+    "real_time",
+    "callbacks",
+    "unshown_text",
+    "question",
+    "outside",
+    "snippet",
 ]
 OFFLINE = """\
 model: {context_length: 128000}
@@ -66,9 +79,7 @@ def test_no_tool_starts_after_the_interrupt(seen):
     assert (outcome["state"], outcome["searches"]) == ("cancelled", 0)
 
 
-@pytest.mark.parametrize(
-    "stop", [*STALLS, "hung_tool", "tool_after_interrupt", "interrupt_after_turn"]
-)
+@pytest.mark.parametrize("stop", STOPS)
 def test_the_next_turn_works(seen, stop):
     assert seen[stop]["next"]["value"] == REPLY
 
