@@ -6,6 +6,7 @@ import json
 from collections.abc import Awaitable, Callable
 
 from openai import AsyncOpenAI
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionFunctionToolParam as Tool
 from openai.types.chat import ChatCompletionMessageFunctionToolCallParam as ToolCall
 from openai.types.chat import ChatCompletionMessageParam as Message
@@ -40,12 +41,15 @@ class Agent:
         """Stream an answer to `text`, and give the longer history for the handler to save."""
         messages: list[Message] = [*history, {"role": "user", "content": text}]
         for _ in itertools.islice(itertools.count(), self.max_iterations):
-            request = self.completions.stream(model=self.model, messages=messages, tools=[SLEEP])
-            async with request as stream:
-                async for event in stream:
-                    if event.type == "content.delta" and event.delta:
-                        await send("delta", event.delta)
-                answer = stream.current_completion_snapshot.choices[0].message
+            state = ChatCompletionStreamState()
+            async with await self.completions.create(
+                model=self.model, messages=messages, tools=[SLEEP], stream=True
+            ) as stream:
+                async for chunk in stream:
+                    for event in state.handle_chunk(chunk):
+                        if event.type == "content.delta" and event.delta:
+                            await send("delta", event.delta)
+            answer = state.current_completion_snapshot.choices[0].message
             if not answer.tool_calls:
                 return [*messages, {"role": "assistant", "content": answer.content or ""}]
 

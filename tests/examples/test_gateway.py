@@ -42,6 +42,7 @@ class Client:
                 self.frames.append(frame)
                 if frame["kind"] == kind:
                     return frame["text"]
+                assert frame["kind"] != "failed"
 
     def heard(self, kind):
         return [frame["text"] for frame in self.frames if frame["kind"] == kind]
