@@ -59,10 +59,7 @@ async def make(clock, events):
         return made[-1]
 
     yield make
-    closing = asyncio.gather(*(supervisor.shutdown() for supervisor in made))
-    while not (await asyncio.wait([closing], timeout=0.02))[0]:
-        await clock.advance(20)
-    await closing
+    await asyncio.gather(*(supervisor.shutdown() for supervisor in made))
     assert errors == []
 
 

@@ -33,9 +33,10 @@ class ManualClock:
 
     async def advance(self, seconds: Duration) -> None:
         """Let pending runs start, then move the time, doing in order all that falls due."""
-        if isinstance(seconds, int | float) and seconds < 0:
-            raise ValueError(f"time cannot go back: advance({seconds})")
-        await self._time.advance(seconds_argument("seconds", seconds) or 0.0)
+        step = seconds_argument("seconds", seconds) or 0.0
+        if step == inf or (isinstance(seconds, int | float) and seconds < 0):
+            raise ValueError(f"time goes neither back nor on forever: advance({seconds!r})")
+        await self._time.advance(step)
 
     async def sleep(self, seconds: Duration) -> None:
         """Wait until the clock has been advanced this far: the work of a fake agent."""

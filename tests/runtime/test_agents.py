@@ -122,6 +122,7 @@ async def test_an_exception_of_any_type_is_a_failure(supervisor, kind, in_thread
 def test_ctrl_c_that_lands_in_an_agent_still_reaches_the_gateway():
     source = """
         import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         async def agent():
             signal.raise_signal(signal.SIGINT)
         loop = asyncio.new_event_loop()

@@ -146,3 +146,36 @@ async def test_leaving_the_block_finishes_the_stop_even_in_a_cancelled_scope(sup
             scope.cancel()
             await hang()
     assert (run.state, run.liveness) == ("cancelled", "exited")
+
+
+async def test_a_drain_waits_for_a_handler_that_is_already_saving(supervisor):
+    saving = asyncio.Event()
+
+    async def handler():
+        async with supervisor.lock("a") as lease:
+            await supervisor.run(answer, session=lease)
+            saving.set()
+            await turns(50)
+            return lease.held
+
+    task = asyncio.create_task(handler())
+    await saving.wait()
+    await supervisor.shutdown(drain=30)
+    assert task.result() is True
+
+
+async def test_an_unlimited_drain_cancels_nothing(make, clock):
+    supervisor = make(idle_timeout=0, notify_interval=0)
+    run, agent = await started(supervisor)
+    closing = asyncio.create_task(supervisor.shutdown("unlimited"))
+    await clock.advance("30 days")
+    agent.finish()
+    await closing
+    assert run.state == "completed"
+
+
+async def test_a_test_that_never_advances_its_clock_still_leaves_the_block(supervisor):
+    async with supervisor:
+        run, agent = await started(supervisor, stubborn=True)
+    assert (await run.wait()).liveness == "live"
+    agent.finish()

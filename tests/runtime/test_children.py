@@ -126,3 +126,25 @@ def test_run_blocking_does_not_outlive_the_loop():
         ended.set()
     """
     assert run_script(source).count("event loop has ended") == 2
+
+
+async def test_a_parent_is_not_idle_while_its_child_is_queued(supervisor, clock):
+    _, other = await started(supervisor, session="a", limits=Limits(idle_timeout=0))
+
+    async def delegate():
+        return (await supervisor.run(answer, session="a", parent=current())).value
+
+    parent = supervisor.start(delegate)
+    await clock.advance(3 * 1800)
+    assert 'waiting for "a child run to start"' in parent.summary
+    other.finish()
+    assert (await parent.wait()).value == "done"
+
+
+async def test_parents_whose_children_queue_behind_each_other_still_end(supervisor, clock):
+    async def delegate(session):
+        await supervisor.run(answer, session=session, parent=current())
+
+    runs = [supervisor.start(delegate, other, session=own) for own, other in ("ab", "ba")]
+    await clock.advance("5h")
+    assert (await runs[0].wait()).reason == "wait"

@@ -115,3 +115,10 @@ async def test_shutdown_lets_event_handlers_finish_but_not_hang():
     async with Supervisor(on_event=on_event) as supervisor:
         await supervisor.run(answer)
     assert (saved, asyncio.all_tasks()) == (["finished"], before)
+
+
+async def test_a_warning_does_not_promise_that_responding_lifts_the_total_limit(make, clock):
+    notices = []
+    make(total_timeout=1200, notify_interval=0).start(hang, notify=notices.append)
+    await clock.advance(900)
+    assert notices[0].message.endswith("stopped in 5 min at its total time limit.")

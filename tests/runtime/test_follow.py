@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from stallwatch import current
-from tests.support import ending, hang, logged, started, until
+from tests.support import ending, hang, logged, started, turns, until
 
 TIMED_OUT = "Execution timed out (inactivity)"
 
@@ -203,3 +203,74 @@ def test_what_cannot_be_followed_is_refused(agent):
         current().follow(object())
     with pytest.raises(ValueError, match="counts_as"):
         current().follow(agent, counts_as="ping")
+    agent.get_activity_summary = hang
+    with pytest.raises(TypeError, match="cannot be async"):
+        current().follow(agent)
+
+
+async def test_an_agent_built_late_in_a_thread_of_a_cancelled_task_is_interrupted(
+    supervisor, agent
+):
+    building, built = threading.Event(), threading.Event()
+
+    def build_then_chat():
+        building.set()
+        built.wait(60)
+        agent.chat()
+
+    run = supervisor.start(asyncio.to_thread, build_then_chat)
+    await until(building.is_set)
+    run.cancel()
+    await run.wait()
+    built.set()
+    assert await until(lambda: agent.interrupts) == ["Stop requested"]
+
+
+async def test_with_no_grace_the_interrupt_still_comes_before_the_cancel(make, agent):
+    supervisor = make(interrupt_grace=0)
+    for _ in range(10):
+        run, puppet = await started(supervisor)
+        puppet.tracker.follow(agent)
+        run.cancel()
+        await run.wait()
+    await until(lambda: len(agent.interrupts) == 10, patience=5)
+
+
+async def test_an_agent_that_returns_as_it_is_cancelled_is_not_interrupted(supervisor, agent):
+    run = await chatting(supervisor, agent)
+    thread = threading.Thread(target=run.cancel)
+    thread.start()
+    thread.join()
+    agent.done.set()
+    while run.liveness == "live":  # The loop, which would send the interrupt, is given no turn.
+        threading.Event().wait(0.001)
+    assert ((await run.wait()).state, agent.interrupts) == ("cancelled", [])
+
+
+async def test_a_wake_up_does_not_overtake_a_summary_being_read(supervisor, clock, agent):
+    run, puppet = await started(supervisor)
+    await clock.advance(59.5)
+    reading, answer = threading.Event(), threading.Event()
+
+    def slow_summary():
+        reading.set()
+        answer.wait(60)
+        return {"seconds_since_activity": 0}
+
+    agent.get_activity_summary = slow_summary
+    puppet.tracker.follow(agent)
+    await until(reading.is_set)
+    clock._time._seconds += 0.6
+    run._runner.wake()
+    await turns()
+    answer.set()
+    await clock.advance(0)
+    assert run.state == "running"
+
+
+async def test_a_summary_with_no_idle_time_is_reported_once(supervisor, clock, agent, logs):
+    agent.get_activity_summary = lambda: {"secs_since_activity": 0}
+    await chatting(supervisor, agent)
+    await clock.advance(30)
+    (entry,) = logged(logs, "summary_failed")
+    assert "no seconds_since_activity" in entry["exception"]

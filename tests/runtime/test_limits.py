@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from stallwatch import ConfigError, Limits, current
+from stallwatch._runtime import runner
 from tests.support import ending, hang, hang_in_tool, kinds, started, turns
 
 
@@ -205,3 +206,37 @@ async def test_limits_hold_in_real_time(make):
     await turns()
     assert (healthy.state, stuck.state) == ("completed", "timed_out")
     assert stuck.elapsed >= 1
+
+
+async def test_a_quiet_tool_has_its_whole_silence_however_late_it_is_entered(supervisor, clock):
+    run, agent = await started(supervisor)
+    await clock.advance(1500)
+    with agent.tracker.tool("build", quiet_for="2h"):
+        await clock.advance("3h")
+    outcome = await run.wait()
+    assert (outcome.reason, outcome.elapsed) == ("idle", 1500 + 7200)
+    assert "raise the tool's quiet_for, or idle_timeout" in outcome.message
+
+
+async def test_a_wait_may_be_unlimited(supervisor, clock):
+    run, agent = await started(supervisor)
+    with agent.tracker.waiting("your approval", "unlimited"):
+        await clock.advance("30 days")
+        assert run.summary == 'running for 720 h (waiting for "your approval")'
+
+
+async def test_a_poll_interval_is_the_longest_time_between_looks(make, clock, monkeypatch):
+    looks, assess = [], runner.assess
+    monkeypatch.setattr(runner, "assess", lambda *args: looks.append(clock.now()) or assess(*args))
+    make(poll_interval=30).start(hang)
+    await clock.advance(100)
+    assert looks == [30, 60, 90]
+
+
+async def test_a_pause_is_credited_to_startup_but_not_to_the_total(make, clock):
+    supervisor = make()
+    names = [f"{name}_timeout" for name in ("idle", "progress", "startup", "total")]
+    runs = [supervisor.start(hang, limits=Limits(**{name: 60})) for name in names]
+    supervisor._engine.pulse.pauses.add(10, 30)
+    await clock.advance(100)
+    assert [(await run.wait()).elapsed for run in runs] == [80, 80, 80, 60]

@@ -106,3 +106,11 @@ def test_no_thread_outlives_a_shutdown():
         run(main())
     """
     assert run_script(source) == "1\n"
+
+
+async def test_the_pulse_stops_with_the_last_run_and_lease(make):
+    supervisor = make(real_time=True)
+    async with supervisor.lock("a") as lease:
+        await supervisor.run(answer, session=lease)
+        assert supervisor._engine.pulse._timer is not None
+    assert supervisor._engine.pulse._timer is None

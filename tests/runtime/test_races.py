@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from stallwatch import Limits, current
+from stallwatch._runtime import runner
 from tests.support import Puppet, answer, ending, hang, kinds, started, turns
 
 
@@ -141,3 +142,20 @@ async def test_late_events_change_nothing_after_a_final_state(supervisor, clock,
     await turns()
     assert (run.state, await run.wait(), run.activity) == (state, outcome, outcome.activity)
     assert kinds(events).count("finished") == 1
+
+
+async def test_a_run_that_turns_ready_during_its_startup_verdict_is_still_watched(
+    make, clock, monkeypatch
+):
+    run, agent = await started(make(startup_timeout=60, idle_timeout=100))
+    assess = runner.assess
+
+    def assess_then_touch(*args):
+        look = assess(*args)
+        if look.verdict and look.verdict.reason == "startup":
+            agent.tracker.touch()  # As a thread could: it takes no lock.
+        return look
+
+    monkeypatch.setattr(runner, "assess", assess_then_touch)
+    await clock.advance(160)
+    assert (run.state, (await run.wait()).reason) == ("timed_out", "idle")

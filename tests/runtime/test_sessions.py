@@ -146,3 +146,13 @@ async def test_retrying_a_rejection_does_not_starve_the_loop(supervisor):
     supervisor.start(answer, session="a")
     tries = [await supervisor.run(answer, session="a", if_busy="reject") for _ in range(10)]
     assert tries[-1].ok
+
+
+async def test_cancelling_a_session_starts_none_of_its_queue(make, events):
+    supervisor = make(max_concurrent=1)
+    _, parent = await started(supervisor)
+    supervisor.start(hang, session="a")
+    child = supervisor.start(hang, session="a", parent=parent.tracker)
+    await supervisor.cancel("a")
+    await turns()
+    assert [event.kind for event in events if event.run_id == child.id] == ["queued", "finished"]

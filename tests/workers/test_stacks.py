@@ -31,7 +31,18 @@ async def in_a_gather():
     await asyncio.gather(asyncio.sleep(0), read_the_socket())
 
 
-@pytest.mark.parametrize("agent", [directly, in_a_stream, in_a_task, in_a_gather])
+async def in_a_wait_for():
+    await asyncio.wait_for(read_the_socket(), 9999)
+
+
+async def in_a_group():
+    async with asyncio.TaskGroup() as group:
+        group.create_task(read_the_socket())
+
+
+@pytest.mark.parametrize(
+    "agent", [directly, in_a_stream, in_a_task, in_a_gather, in_a_wait_for, in_a_group]
+)
 async def test_the_stack_leads_from_the_agent_to_what_it_awaits(supervisor, agent):
     run = supervisor.start(agent)
     await turns()

@@ -1,6 +1,9 @@
 import asyncio
+import contextlib
 import threading
 import time
+
+import pytest
 
 from stallwatch import Interrupted, current
 from tests.support import answer, run_script, until
@@ -86,13 +89,29 @@ async def test_an_abandoned_thread_starts_no_new_tool(supervisor, clock):
     assert "_workers" not in outcome.stack
 
 
-async def test_a_tool_left_running_in_another_thread_keeps_the_run_live(supervisor, clock):
+@contextlib.contextmanager
+def traced():
+    with current().tool("query"):
+        yield
+
+
+def directly(work):
+    with current().tool("query"):
+        work()
+
+
+def on_an_exit_stack(work):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(traced())
+        work()
+
+
+@pytest.mark.parametrize("in_span", [directly, on_an_exit_stack, traced()(lambda work: work())])
+async def test_a_tool_left_running_in_another_thread_keeps_the_run_live(supervisor, clock, in_span):
     stuck, free = threading.Event(), threading.Event()
 
     def tool():
-        with current().tool("query"):
-            stuck.set()
-            free.wait(60)
+        in_span(lambda: (stuck.set(), free.wait(60)))
 
     async def agent():
         await asyncio.to_thread(tool)
@@ -118,3 +137,13 @@ async def test_a_span_that_a_finished_thread_left_open_does_not(supervisor):
     await entered.wait()
     run.cancel()
     assert (await run.wait()).liveness == "exited"
+
+
+async def test_an_agent_cancelled_before_its_thread_begins_is_not_called(supervisor, monkeypatch):
+    held, called = [], []
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", lambda thread: held.append(thread))
+        run = supervisor.start(called.append, "agent")
+    run.cancel()
+    held[0].start()
+    assert ((await run.wait()).liveness, called) == ("exited", [])

@@ -102,7 +102,7 @@ class Settings(Limits, BaseSettings):
     config_hint: Annotated[bool, BeforeValidator(_parse_switch)] = True
     # Not in the repr, as a URL may have a password.
     store: Annotated[str | None, BeforeValidator(_parse_store)] = Field(default=None, repr=False)
-    store_prefix: str = "stallwatch:"
+    store_prefix: str = "stallwatch"
     lease_timeout: Annotated[float, BeforeValidator(_parse_lease)] = 30.0
     record_retention: Seconds = 30 * 86400.0
 

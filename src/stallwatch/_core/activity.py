@@ -34,9 +34,13 @@ class Reading(NamedTuple):
     alive_at: float
     progress_at: float
     ready: bool = True
-    quiet_for: float = 0.0
-    """The longest silence that an open tool has announced."""
+    quiet: tuple[tuple[float, float], ...] = ()
+    """Each open tool that has announced a silence: when it was entered, and its `quiet_for`."""
     waits: tuple[Wait, ...] = ()
     waited: float = 0.0
     """The seconds spent in waits that are over."""
     has_children: bool = False
+
+    @property
+    def quiet_for(self) -> float:
+        return max((seconds for _, seconds in self.quiet), default=0.0)

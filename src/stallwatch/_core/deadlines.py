@@ -41,8 +41,8 @@ class Look(NamedTuple):
     warn: bool = False
     notice: bool = False
     told: Told = Told()
-    deadline: float = inf
-    """When the run will be stopped if nothing more happens."""
+    coming: Deadline | None = None
+    """The verdict that the run will get if nothing more happens."""
     again_at: float = inf
 
 
@@ -51,8 +51,7 @@ def assess(limits: Limits, reading: Reading, pauses: Pauses, told: Told, now: fl
     first = next_deadline(limits, reading, pauses)
     if first is not None and first.at <= now:
         return Look(verdict=first)
-    deadline = inf if first is None else first.at
-    again_at = min(deadline, now + (limits.poll_interval or inf))
+    again_at = min(inf if first is None else first.at, now + (limits.poll_interval or inf))
     warn = notice = False
 
     if limits.idle_warning and not reading.waits and not reading.has_children:
@@ -72,7 +71,7 @@ def assess(limits: Limits, reading: Reading, pauses: Pauses, told: Told, now: fl
             told = told._replace(notices=max(told.notices + 1, int((now - origin) / interval)))
         again_at = min(again_at, origin + (told.notices + 1) * interval)
 
-    return Look(None, warn, notice, told, deadline, again_at)
+    return Look(None, warn, notice, told, first, again_at)
 
 
 def next_deadline(limits: Limits, reading: Reading, pauses: Pauses) -> Deadline | None:
@@ -105,7 +104,10 @@ def _deadlines(limits: Limits, reading: Reading, pauses: Pauses) -> Iterator[Dea
         ):
             if limit:
                 limit = max(limit, reading.quiet_for)
-                yield Deadline(silence_ends(since, limit, pauses), reason, limit, field)
+                # Entering a tool is no progress, but its announced silence counts from then.
+                silences = ((since, limit), *reading.quiet)
+                at = max(silence_ends(*silence, pauses) for silence in silences)
+                yield Deadline(at, reason, limit, field)
 
     if limit := limits.total_timeout:
         at = reading.started + reading.waited + limit

@@ -88,12 +88,13 @@ def still_working(elapsed: float, activity: Activity, silent: bool) -> str:
     return f"{opening} after {format_duration(elapsed)}{_brackets(_facts(activity))}."
 
 
-def idle_warning(activity: Activity, remaining: float) -> str:
+def idle_warning(activity: Activity, coming: Deadline | None, now: float) -> str:
     quiet = format_duration(activity.seconds_since_activity)
     text = f"The agent has shown no activity for {quiet}{_brackets(_facts(activity))}."
-    if remaining == inf:
+    if coming is None or coming.at == inf:
         return text
-    return f"{text} It will be stopped in {format_duration(remaining)} unless it responds."
+    why = "at its total time limit" if coming.reason is Reason.TOTAL else "unless it responds"
+    return f"{text} It will be stopped in {format_duration(coming.at - now)} {why}."
 
 
 def summary(
@@ -106,6 +107,12 @@ def summary(
     left = {Liveness.LIVE: "still running", Liveness.UNVERIFIABLE: "exit not confirmed"}
     notes = [note for note in (reason, left.get(liveness)) if note]
     return f"{state.replace('_', ' ')} after {format_duration(age)}{_brackets(notes)}"
+
+
+def paused_summary(age: float, activity: Activity, waiting_for: str) -> str:
+    subject = _quoted(waiting_for) if inert(waiting_for) else "an answer"
+    facts = [*_iteration(activity), f"waiting for {subject}"]
+    return f"running for {format_duration(age)}{_brackets(facts)}"
 
 
 def queued_summary(age: float, waiting_for: str) -> str:
@@ -144,10 +151,12 @@ def _whereabouts(reason: Reason, activity: Activity) -> str:
 
 def _how_to_raise(verdict: Deadline, field: str, plan: Plan) -> str:
     name, notes = setting_name(field, plan), ["0 means no limit"]
-    if field == "progress_timeout" and field not in plan.limits.model_fields_set:
-        notes.insert(0, f"by default twice {setting_name('idle_timeout', plan)}")
-    elif verdict.reason is Reason.WAIT:
+    if verdict.reason is Reason.WAIT:
         notes.insert(0, "a wait may last ten times as long")
+    elif verdict.limit > (getattr(plan.limits, field) or inf):
+        name = f"the tool's quiet_for, or {name}"
+    elif field == "progress_timeout" and field not in plan.limits.model_fields_set:
+        notes.insert(0, f"by default twice {setting_name('idle_timeout', plan)}")
     return f"To allow more time, raise {name} ({'; '.join(notes)})."
 
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from .._config import Settings, origins
 from .._core import messages
-from .._core.lifecycle import Reason
-from .._core.limits import Limits, Plan, chosen
+from .._core.lifecycle import Liveness, Reason
+from .._core.limits import CONFIRM_TIME, Limits, Plan, chosen
 from .._store import Store
 from .._workers.pool import ThreadPool
 from .admission import Entrant, IfBusy, Line
@@ -87,6 +87,13 @@ class Engine:
             return False
         return True
 
+    def too_many_abandoned(self) -> bool:
+        """Only what is seen to be alive counts: an `unverifiable` run may stay so for good."""
+        most = self.settings.max_abandoned or inf
+        if len(self.abandoned) < most:
+            return False
+        return sum(runner.liveness is Liveness.LIVE for runner in self.abandoned) >= most
+
     def admit(self, entrant: Entrant, line: Line | None, if_busy: IfBusy) -> None:
         """Reject it, or send it to its gates. `line` is a lease's; else the session's is used."""
         name, slots = entrant.session, self.slots if entrant.takes_slot else None
@@ -119,23 +126,21 @@ class Engine:
         self.closed = True
         for entrant in reversed(list(self.queued)):
             entrant.end(Reason.SHUTDOWN)
-        # A lease with a run going drains too, so that its handler can save the result.
+        # A lease that has had a run drains too, so that its handler can save the result.
         for holder in list(self.holders):
-            if not holder.runs.is_full or holder.task is asyncio.current_task():
+            if not holder.has_run or holder.task is asyncio.current_task():
                 holder.end_when_idle(Reason.SHUTDOWN)
         ends = self.clock.now() + drain
+        if ends < self._drain_ends:
+            self._drain_ends = ends
+            self._set_drain_timer(self.clock.call_at(ends, self._cancel_all) if drain else None)
         if not drain:
             self._cancel_all()
-        elif ends < self._drain_ends:
-            if self._drain_timer is not None:
-                self._drain_timer.cancel()
-            self._drain_ends, self._drain_timer = ends, self.clock.call_at(ends, self._cancel_all)
         self.check_quiet()
 
     def check_quiet(self) -> None:
         if self.closed and not self.runs and not self.holders:
-            if self._drain_timer is not None:
-                self._drain_timer.cancel()
+            self._set_drain_timer(None)
             self.pool.close()
             self.pulse.close()
             self.quiet.set()
@@ -144,6 +149,18 @@ class Engine:
         # Children go before their parents, so that every run gives the shutdown as its reason.
         for entrant in (*reversed(self.runs), *self.holders):
             entrant.end(Reason.SHUTDOWN)
+        if self.runs and not isinstance(self.clock, RealClock):
+            # A test that fails inside `async with` will never advance its clock past the grace.
+            self._set_drain_timer(self.loop.call_later(CONFIRM_TIME, self._give_up))
+
+    def _give_up(self) -> None:
+        for runner in list(self.runs):
+            runner.give_up()
+
+    def _set_drain_timer(self, timer: Timer | None) -> None:
+        if self._drain_timer is not None:
+            self._drain_timer.cancel()
+        self._drain_timer = timer
 
 
 def _make_plan(settings: Settings, overrides: tuple[tuple[str, Any], ...], handshake: bool) -> Plan:

@@ -3,7 +3,9 @@
 Their methods may need a lock that the hung agent holds, so both are called in threads.
 """
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from math import inf, isfinite
 from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -40,6 +42,8 @@ class Follower:
         for method in ("get_activity_summary", "interrupt"):
             if not callable(getattr(agent, method, None)):
                 raise TypeError(f"cannot follow a {type(agent).__name__}: it has no {method}()")
+        if inspect.iscoroutinefunction(agent.get_activity_summary):
+            raise TypeError("get_activity_summary() is read in a thread, so it cannot be async")
         self.agent = agent
         self.is_progress = counts_as == "progress"
         self.seen = Seen()  # Replaced whole by the one thread that is reading.
@@ -49,16 +53,17 @@ class Follower:
     def read(self, runner: "Runner") -> None:
         """Take a summary. One that cannot be had or understood is no sign of life."""
         try:
-            self.seen = self._understand(self.agent.get_activity_summary(), runner)
+            summary = self.agent.get_activity_summary()
+            self.seen = self._understand(summary, runner)
+            if _get(summary, "seconds_since_activity", ...) is ...:
+                raise LookupError("the summary has no seconds_since_activity")
         except BaseException as error:
             if not self._complained:
                 self._complained = True
                 log("warning", "summary_failed", run_id=runner.id, error=error)
 
     def _understand(self, summary: object, runner: "Runner") -> Seen:
-        def get(key: str) -> Any:
-            return summary.get(key) if isinstance(summary, Mapping) else getattr(summary, key, None)
-
+        get = partial(_get, summary)
         active_at, idle = self.seen.active_at, get("seconds_since_activity")
         if isinstance(idle, Real) and not isinstance(idle, bool) and isfinite(idle):
             active_at = max(active_at, runner.engine.clock.now() - max(float(idle), 0.0))
@@ -74,16 +79,9 @@ class Follower:
     def interrupter(self, runner: "Runner") -> Callable[[], object]:
         """A function that interrupts the agent, unless it has returned by then.
 
-        Such an agent keeps an interrupt, so a late one would kill its next turn. It also takes any
-        text but these three for the user's next message.
+        Such an agent keeps an interrupt, so one that came after its turn would kill the next.
         """
-        worker = runner.worker
-        if runner.state is State.TIMED_OUT:
-            text = "Execution timed out (inactivity)"
-        elif runner.reason is Reason.SHUTDOWN:
-            text = "Gateway shutting down"
-        else:
-            text = "Stop requested"
+        worker, text = runner.worker, _control_string(runner)
 
         def interrupt() -> object:
             running = worker is not None and worker.liveness is Liveness.LIVE
@@ -92,11 +90,25 @@ class Follower:
         return interrupt
 
     def interrupt_late(self, runner: "Runner") -> None:
-        """For an agent that appeared after its run was interrupted."""
+        """For an agent that appeared after the interrupt. Whoever follows it is about to run it."""
+        interrupt = partial(self.agent.interrupt, _control_string(runner))
         if runner.engine.on_loop():
-            ThreadHook(runner, self.interrupter(runner)).stop()
+            ThreadHook(runner, interrupt).stop()
         else:
-            call_hook(runner, self.interrupter(runner))
+            call_hook(runner, interrupt)
+
+
+def _control_string(runner: "Runner") -> str:
+    """A followed agent takes any text but these three for the user's next message."""
+    if runner.state is State.TIMED_OUT:
+        return "Execution timed out (inactivity)"
+    return "Gateway shutting down" if runner.reason is Reason.SHUTDOWN else "Stop requested"
+
+
+def _get(summary: object, key: str, default: object = None) -> Any:
+    if isinstance(summary, Mapping):
+        return summary.get(key, default)
+    return getattr(summary, key, default)
 
 
 def _count(value: object) -> int:

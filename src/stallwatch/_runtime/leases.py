@@ -58,7 +58,7 @@ class Holder(Entrant):
         self.name = session
         self.task = asyncio.current_task()
         self.runs = Line(messages.SESSION, 1, self._runs_ended)
-        self.held = False
+        self.held = self.has_run = False
         self.token = 0
         self.last_activity = "locked the session"
         self._reason: Reason | None = None

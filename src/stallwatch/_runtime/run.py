@@ -62,6 +62,8 @@ class Run(Generic[T_co]):
         if state is State.QUEUED:
             return messages.queued_summary(now - runner.created, waiting_for)
         age = 0.0 if runner.started is None else now - runner.started
+        if state is State.RUNNING and (subject := runner.tracker._paused_for()) is not None:
+            return messages.paused_summary(age, runner.activity, subject)
         age = age if runner.outcome is None else runner.outcome.elapsed
         return messages.summary(state, runner.reason, age, runner.activity, runner.liveness)
 

@@ -20,7 +20,7 @@ from .._workers.base import Stoppable, Worker
 from .admission import Entrant
 from .follow import Refresh, sample_period
 from .report import build_outcome, log_late_exit
-from .spans import Span
+from .spans import Kind, Span
 from .stopping import Stop, stray_calls
 from .tracker import CURRENT, NO_TRACKER, Tracker, caller_context
 
@@ -98,6 +98,8 @@ class Runner(Entrant):
 
     def _queued(self) -> None:
         self._emit("queued", messages.queued(self.waiting_for))
+        # A wait, which has a limit: two parents can each have a child queued behind the other.
+        self._show_parent(Kind.WAIT, "a child run to start")
 
     # 2. Execute.
 
@@ -111,8 +113,9 @@ class Runner(Entrant):
             self.started = tracker._started = self.engine.clock.now()
             tracker._runner = self
         self.engine.pulse.hold(plan.shortest_silence)
-        if self.parent is not None:
-            self._span = self.parent.tracker._open_child()
+        self._show_parent(Kind.CHILD, "")
+        if self.holder is not None:
+            self.holder.has_run = True
         self._set_timer(self.started + (plan.first_look or inf), self._poll)
         self._emit("started")
         context = self.context.copy()
@@ -139,6 +142,8 @@ class Runner(Entrant):
             timed_out = look.verdict and self._claim(look.verdict.reason, look.verdict)
         if timed_out:
             self._begin_stop()
+        elif look.verdict and self.is_going:  # It became ready between the reading and the claim.
+            self._look()
         elif self.is_going:
             sample_at = now + sample_period(self.plan) if tracker._followers else inf
             self._set_timer(min(look.again_at, sample_at), self._poll)
@@ -148,7 +153,7 @@ class Runner(Entrant):
         self._told = look.told
         if look.warn:
             activity = self.activity
-            text = messages.idle_warning(activity, look.deadline - now)
+            text = messages.idle_warning(activity, look.coming, now)
             self._send_notice("idle_warning", activity, text)
         if look.notice:
             activity, silent = self.activity, look.told.warned_at > reading.alive_at
@@ -224,6 +229,11 @@ class Runner(Entrant):
             self._state, self.reason, self.verdict = State.TIMED_OUT, reason, verdict
             self.worker.error = None
 
+    def give_up(self) -> None:
+        """Wait no longer for what cannot be forced."""
+        if self._stop is not None:
+            self._stop.abandon()
+
     def stop_late(self, part: Stoppable) -> None:
         """Stop something that an interrupted agent has started since."""
         if self._stop is not None:
@@ -293,6 +303,13 @@ class Runner(Entrant):
         if self._children is None:
             self._children = {}
         self._children[child] = None
+
+    def _show_parent(self, kind: Kind, name: str) -> None:
+        """Put a span on the parent's tracker, in place of the last one."""
+        if self.parent is not None:
+            last, self._span = self._span, self.parent.tracker._open(kind, name)
+            if last is not None:
+                last.close(failed=False)
 
     def _child_ended(self, child: "Runner") -> None:
         assert self._children is not None

@@ -4,6 +4,7 @@ import sys
 import threading
 from collections.abc import Callable
 from enum import StrEnum
+from inspect import CO_GENERATOR
 from types import FrameType, TracebackType
 from typing import TYPE_CHECKING
 
@@ -75,6 +76,15 @@ class Span:
         traceback: TracebackType | None,
     ) -> None:
         self.__exit__(error_type, error, traceback)
+
+
+def holding_frame(frame: FrameType | None) -> FrameType | None:
+    """From the frame that entered a span to the one that stays running while it is open."""
+    while frame is not None and (
+        frame.f_code.co_flags & CO_GENERATOR or frame.f_globals.get("__name__") == "contextlib"
+    ):
+        frame = frame.f_back
+    return frame
 
 
 def trail_entry(label: str, status: str, seconds: float) -> str:

@@ -135,6 +135,7 @@ class Stop:
         "_begun",
         "_children",
         "_first",
+        "_grace_ends",
         "_hooks",
         "_late",
         "_runner",
@@ -178,14 +179,13 @@ class Stop:
         self._hooks.clear()
         for part in self.parts[1:]:
             part.stop()
+        self._grace_ends = engine.clock.now() + runner.limits.interrupt_grace
         self._stop_worker()
         self._begun = True
-        # A worker that has returned is at most a turn of the loop from saying so.
-        if len(self.parts) > 1 or self.parts[0].liveness is Liveness.LIVE:
-            self._after(runner.limits.interrupt_grace, self._abandon)
+        if self._is_slow():
             engine.clock.expect(self._all_stopped, max(part.patience for part in self.parts))
         if self._children:
-            self._after(runner.limits.stop_budget, self._leave_children)
+            self._at(engine.clock.now() + runner.limits.stop_budget, self._leave_children)
 
     def add_late(self, part: Stoppable) -> None:
         """The stop does not wait for this, as its budget began earlier. Liveness tells of it."""
@@ -218,13 +218,18 @@ class Stop:
         if self._worker is not None and all(part.stopped for part in self._first):
             worker, self._worker = self._worker, None
             worker.stop()
+            if self._is_slow() and self._runner.ended_at is None:
+                self._at(self._grace_ends, self.abandon)
+
+    def _is_slow(self) -> bool:
+        # A worker that has returned is at most a turn of the loop from saying so.
+        return len(self.parts) > 1 or self.parts[0].liveness is Liveness.LIVE
 
     def _all_stopped(self) -> bool:
         return all(part.stopped for part in self.parts)
 
-    def _after(self, seconds: float, callback: Callable[[], None]) -> None:
-        clock = self._runner.engine.clock
-        self._timers.append(clock.call_at(clock.now() + seconds, callback))
+    def _at(self, when: float, callback: Callable[[], None]) -> None:
+        self._timers.append(self._runner.engine.clock.call_at(when, callback))
 
     def _limit_head_start(self) -> None:
         if self._worker is not None:
@@ -234,7 +239,7 @@ class Stop:
         self._first.clear()
         self._runner.changed()
 
-    def _abandon(self) -> None:
+    def abandon(self) -> None:
         for part in self.parts:
             part.stopped = part.stopped or part.abandonable
         self._runner.changed()

@@ -62,14 +62,13 @@ def submit(
     runner = Runner(engine, plan, worker, name, notify, copied)
     engine.runs[runner] = None
     is_child = parent is not None and parent is not NO_TRACKER
-    most_abandoned = engine.settings.max_abandoned
     if holder is not None and not holder.held:
         runner.end(Reason.EVICTED)
     elif engine.closed:
         runner.end(Reason.CLOSED)
     elif is_child and (above is None or not above.is_going):
         runner.end(Reason.PARENT)
-    elif most_abandoned and len(engine.abandoned) >= most_abandoned:
+    elif engine.abandoned and engine.too_many_abandoned():
         runner.end(Reason.OVERLOADED)
     else:
         runner.holder = holder

@@ -19,7 +19,7 @@ from .._core.errors import ConfigError, Interrupted
 from .._core.text import as_text
 from .._workers.pool import in_pool_thread
 from .follow import Followable, Follower
-from .spans import Kind, Span, trail_entry
+from .spans import Kind, Span, holding_frame, trail_entry
 from .stopping import Hooks, call_hook
 
 if TYPE_CHECKING:
@@ -96,10 +96,7 @@ class Tracker:
 
     def tool(self, name: str, quiet_for: Duration = None) -> Span:
         """A span around a tool. While it is open, a silence of `quiet_for` is allowed."""
-        endless = quiet_for == inf or str(quiet_for).lower() == "unlimited"
-        return Span(
-            self, Kind.TOOL, name, inf if endless else seconds_argument("quiet_for", quiet_for)
-        )
+        return Span(self, Kind.TOOL, name, seconds_argument("quiet_for", quiet_for))
 
     def waiting(self, description: str, limit: Duration = None) -> Span:
         """A span around a wait for a person. The run's clocks pause, for at most `limit`."""
@@ -197,20 +194,20 @@ class Tracker:
 
     def _read(self, ready: bool) -> Reading:
         alive_at, progress_at, _ = self._latest()
-        quiet_for, waits, has_children = 0.0, [], False
+        quiet, waits, has_children = [], [], False
         for span in list(self._spans):
             if span.kind is Kind.WAIT:
                 waits.append(Wait(span.since, span.seconds, span.name))
             elif span.kind is Kind.CHILD:
                 has_children = True
             elif span.seconds is not None:
-                quiet_for = max(quiet_for, span.seconds)
+                quiet.append((span.since, span.seconds))
         return Reading(
             self._started,
             alive_at,
             progress_at,
             ready,
-            quiet_for,
+            tuple(quiet),
             tuple(waits),
             self._waited,
             has_children,
@@ -253,11 +250,19 @@ class Tracker:
         if self._woken is not None:
             self._woken.set()
 
-    def _open_child(self) -> Span | None:
+    def _paused_for(self) -> str | None:
+        """The open span that has stopped the clocks, a wait before a child."""
+        spans = [span for span in list(self._spans) if span.kind in (Kind.WAIT, Kind.CHILD)]
+        first = min(spans, key=lambda span: span.kind is Kind.CHILD, default=None)
+        if first is None:
+            return None
+        return first.name if first.kind is Kind.WAIT else "a child run"
+
+    def _open(self, kind: Kind, name: str) -> Span | None:
         with self._lock:
             if self._interrupted:
                 return None
-            span = Span(self, Kind.CHILD, "", None)
+            span = Span(self, kind, name, None)
             self._enter(span, None)
             return span
 
@@ -272,9 +277,9 @@ class Tracker:
             elif span.kind is Kind.WAIT and not self._is_waiting():
                 self._wait_began = span.since
             if not runner.engine.on_loop() and not in_pool_thread():
-                span.frame = frame
+                span.frame = holding_frame(frame)
             self._spans[span] = None
-            self.keepalive(span.label)
+            self._alive = (span.since, span.label, self._progress)
         if span.kind is Kind.WAIT:
             runner.wake()
 
@@ -326,6 +331,9 @@ def caller_context() -> Context:
 
 
 def seconds_argument(argument: str, value: Duration) -> float | None:
+    """A duration that a call was given. Here 0 is none at all, so "unlimited" is infinite."""
+    if value == inf or (isinstance(value, str) and value.strip().lower() == "unlimited"):
+        return inf
     try:
         return parse_duration(value)
     except ValueError as error:

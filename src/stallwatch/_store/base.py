@@ -17,7 +17,7 @@ DORMANT_LIFE = 86400.0
 """How long an owner whose time is up is kept, if it keeps nobody waiting."""
 
 
-class StoreError(Exception):
+class StoreError(OSError):
     """The store cannot be used. The text is one line, names the store, and has no password."""
 
 

@@ -4,7 +4,7 @@ import asyncio
 import gc
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import Any
@@ -13,6 +13,7 @@ from .._core.text import indented
 
 _SHOWN = 40
 _DEEPEST = 1000
+_WAITERS = {"wait_for", "_wait", "TaskGroup.__aexit__", "TaskGroup._aexit"}
 
 
 def thread_frames(thread_id: int) -> list[FrameType]:
@@ -32,12 +33,27 @@ def task_frames(task: asyncio.Future[Any]) -> list[FrameType]:
     for _ in range(_DEEPEST):  # Two tasks can await each other.
         if isinstance(future, asyncio.Task):
             frames += _awaited_frames(future.get_coro())
-            future = getattr(future, "_fut_waiter", None)
+            future = _first_pending(_waited_for(frames)) or getattr(future, "_fut_waiter", None)
         elif children := getattr(future, "_children", None):  # The future of `gather`.
-            future = next((child for child in children if not child.done()), None)
+            future = _first_pending(children)
         else:
             break
     return frames
+
+
+def _waited_for(frames: list[FrameType]) -> list[object]:
+    """The tasks behind `wait_for`, `wait` or a `TaskGroup`, which await a bare future."""
+    if not frames or frames[-1].f_code.co_qualname not in _WAITERS:
+        return []
+    if not frames[-1].f_globals.get("__name__", "").startswith("asyncio."):
+        return []
+    names = frames[-1].f_locals
+    group = getattr(names.get("self"), "_tasks", ())
+    return [names.get("fut"), *names.get("fs", ()), *group]
+
+
+def _first_pending(futures: Iterable[object]) -> object:
+    return next((each for each in futures if asyncio.isfuture(each) and not each.done()), None)
 
 
 def _awaited_frames(awaitable: object) -> Iterator[FrameType]:

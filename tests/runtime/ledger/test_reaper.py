@@ -56,7 +56,7 @@ async def frozen(owner):
 @pytest.fixture
 async def forge(store):
     """Rewrites the details of the one active record."""
-    records = open_store(store, "stallwatch:").records
+    records = open_store(store, "stallwatch").records
 
     async def forge(**details):
         (row,) = await records.active()
