@@ -2,19 +2,28 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-# Most tests wait for real threads, sockets and processes, so they outnumber the cores.
+# Most tests wait for real threads, sockets and processes, so the workers outnumber the cores.
 PYTEST := $(BIN)/python -m pytest -n 4 --dist worksteal
+TEST_REQUIREMENTS := tests/requirements.txt $(wildcard tests/*/requirements.txt)
 
-.PHONY: demo test test-uvloop lint format clean
+.PHONY: demo gateway test test-uvloop test-agents lint format bench soak clean
 
-demo: $(VENV)/.examples
+demo: $(VENV)/.demo
 	@$(BIN)/python examples/demo.py
 
+gateway: $(VENV)/.gateway
+	@$(BIN)/python -m examples.gateway
+
 test: $(VENV)/.tests
-	$(PYTEST)
+	$(PYTEST) --ignore tests/agents
 
 test-uvloop: $(VENV)/.tests
-	$(PYTEST) --uvloop
+	$(PYTEST) --ignore tests/agents --uvloop
+
+test-agents: $(VENV)/.tests
+	bash tests/agents/install_cli_agents.sh
+	bash tests/agents/install_hermes.sh
+	$(BIN)/python -m pytest tests/agents
 
 lint: $(VENV)/.tests
 	$(BIN)/ruff check .
@@ -25,16 +34,26 @@ format: $(VENV)/.tests
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
+bench: $(VENV)/.bench
+	@$(BIN)/python -m benchmarks $(ARGS)
+
+soak: $(VENV)/.package
+	@$(BIN)/python -m benchmarks.soak $(ARGS)
+
 clean:
-	rm -rf $(VENV) .hypothesis .mypy_cache .pytest_cache .ruff_cache dist
+	rm -rf $(VENV) .agents .hypothesis .mypy_cache .pytest_cache .ruff_cache dist
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.examples: pyproject.toml examples/requirements.txt | $(BIN)/python
-	$(INSTALL) -e . -r examples/requirements.txt
+$(VENV)/.package: pyproject.toml | $(BIN)/python
+	$(INSTALL) -e .
 	@touch $@
 
-$(VENV)/.tests: $(VENV)/.examples tests/requirements.txt
-	$(INSTALL) -r tests/requirements.txt
+$(VENV)/.demo: examples/requirements.txt
+$(VENV)/.gateway: examples/gateway/requirements.txt
+$(VENV)/.bench: benchmarks/requirements.txt
+$(VENV)/.tests: examples/requirements.txt examples/gateway/requirements.txt $(TEST_REQUIREMENTS)
+$(addprefix $(VENV)/.,demo gateway bench tests): $(VENV)/.package
+	$(INSTALL) $(addprefix -r ,$(filter %.txt,$^))
 	@touch $@

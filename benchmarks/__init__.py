@@ -1,0 +1,1 @@
+"""stallwatch beside its peers. See docs/benchmarks.md."""

@@ -1,0 +1,115 @@
+"""`python -m benchmarks [--plot FILE] [costs | crowds | faults ...]` prints Markdown tables."""
+
+import argparse
+import asyncio
+import os
+import platform
+import time
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from . import costs, crowds, faults
+from .peers import PEERS, filter_logging
+
+PARTS = ("costs", "crowds", "faults")
+BASELINE = "the fixed poll loop"
+UNITS = {"ns": 1e9, "µs": 1e6, "ms": 1e3, "% of a core": 100, "KB": 1e-3}
+
+
+class Ratio(NamedTuple):
+    measure: str
+    against: str
+    target: float
+    unit: str
+    figures: Sequence[float]
+
+    @property
+    def value(self) -> float:
+        return self.figures[0] / self.figures[1]
+
+    def cells(self) -> list[str]:
+        ours, theirs = (f"{digits(each * UNITS[self.unit])} {self.unit}" for each in self.figures)
+        ratio = digits(self.value) + ("" if self.value <= self.target else " (missed)")
+        return [self.measure, ours, self.against, theirs, ratio, f"≤ {self.target:g}"]
+
+
+def digits(number: float) -> str:
+    return f"{number:.0f}" if number >= 100 else f"{number:.3g}" if number >= 1 else f"{number:.2g}"
+
+
+def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    print()
+    for row in (head, ["---"] * len(head), *rows):
+        print("|", " | ".join(row), "|", flush=True)
+
+
+def cost_ratios() -> list[Ratio]:
+    touch, task = asyncio.run(costs.touch()), asyncio.run(costs.task_run())
+    thread, stream = asyncio.run(costs.thread_run()), asyncio.run(costs.stream())
+    return [
+        Ratio("`touch()`", "`Timeout.reschedule()`", 0.1, "ns", touch),
+        Ratio("CPU of a no-op task run", "`wait_for(create_task())`", 3, "µs", task),
+        Ratio("CPU of a no-op thread run", BASELINE, 1.25, "µs", thread),
+        Ratio("CPU for each delta of an openai stream", "uninstrumented", 1.1, "µs", stream),
+    ]
+
+
+def crowd_ratios() -> list[Ratio]:
+    got = crowds.measure(crowds.memory, rounds=1)
+    for scenario in (crowds.waiting, crowds.outage, crowds.scale):
+        got |= crowds.measure(scenario)
+    return [
+        Ratio("Idle CPU, 10,000 waiting runs", BASELINE, 0.02, "% of a core", got["idle"]),
+        Ratio("Memory for each waiting run", BASELINE, 1.75, "KB", got["memory"]),
+        Ratio("p99 verdict lateness among 10,000 runs", BASELINE, 0.01, "ms", got["lateness"]),
+        Ratio("p99 lateness, 10,000 verdicts due together", BASELINE, 0.2, "ms", got["burst"]),
+        Ratio("CPU for each run at 100,000 runs", "at 10,000", 1.5, "µs", got["scale"]),
+    ]
+
+
+def plot(ratios: list[Ratio], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 4), layout="constrained")
+    axes = figure.subplots()
+    labels = [f"{each.measure}\nagainst {each.against}".replace("`", "") for each in ratios]
+    axes.axvline(1, color="0.75", linewidth=1)
+    axes.plot([each.target for each in ratios], labels, "|", color="0.2", ms=16, label="target")
+    axes.plot([each.value for each in ratios], labels, "o", color="tab:blue", label="measured")
+    axes.set(xscale="log", xlabel="stallwatch ÷ its rival (lower is better)")
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.tick_params(axis="y", labelsize=8)
+    axes.invert_yaxis()
+    axes.grid(axis="y", color="0.93")
+    axes.legend(loc="upper left")
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; default: all")
+    parser.add_argument("--plot", help="write the ratios to this image file")
+    options, began = parser.parse_args(), time.monotonic()
+    if not set(parts := options.parts or PARTS) <= set(PARTS):
+        parser.error(f"the parts are {', '.join(PARTS)}")
+    filter_logging()
+    print(f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores")
+
+    ratios = cost_ratios() if "costs" in parts else []
+    ratios += crowd_ratios() if "crowds" in parts else []
+    if ratios:
+        head = ["Measure", "stallwatch", "Against", "Its figure", "Ratio", "Target"]
+        table(head, [ratio.cells() for ratio in ratios])
+        if options.plot:
+            plot(ratios, options.plot)
+    if "costs" in parts:
+        times = asyncio.run(costs.each_peer()).values()
+        table(["", *PEERS], [["A no-op run", *(f"{digits(each * 1e6)} µs" for each in times)]])
+    if "faults" in parts:
+        matrix = asyncio.run(faults.matrix())
+        table(["Fault", *PEERS], [[fault, *cells] for fault, cells in matrix.items()])
+    print(f"\nMeasured in {time.monotonic() - began:.0f} s.")
+
+
+if __name__ == "__main__":
+    main()

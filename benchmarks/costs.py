@@ -1,0 +1,139 @@
+"""What one call or one run costs. Rivals take turns in one process, and each figure is a median."""
+
+import asyncio
+import multiprocessing
+import socket
+import statistics
+import time
+import timeit
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from stallwatch import Supervisor, current
+
+from . import poll_loop
+from .peers import PEERS
+
+ROUNDS = 9
+DELTAS = 2000
+
+Trial = Callable[[], Awaitable[float]]
+
+
+async def medians(*trials: Trial, rounds: int = ROUNDS) -> list[float]:
+    samples = [[await trial() for trial in trials] for _ in range(rounds + 1)][1:]
+    return [statistics.median(column) for column in zip(*samples, strict=True)]
+
+
+def cpu_for_each(call: Callable[[], Awaitable[object]], count: int) -> Trial:
+    async def trial() -> float:
+        began = time.process_time()
+        for _ in range(count):
+            await call()
+        return (time.process_time() - began) / count
+
+    return trial
+
+
+async def nothing(*_: object) -> None:
+    pass
+
+
+def nothing_in_thread(*_: object) -> None:
+    pass
+
+
+async def touch() -> list[float]:
+    def cpu(statement: str, count: int, **names: object) -> float:
+        timer = timeit.Timer(statement, timer=time.process_time, globals=names)
+        return timer.timeit(count) / count
+
+    async def ours() -> float:
+        return cpu("tracker.touch('delta')", 200_000, tracker=current())
+
+    async def theirs() -> float:
+        loop = asyncio.get_running_loop()
+        async with asyncio.timeout(1800) as timeout:
+            return cpu("t.reschedule(loop.time() + 1800)", 10_000, t=timeout, loop=loop)
+
+    async with Supervisor() as supervisor:
+        return (await supervisor.run(medians, ours, theirs)).value
+
+
+async def task_run() -> list[float]:
+    async with Supervisor() as supervisor:
+        return await medians(
+            cpu_for_each(lambda: supervisor.run(nothing), 3000),
+            cpu_for_each(lambda: asyncio.wait_for(asyncio.create_task(nothing()), 1800), 3000),
+        )
+
+
+async def thread_run() -> list[float]:
+    async with Supervisor() as supervisor:
+        return await medians(
+            cpu_for_each(lambda: supervisor.run(nothing_in_thread), 1500),
+            cpu_for_each(lambda: poll_loop.supervise(nothing_in_thread, 1800), 1500),
+        )
+
+
+async def each_peer() -> dict[str, float]:
+    """The wall time of a no-op run, as the CPU of Pebble's children is not this process's."""
+
+    def wall(name: str) -> Trial:
+        peer = PEERS[name]
+        supervise = peer.make(1800)
+        work = nothing if "async" in peer.kinds else nothing_in_thread
+
+        async def trial() -> float:
+            began = time.perf_counter()
+            for _ in range(20):
+                await supervise(work)
+            return (time.perf_counter() - began) / 20
+
+        return trial
+
+    return dict(zip(PEERS, await medians(*map(wall, PEERS)), strict=True))
+
+
+def _serve_deltas(listener: socket.socket) -> None:
+    event = (
+        b'data: {"id":"c","object":"chat.completion.chunk","created":1,"model":"m","choices":'
+        b'[{"index":0,"delta":{"content":" word"},"finish_reason":null}]}\n\n'
+    )
+    head = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\nconnection: close\r\n"
+    body = b"%x\r\n%s\r\n" % (len(event), event) * DELTAS + b"0\r\n\r\n"
+    while True:
+        with listener.accept()[0] as connection:
+            while not connection.recv(65536).endswith(b"}"):
+                pass
+            connection.sendall(head + b"transfer-encoding: chunked\r\n\r\n" + body)
+
+
+async def stream() -> list[float]:
+    """The CPU for each delta, with one delta in each HTTP chunk."""
+    import openai
+
+    from stallwatch.integrations.http import instrument
+
+    def read(client: Any) -> float:
+        began, messages = time.thread_time(), [{"role": "user", "content": "hi"}]
+        deltas = list(client.chat.completions.create(model="m", messages=messages, stream=True))
+        return (time.thread_time() - began) / len(deltas)
+
+    def trial(client: Any) -> Trial:
+        async def run() -> float:
+            return (await supervisor.run(read, client)).value
+
+        return run
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        context = multiprocessing.get_context("spawn")
+        server = context.Process(target=_serve_deltas, args=(listener,), daemon=True)
+        server.start()
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        ours, plain = (openai.OpenAI(base_url=url, api_key="unused") for _ in range(2))
+        try:
+            async with Supervisor() as supervisor:
+                return await medians(trial(instrument(ours)), trial(plain), rounds=15)
+        finally:
+            server.kill()

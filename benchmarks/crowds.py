@@ -1,0 +1,130 @@
+"""Thousands of runs at once. Each trial has a fresh process, so that none inherits a heap."""
+
+import asyncio
+import gc
+import multiprocessing
+import random
+import statistics
+import time
+import tracemalloc
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from stallwatch import Limits, Settings, Supervisor, current
+
+from . import poll_loop
+from .peers import filter_logging
+
+CROWD = 10_000
+PROBES = 200
+ROUNDS = 3
+LONG = 1800.0
+
+Figures = dict[str, float]
+Scenario = Callable[[bool], Coroutine[Any, Any, Figures]]
+
+
+class Gateway:
+    """Handlers whose agents wait. The agent and the handler are the same for both rivals."""
+
+    def __init__(self, ours: bool, limit: float) -> None:
+        self.trackers: list[Any] = []
+        self._limit = limit
+        self._supervisor = Supervisor(Settings(idle_timeout=limit)) if ours else None
+
+    async def agent(self, activity: poll_loop.Activity | None = None) -> None:
+        self.trackers.append(activity or current())
+        await asyncio.get_running_loop().create_future()
+
+    async def handle(self, limit: float | None = None) -> float:
+        """Gives the time at which the handler had the verdict in hand."""
+        if self._supervisor is not None:
+            await self._supervisor.run(self.agent, limits=limit and Limits(idle_timeout=limit))
+        else:
+            with suppress(TimeoutError):
+                await poll_loop.supervise(self.agent, limit or self._limit)
+        return time.monotonic()
+
+    async def arrive(self, seconds: float) -> list[asyncio.Task[float]]:
+        """The crowd, spread over `seconds` so that the baseline's looks are spread too."""
+        handlers, began = [], time.monotonic()
+        for batch in range(1, 101):
+            handlers += [asyncio.create_task(self.handle()) for _ in range(CROWD // 100)]
+            await asyncio.sleep(began + seconds * batch / 100 - time.monotonic())
+        await asyncio.sleep(0.1)
+        return handlers
+
+
+def p99(samples: list[float]) -> float:
+    return statistics.quantiles(samples, n=100)[-1]
+
+
+async def memory(ours: bool) -> Figures:
+    gateway = Gateway(ours, LONG)
+    tracemalloc.start()
+    handlers = await gateway.arrive(0)
+    gc.collect()
+    return {"memory": tracemalloc.get_traced_memory()[0] / len(handlers)}
+
+
+async def waiting(ours: bool) -> Figures:
+    """The CPU that a quiet crowd takes, and then how late single verdicts are in its midst."""
+    gateway = Gateway(ours, LONG)
+    handlers = await gateway.arrive(0)
+    began = time.process_time()
+    await asyncio.sleep(poll_loop.POLL_INTERVAL + 0.5)
+    idle = (time.process_time() - began) / (poll_loop.POLL_INTERVAL + 0.5)
+
+    async def probe(delay: float, limit: float) -> float:
+        await asyncio.sleep(delay)
+        due = time.monotonic() + limit
+        return await gateway.handle(limit) - due
+
+    dice = random.Random(1)
+    probes = [probe(dice.uniform(0, 1), dice.uniform(0.1, 5)) for _ in range(PROBES)]
+    lateness = p99(await asyncio.gather(*probes))
+    assert not any(handler.done() for handler in handlers)
+    return {"idle": idle, "lateness": lateness}
+
+
+async def outage(ours: bool) -> Figures:
+    """Every agent has its last sign of life at one moment, as when a provider goes down."""
+    limit = poll_loop.POLL_INTERVAL + 1
+    gateway = Gateway(ours, limit)
+    handlers = await gateway.arrive(poll_loop.POLL_INTERVAL)
+    due = time.monotonic() + limit
+    for tracker in gateway.trackers:
+        tracker.touch()
+    return {"burst": p99([at - due for at in await asyncio.gather(*handlers)])}
+
+
+async def scale(large: bool) -> Figures:
+    """The CPU for each run, from start to outcome, with all of them going at once."""
+    count, supervisor, go = CROWD * (10 if large else 1), Supervisor(), asyncio.Event()
+    began = time.process_time()
+    runs = [supervisor.start(go.wait, session=str(index)) for index in range(count)]
+    await asyncio.sleep(0)
+    go.set()
+    assert all([(await run.wait()).ok for run in runs])
+    return {"scale": (time.process_time() - began) / count}
+
+
+def _trial(scenario: Scenario, first: bool) -> Figures:
+    filter_logging()
+    loop = asyncio.new_event_loop()  # Left open: the process ends, and need not tidy the crowd.
+    loop.set_exception_handler(lambda loop, context: None)
+    return loop.run_until_complete(scenario(first))
+
+
+def measure(scenario: Scenario, rounds: int = ROUNDS) -> dict[str, list[float]]:
+    """The medians of each figure, for `scenario(True)` and `scenario(False)`, run side by side."""
+    context, samples = multiprocessing.get_context("spawn"), []
+    for _ in range(rounds):
+        with ProcessPoolExecutor(2, context, max_tasks_per_child=1) as pool:
+            samples.append(list(pool.map(_trial, [scenario] * 2, [True, False])))
+    return {
+        name: [statistics.median(pair[side][name] for pair in samples) for side in (0, 1)]
+        for name in samples[0][0]
+    }
