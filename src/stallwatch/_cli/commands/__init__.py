@@ -1,0 +1,12 @@
+"""The commands. Each has `EXAMPLES`, `declare` and `execute`, and its docstring is its help."""
+
+from . import cancel, config, continue_, reap, run, status
+
+COMMANDS = {
+    "run": run,
+    "status": status,
+    "cancel": cancel,
+    "continue": continue_,
+    "reap": reap,
+    "config": config,
+}

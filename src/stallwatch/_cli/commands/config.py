@@ -1,0 +1,51 @@
+"""Show each setting's value, and where it came from.
+
+The store's password and the config file's other keys are never shown.
+"""
+
+from argparse import ArgumentParser, Namespace
+
+from ..._config import store_location
+from ..._core.limits import Origin
+from ..._store import redact
+from ..context import Context
+from ..text import exact_duration, setting_name, table
+
+EXAMPLES = """
+    stallwatch config
+    stallwatch config --config /etc/gateway/config.yaml
+"""
+
+_DERIVED = {"progress_timeout": "default: 2 x idle", "idle_warning": "default: idle / 2"}
+
+
+def declare(parser: ArgumentParser) -> None:
+    """It has no options of its own."""
+
+
+async def execute(args: Namespace, context: Context) -> int:
+    location = store_location(context.settings)
+    values = dict(context.settings) | {"store": location and redact(location)}
+    # The value is last, as a path or a hint would push anything after it off the screen.
+    rows = [
+        (name, _source(name, origin), _value(values[name]))
+        for name, origin in context.origins.items()
+    ]
+    context.console.print(*table([("SETTING", "SOURCE", "VALUE"), *rows]))
+    return 0
+
+
+def _value(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        return exact_duration(value) if value else "0 s"
+    return "off" if value is None or value == "" else str(value)
+
+
+def _source(name: str, origin: Origin) -> str:
+    if origin.kind == "default":
+        return _DERIVED.get(name, "default")
+    if origin.kind == "environment":
+        return f"{origin.name} in the environment"
+    return setting_name(origin)

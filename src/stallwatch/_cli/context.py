@@ -1,0 +1,84 @@
+"""What a command works with: the settings, the store and a supervisor."""
+
+import os
+from collections.abc import Callable
+from typing import Self
+
+import platformdirs
+
+from .._config import Settings, origins
+from .._core.outcome import Event
+from .._runtime.ledger.ledger import Ledger
+from .._runtime.ledger.reaper import _Reaper
+from .._runtime.supervisor import Supervisor
+from .._store import ACTIVE, Row, Store
+from .console import Console
+from .exits import Refusal
+from .signals import Signals
+from .text import quoted, setting_name
+
+_DEFAULT_CONFIG = "config.yaml"
+
+
+class Context:
+    """Raises `ConfigError`. The store is not touched until a command asks for it."""
+
+    def __init__(self, config: str | None, console: Console, signals: Signals) -> None:
+        self.console, self.signals, self._config = console, signals, config
+        if config is None and os.path.lexists(_DEFAULT_CONFIG):
+            config = _DEFAULT_CONFIG
+        self.settings = Settings() if config is None else Settings.load(config)
+        self.origins = origins(self.settings)
+        if self.origins["store"].kind == "default":
+            folder = platformdirs.user_state_dir("stallwatch", appauthor=False)
+            store = os.path.join(folder, "stallwatch.db")
+            self.settings = self.settings.model_copy(update={"store": store})
+        self.on_event: Callable[[Event], None] = lambda event: None
+        self._supervisor: Supervisor | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._supervisor is not None:
+            await self._supervisor.shutdown()
+
+    @property
+    def supervisor(self) -> Supervisor:
+        self._supervisor = self._supervisor or Supervisor(
+            self.settings, on_event=lambda event: self.on_event(event)
+        )
+        return self._supervisor
+
+    @property
+    def store(self) -> Store:
+        if (store := self.supervisor._store) is None:
+            raise self._no_store()
+        return store
+
+    @property
+    def ledger(self) -> Ledger:
+        if (ledger := self.supervisor._bind().ledger) is None:
+            raise self._no_store()
+        return ledger
+
+    async def last_run(self, session: str) -> Row | None:
+        """The session's record, reaped first if that is due. Other sessions are left alone."""
+        row = await self.store.records.latest(session)
+        if row is None or row.state != ACTIVE:
+            return row
+        await _Reaper(self.store, self.supervisor._bind().pool).consider(row)
+        return await self.store.records.latest(session)
+
+    def unknown(self, session: str) -> Refusal:
+        return Refusal(f"No session is named {quoted(session)}. See: {self.command('status')}")
+
+    def command(self, *words: str, session: str | None = None) -> str:
+        """A command line to suggest, which uses the same config file as this one."""
+        config = [] if self._config is None else ["--config", self._config]
+        name = [] if session is None else ["--", session] if session[:1] == "-" else [session]
+        return " ".join(map(quoted, ["stallwatch", *words, *config, *name]))
+
+    def _no_store(self) -> Refusal:
+        setting = setting_name(self.origins["store"])
+        return Refusal(f"There are no records, as {setting} turns the store off.")

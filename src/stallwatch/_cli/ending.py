@@ -1,0 +1,151 @@
+"""From a run's outcome to an exit status, and to words where the status does not say enough.
+
+`Outcome.message` is not used: it is written for a chat, and hides what an operator needs.
+"""
+
+import errno
+import math
+import signal
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .._core.durations import format_duration
+from .._core.lifecycle import Liveness, Reason, State
+from .._core.limits import Limits
+from .._core.outcome import Outcome
+from .._core.text import one_line
+from .._workers.process import CommandResult
+from . import exits
+from .arguments import flag
+from .context import Context
+from .relay import Relay
+from .text import exact_duration, quoted, setting_name
+
+_TIMEOUTS = {
+    Reason.IDLE: "Timed out after {} with no activity",
+    Reason.PROGRESS: "Timed out after {} with no progress",
+    Reason.STARTUP: "Timed out after {} without becoming ready",
+    Reason.TOTAL: "Timed out after {} in all",
+    Reason.QUEUE: "Timed out after {} of waiting for the session",
+}
+_TAKEN_AWAY = {
+    Reason.BUSY: "Session {} is in use.",
+    Reason.OVERLOADED: "Session {} could not be locked, as the store cannot be reached.",
+    Reason.EVICTED: "Stopped, as the lock on session {} could not be renewed.",
+}
+
+
+@dataclass(frozen=True)
+class Ending:
+    context: Context
+    relay: Relay
+    outcome: Outcome[CommandResult]
+    limits: Limits
+    flags: Mapping[str, Any]
+    kept: Mapping[str, Any]
+
+    def report(self) -> int:
+        """Gives the exit status."""
+        if self.outcome.ok:
+            status = 0
+        elif self.outcome.state is State.FAILED:
+            status = self._failed()
+        elif self.outcome.state is State.TIMED_OUT:
+            status = self._timed_out()
+        else:
+            status = self._cancelled()
+        if self.outcome.liveness is not Liveness.EXITED:
+            self._say("Its processes could not be confirmed as stopped, and may still run.")
+        return status
+
+    def _failed(self) -> int:
+        error, result = self.outcome.error, self.outcome.partial
+        if self.relay.agent is None:
+            return self._not_started(error)
+        code = result.exit_code if result and self.outcome.reason is Reason.EXITED else 0
+        if not self.relay.is_plain or code is None:
+            self._say(str(error))
+        elif code < 0 and -code not in (signal.SIGINT, signal.SIGPIPE):  # As a shell would.
+            self._say(f"{self._program}: {signal.strsignal(-code) or f'Signal {-code}'}")
+        if code is None:
+            return exits.OWN_FAILURE
+        return exits.signalled(-code) if code < 0 else code or exits.FAILED
+
+    def _not_started(self, error: BaseException | None) -> int:
+        if isinstance(error, OSError) and error.filename == self.relay.command.argv[0]:
+            self._say(f"Cannot run {self._program}: {error.strerror}.")
+            return exits.NOT_FOUND if error.errno == errno.ENOENT else exits.CANNOT_EXECUTE
+        self._say(f"Cannot start {self._program}: {error}")
+        return exits.OWN_FAILURE
+
+    def _timed_out(self) -> int:
+        reason = self.outcome.reason
+        assert reason is not None
+        field = f"{reason}_timeout"
+        limit = getattr(self.limits, field)
+        self._say(f"{_TIMEOUTS[reason].format(exact_duration(limit))} ({self._source(field)}).")
+        if reason is not Reason.QUEUE:
+            self._say_whereabouts()
+            self._suggest("To continue")
+            self._suggest("With more time", flag(field), _twice(limit))
+        return exits.TIMED_OUT
+
+    def _cancelled(self) -> int:
+        reason, signals = self.outcome.reason, self.context.signals
+        if reason in _TAKEN_AWAY:
+            self._say(_TAKEN_AWAY[reason].format(quoted(self.outcome.session or "")))
+            status = exits.OWN_FAILURE
+        elif signals.received:
+            self._say(f"Stopped by {signal.Signals(signals.received).name}.")
+            status = signals.status
+        else:
+            replaced = reason is Reason.SUPERSEDED
+            self._say("Replaced by a newer run." if replaced else "Cancelled by another process.")
+            status = exits.signalled(signal.SIGTERM)
+        if self.relay.agent is not None and reason is not Reason.SUPERSEDED:
+            self._suggest("To continue")
+        return status
+
+    def _source(self, field: str) -> str:
+        origin = self.context.origins[field]
+        if field in self.flags:
+            return flag(field)
+        if field in self.kept:
+            return "the limit of the run that this continues"
+        if origin.kind != "default":
+            return setting_name(origin)
+        if field == "progress_timeout":
+            return f"twice the idle limit: {self._source('idle_timeout')}"
+        return f"the default of {flag(field)}"
+
+    def _say_whereabouts(self) -> None:
+        activity = self.outcome.activity
+        ago = format_duration(activity.seconds_since_activity)
+        if self.relay.is_plain and self.context.console.out.error is not None:
+            self._say("Its standard output had been closed, so nothing written there was seen.")
+        elif activity.current_tool is not None:
+            tool = quoted(one_line(activity.current_tool, 60))
+            self._say(f"It was in the tool {tool}, and last active {ago} ago.")
+        elif not self.relay.is_plain and (doing := one_line(activity.last_activity_desc, 60)):
+            self._say(f"Its last activity was {ago} ago: {doing}.")
+        elif self.relay.is_plain and not activity.last_activity_desc:
+            self._say(
+                "It wrote nothing. If it buffers its output, try `stdbuf -oL` or `python -u`."
+            )
+
+    def _suggest(self, purpose: str, *options: str) -> None:
+        if self.context.settings.store is not None:
+            command = self.context.command("continue", *options, session=self.outcome.session)
+            self._say(f"{purpose}: {command}")
+
+    def _say(self, line: str) -> None:
+        self.context.console.say(line)
+
+    @property
+    def _program(self) -> str:
+        return quoted(self.relay.command.argv[0])
+
+
+def _twice(seconds: float) -> str:
+    return format_duration(math.ceil(seconds * 2)).replace(" ", "").replace("min", "m")

@@ -1,0 +1,34 @@
+"""What can be seen of the process that supervises an active run."""
+
+from enum import StrEnum
+
+from .._runtime.ledger.journal import HEARTBEAT
+from .._runtime.ledger.owner import Place, here
+from .._runtime.ledger.record import details_of
+from .._store import ACTIVE, Row
+from .._workers.process import table
+
+
+class Trouble(StrEnum):
+    DEAD = "dead"
+    FROZEN = "frozen"
+    SILENT = "silent"
+    """It has stopped writing the record, and why cannot be seen from here."""
+
+
+def trouble_with(row: Row) -> Trouble | None:
+    if row.state != ACTIVE:
+        return None
+    details = details_of(row)
+    if Place(*details["place"]) == here():
+        owner = table.Identity(int(details["process"][0]), details["process"][1])
+        if table.has_ended(owner):
+            return Trouble.DEAD
+        if (entry := table.find(owner)) is not None and entry.frozen:
+            return Trouble.FROZEN
+    return Trouble.SILENT if row.age > 2 * HEARTBEAT else None
+
+
+def owner_of(row: Row) -> str:
+    details = details_of(row)
+    return f"pid {int(details['process'][0])} on {details['place'][0]}"

@@ -1,0 +1,68 @@
+"""What `run` and `continue` share: seeing one `Command` through."""
+
+import signal
+import time
+from collections.abc import Mapping
+from typing import Any, cast
+
+from .._core.limits import Limits
+from .._core.outcome import Event
+from .._runtime.admission import IfBusy
+from .._workers.process import Command
+from .context import Context
+from .ending import Ending
+from .relay import Relay
+from .signals import catching
+from .text import quoted
+
+# A gateway's config file asks for notices in its chats. Here only a flag does.
+_NOTICES = {"idle_warning": "idle_warning", "still_working": "notify_interval"}
+
+_ECHO = 0.25
+"""A second SIGINT this soon is the same Ctrl-C, passed on by a wrapper."""
+
+
+async def check_store(context: Context) -> None:
+    """Raises `StoreError`. The library would run without a record, or wait for the store."""
+    await context.store.records.write([])
+    await context.store.leases.drop(context.supervisor._bind().name)  # It has no ticket yet.
+
+
+async def supervise(
+    context: Context,
+    command: Command,
+    session: str,
+    *,
+    flags: Mapping[str, Any],
+    kept: Mapping[str, Any],
+    metadata: Mapping[str, Any],
+    if_busy: IfBusy,
+) -> int:
+    """Gives the exit status. The limits in `flags` override those `kept` from an earlier run."""
+    console, relay = context.console, Relay(command, context.console)
+
+    def tell(event: Event) -> None:
+        if event.kind == "queued":
+            console.say(f"Session {quoted(session)} is busy; waiting for it.")
+        elif _NOTICES.get(event.kind) in flags:
+            console.say(event.message)
+
+    context.on_event = tell
+    run = context.supervisor.start(
+        cast(Command, relay),
+        session=session,
+        limits=Limits(**{**kept, **flags}),
+        metadata=metadata,
+        if_busy=if_busy,
+    )
+
+    def stop(number: int) -> None:
+        run.cancel()
+        if number == signal.SIGINT and time.monotonic() - context.signals.received_at > _ECHO:
+            relay.kill()
+
+    with context.signals.handled_by(stop), catching("SIGTSTP", relay.suspend):
+        outcome = await run.wait()
+    if not relay.is_plain and console.out.mid_line:
+        console.out.write(b"\n")
+    return Ending(context, relay, outcome, run.limits, flags, kept).report()
