@@ -122,9 +122,7 @@ class Ending:
     def _say_whereabouts(self) -> None:
         activity = self.outcome.activity
         ago = format_duration(activity.seconds_since_activity)
-        if self.relay.is_plain and self.context.console.out.error is not None:
-            self._say("Its standard output had been closed, so nothing written there was seen.")
-        elif activity.current_tool is not None:
+        if activity.current_tool is not None:
             tool = quoted(one_line(activity.current_tool, 60))
             self._say(f"It was in the tool {tool}, and last active {ago} ago.")
         elif not self.relay.is_plain and (doing := one_line(activity.last_activity_desc, 60)):

@@ -2,6 +2,9 @@
 
 A slow reader slows the child, as it would with no stallwatch between them: past a backlog, the
 child's pipe is not read. The child's silence is then not its own, so it counts as active.
+
+A reader that leaves closes a plain child's pipe too. If the child works on regardless, its failed
+writes count as its output, where the system counts them.
 """
 
 import os
@@ -30,7 +33,9 @@ class Relay(ProcessWorker):
         self._outlets = {STDOUT: console.out, STDERR: console.err}
         self._pipes: dict[int, tuple[pipes.Reader, int]] = {}
         self._held: set[int] = set()
-        self._excuse: TimerHandle | None = None
+        self._cut_off = False
+        self._writes: int | None = None
+        self._timer: TimerHandle | None = None
 
     def launched(self, process: Launched) -> None:
         super().launched(process)
@@ -76,6 +81,7 @@ class Relay(ProcessWorker):
                 self._held.discard(stream)
             elif outlet.error is not None and self.is_plain:
                 self._held.discard(stream)
+                self._cut_off = True
                 reader.close()  # So the child gets its SIGPIPE, and `| head` ends.
             elif stream in self._held and outlet.backlog <= MOST_BACKLOG // 2:
                 self._held.remove(stream)
@@ -83,16 +89,36 @@ class Relay(ProcessWorker):
             elif outlet.backlog > MOST_BACKLOG and stream not in self._held and pipes.SELECTABLE:
                 self._held.add(stream)
                 self._host.loop.remove_reader(descriptor)
-        if self._held and self._excuse is None:
-            self._excuse_silence()
+        if (self._held or self._cut_off) and self._timer is None:
+            self._vouch()
 
-    def _excuse_silence(self) -> None:
-        self._excuse = None
-        if self._held and not self._stopping:
-            self._host.tracker.touch("waiting for its output to be read")
-            limits = self._host.limits
-            shortest = min(limits.idle_timeout or 4.0, limits.progress_timeout or 4.0, 4.0)
-            self._excuse = self._host.loop.call_later(shortest / 4, self._excuse_silence)
+    def _vouch(self) -> None:
+        """Report the activity that our own reader keeps from showing."""
+        self._timer = None
+        if self._stopping or self.agent is None or not (self._held or self._cut_off):
+            return
+        tracker, limits = self._host.tracker, self._host.limits
+        if self._held:
+            tracker.touch("waiting for its output to be read")
+        else:
+            before, self._writes = self._writes, _count_writes(self.agent.pid)
+            if before not in (None, self._writes):
+                tracker.touch("writing to a closed output")
+        shortest = min(limits.idle_timeout or 4.0, limits.progress_timeout or 4.0, 4.0)
+        self._timer = self._host.loop.call_later(shortest / 4, self._vouch)
+
+
+def _count_writes(pid: int) -> int:
+    """The write calls of a process and its descendants, failed or not. macOS keeps no count."""
+    import psutil
+
+    count = 0
+    with suppress(psutil.Error, OSError):
+        root = psutil.Process(pid)
+        for process in root, *root.children(recursive=True):
+            with suppress(psutil.Error, AttributeError):
+                count += process.io_counters().write_count
+    return count
 
 
 def _in_background() -> bool:
