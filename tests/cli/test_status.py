@@ -1,0 +1,67 @@
+import asyncio
+import dataclasses
+import json
+import os
+import signal
+from datetime import UTC, datetime
+
+from stallwatch import SessionRecord, Supervisor
+from tests.support import started, until
+
+
+def test_the_json_is_a_list_of_session_records(cli):
+    assert cli.records() == []
+    before = datetime.now(UTC)
+    cli("run", "--session", "s", "--", "false")
+    (record,) = cli.records()
+    assert list(record) == [field.name for field in dataclasses.fields(SessionRecord)]
+    assert (record["state"], record["reason"], record["argv"]) == ("failed", "exited", ["false"])
+    assert before <= datetime.fromisoformat(record["started_at"]) <= datetime.now(UTC)
+
+
+async def test_escape_codes_in_names_and_activity_do_not_reach_the_terminal(cli):
+    nasty = "a\x1b]0;title\x07\x9b2J\r\n\u202e\x7fz"
+    async with Supervisor() as supervisor:
+        _, puppet = await started(supervisor, session=nasty)
+        await until(lambda: puppet.tracker)
+        puppet.tracker.touch(nasty)
+        await supervisor.record(nasty)
+        table = (await asyncio.to_thread(cli, "status")).out
+        as_json = (await asyncio.to_thread(cli, "status", "--json")).out
+    _, row = table.splitlines()
+    assert row.startswith(r"a\x1b]0;title\x07")
+    assert row.endswith("2J z")
+    assert (table + as_json).replace("\n", "").isprintable()
+    assert json.loads(as_json)[0]["session"] == nasty
+
+
+async def test_sessions_in_use_come_first_and_the_columns_line_up(cli):
+    async with Supervisor() as supervisor, supervisor.lock("日本"):
+        await asyncio.to_thread(cli, "run", "--session", "later", "--", "echo")
+        heading, first, second = (await asyncio.to_thread(cli, "status")).out.splitlines()
+    assert heading.split() == ["SESSION", "STATE", "AGE", "IDLE", "LAST", "ACTIVITY"]
+    assert first.startswith("日本     idle  ")
+    assert second.startswith("later    completed  ")
+    assert second[heading.index("IDLE") :] == "-     writing output"
+
+
+def test_a_frozen_or_dead_owners_run_does_not_look_healthy(cli):
+    owner, _ = cli.hanging("s")
+    assert cli("status", "s").out.splitlines()[1].split()[:2] == ["s", "active"]
+    owner.send_signal(signal.SIGSTOP)
+    os.waitpid(owner.pid, os.WUNTRACED)
+    assert "active (owner frozen)" in cli("status").out
+    owner.kill()
+    owner.wait()
+    assert "lost (owner dead)" in cli("status").out
+    assert cli.record("s")["state"] == "lost"
+    assert "Reaped s" in cli("reap").out  # So `status` had changed nothing.
+
+
+def test_watch_follows_changes_until_nobody_reads(cli):
+    watcher = cli.start("status", "--watch", "--json")
+    assert watcher.stdout.readline() == b"[]\n"
+    cli("run", "--session", "s", "--", "true")
+    assert next(filter(None, map(json.loads, watcher.stdout)))[0]["session"] == "s"
+    watcher.stdout.close()
+    assert (watcher.wait(30), watcher.stderr.read()) == (0, b"")
