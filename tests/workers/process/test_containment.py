@@ -117,6 +117,29 @@ async def test_the_keeper_outlives_the_signals_that_a_service_manager_sends_to_a
         assert (await run.wait()).liveness == "exited"
 
 
+@linux_only
+async def test_a_program_that_tells_its_parent_it_is_ready_is_not_stopped():
+    """An X server does so with SIGUSR1, and the keeper is the parent of every orphan."""
+    async with Supervisor() as supervisor:
+        outcome = await supervisor.run(Command(["sh", "-c", "kill -USR1 $PPID; sleep 0.3"]))
+    assert (outcome.state, outcome.liveness) == ("completed", "exited")
+
+
+@pytest.fixture
+def sigchld_ignored():
+    """The system then discards a child's status, as does a gateway that reaps every child."""
+    usual = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    yield
+    signal.signal(signal.SIGCHLD, usual)
+
+
+@linux_only
+async def test_an_exit_is_confirmed_without_the_keepers_status(sigchld_ignored):
+    async with Supervisor() as supervisor:
+        outcome = await supervisor.run(Command(["sh", "-c", "exit 3"]))
+    assert (outcome.partial.exit_code, outcome.liveness) == (3, "exited")
+
+
 async def test_an_agent_that_signals_its_own_group_hits_nothing_else():
     async with Supervisor() as supervisor:
         outcome = await supervisor.run(Command(["sh", "-c", "kill -KILL 0"]))
@@ -229,6 +252,12 @@ class TestWithABrokenKeeper:
             assert time.monotonic() - began < self.LIMITS.stop_budget
             assert (outcome.liveness, run.liveness) == ("unverifiable", "unverifiable")
             assert outcome.partial.text.endswith("hook\n")
+            await until(lambda: not any(map(is_running, self.tree)), 5)
+
+    async def test_a_killed_keeper_whose_status_is_lost_confirms_nothing(self, sigchld_ignored):
+        async with self.broken_by(signal.SIGKILL) as (run, _):
+            run.cancel()
+            assert (await run.wait()).liveness == "unverifiable"
             await until(lambda: not any(map(is_running, self.tree)), 5)
 
     async def test_a_keeper_that_thaws_confirms_the_exit_late(self):

@@ -10,10 +10,12 @@ in order to start fast. The socket brings one marshalled (argv, cwd, env), and t
     failed ERRNO STEP     the agent could not be started; STEP is "cwd" or "exec"
     started PID START
     exited CODE           the agent itself; its descendants may live on
+    empty                 nothing is left of the tree
 
-Orders are signals, so that any process can give them: SIGUSR1 has it send SIGTERM and SIGCONT to
-the tree, and SIGUSR2 has it kill the tree. So does the gateway's death. It exits with status 0
-when, and only when, the tree is empty.
+Orders are signals, so that any process can give them: SIGVTALRM has it send SIGTERM and SIGCONT to
+the tree, and SIGUSR2 has it kill the tree. So does the gateway's death. SIGUSR1 is no order,
+because programs send it to their parent to say that they are ready. It exits with status 0 when,
+and only when, the tree is empty.
 """
 
 import marshal
@@ -113,9 +115,9 @@ def _prepare() -> int:
     signals, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
     signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-    wanted = (signal.SIGCHLD, signal.SIGCONT, signal.SIGUSR1, signal.SIGUSR2)
+    wanted = (signal.SIGCHLD, signal.SIGCONT, signal.SIGVTALRM, signal.SIGUSR2)
     # A service manager sends these to every process. The keeper has to outlive the rest.
-    survived = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+    survived = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1)
     for number in wanted + survived:
         if number in wanted or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
@@ -195,7 +197,7 @@ def _keep(control: int, signals: int, gateway: int, agent: int | None) -> None:
             orders = os.read(signals, 65536)
             killing = killing or signal.SIGUSR2 in orders
             # Only once, whoever asks: a second SIGTERM makes some agents skip their exit hooks.
-            if signal.SIGUSR1 in orders and not terminated:
+            if signal.SIGVTALRM in orders and not terminated:
                 terminated = True
                 for stat in _descendants(kill=False):
                     send(stat.pid, stat.start, signal.SIGTERM, signal.SIGCONT)
@@ -208,6 +210,7 @@ def main(control: int, gateway: int) -> None:
     agent = _start(control)
     if agent is not None:
         _keep(control, signals, gateway, agent)
+    _report(control, "empty")
     os._exit(0)
 
 

@@ -21,6 +21,8 @@ from .table import Identity
 from .tree import KeptTree, TracedTree, Tree, wait_until
 
 USE_KEEPER = sys.platform == "linux"
+_REPORTS_SIZE = 256
+"""More bytes than a keeper reports in its whole life."""
 
 
 class Program(NamedTuple):
@@ -87,16 +89,29 @@ def _python() -> str:
 class _OwnKeptTree(KeptTree):
     """The keeper's parent needs no spare descriptor to give it an order or to see it end."""
 
-    def __init__(self, agent: Identity, keeper: Identity, popen: "subprocess.Popen[bytes]") -> None:
+    def __init__(
+        self,
+        agent: Identity,
+        keeper: Identity,
+        popen: "subprocess.Popen[bytes]",
+        control: socket.socket,
+    ) -> None:
         super().__init__(agent, keeper, leader=True)
-        self._popen = popen
+        self._popen, self._control = popen, control
+        self._emptied: bool | None = None
 
     def order(self, name: str) -> None:
         self._popen.send_signal(signal.Signals[name])
 
     def keeper_ended(self) -> bool | None:
-        status = self._popen.poll()
-        return None if status is None else status == 0
+        # Not by its status, which reads as 0 if the gateway ignores SIGCHLD or reaps every child.
+        if self._emptied is None and self._popen.poll() is not None:
+            try:
+                unread = self._control.recv(_REPORTS_SIZE, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+            except OSError:
+                unread = b""
+            self._emptied = unread.endswith(b"empty\n")
+        return self._emptied
 
 
 class _Kept(Launched):
@@ -111,7 +126,6 @@ class _Kept(Launched):
         )
         python = _python()
         self._control, theirs = socket.socketpair()
-        self._reports = self._control.makefile("rb")
         with contextlib.ExitStack() as undo:
             undo.callback(self.release)
             with theirs:
@@ -133,7 +147,7 @@ class _Kept(Launched):
                     raise OSError(int(number), os.strerror(int(number)), path)
                 case _:
                     raise ChildProcessError(f"the keeper ended while starting {program.argv[0]}")
-            self.tree = _OwnKeptTree(self.agent, kept_by, self.popen)
+            self.tree = _OwnKeptTree(self.agent, kept_by, self.popen, self._control)
             undo.pop_all()
 
     @staticmethod
@@ -155,7 +169,9 @@ class _Kept(Launched):
     def _report(self) -> list[str]:
         """The keeper's next line, which is empty if the keeper has ended."""
         try:
-            return self._reports.readline().decode().split()
+            # Each line is written whole. The one after it must stay for `keeper_ended` to see.
+            length = self._control.recv(_REPORTS_SIZE, socket.MSG_PEEK).find(b"\n") + 1
+            return self._control.recv(length).decode().split()
         except ConnectionError:
             return []
 
@@ -167,7 +183,6 @@ class _Kept(Launched):
                 wait_until(lambda: table.has_ended(self.agent), math.inf)
 
     def release(self) -> None:
-        self._reports.close()
         self._control.close()
 
 

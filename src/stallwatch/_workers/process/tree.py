@@ -191,7 +191,7 @@ class KeptTree(Tree):
             if keeper is None or keeper.ended or keeper.frozen:
                 self._traced.terminate()
                 return
-        self.order("SIGUSR1")
+        self.order("SIGVTALRM")
 
     def order(self, name: str) -> None:
         table.send(self._keeper, name)
