@@ -112,9 +112,10 @@ async def test_what_a_finished_leader_left_in_its_group_is_stopped():
 
 async def test_a_group_so_young_that_its_pid_may_have_been_reused_is_left_alone(monkeypatch):
     monkeypatch.setattr(table, "seconds_between", lambda *_: 3600)
-    _, left = await fail_after_a_leader_has_finished()
+    outcome, left = await fail_after_a_leader_has_finished()
     assert is_running(left.pid)
     left.kill()
+    assert outcome.liveness == "unverifiable"
 
 
 async def test_a_process_outlives_a_run_that_completes():

@@ -11,7 +11,7 @@ from ..base import Host, Stoppable
 from . import table
 from .table import Identity
 from .threads import start_thread
-from .tree import TracedTree, stop_tree, wait_empty
+from .tree import TracedTree, stop_tree, wait_empty, wait_until
 
 _KINDS = "a subprocess.Popen, or an asyncio, anyio, multiprocessing or psutil process"
 _TOO_SOON_FOR_REUSE = 10.0
@@ -68,10 +68,15 @@ class AdoptedProcess(Stoppable):
         self._host.post(self._conclude, Liveness.UNVERIFIABLE)
 
     def _stop(self, root: Identity, begun: float) -> None:
-        tree = TracedTree(root, leader=self._leader and _has_followers(root))
+        leads = self._leader and _has_followers(root)
+        tree = TracedTree(root, leader=leads)
         if not stop_tree(tree, self._host.limits, begun):
             self._host.post(self._conclude, Liveness.UNVERIFIABLE)
             wait_empty(tree, math.inf)
+        if self._leader and not leads and not self.gone():
+            # The group may be a stranger's, so it gets no signal; or the root's, so it is no exit.
+            self._host.post(self._conclude, Liveness.UNVERIFIABLE)
+            wait_until(self.gone, math.inf)
         self._host.post(self._conclude, Liveness.EXITED)
 
     def _conclude(self, liveness: Liveness) -> None:
