@@ -1,18 +1,22 @@
 """The protocols under a supervisor, against scripted agents."""
 
+import asyncio
 import json
 import signal
+import time
 
 import pytest
 
 from stallwatch import Limits, Supervisor
 from stallwatch._workers.process.protocols.base import MAX_LINE
+from stallwatch._workers.process.tree import wait_until
 from stallwatch.testing import ManualClock
 from tests.workers.process.support import PATIENT, QUICK, Output, fake, python, until
 
 every_protocol = pytest.mark.parametrize("protocol", ["pi", "acp", "opencode"])
 two_way = pytest.mark.parametrize("protocol", ["pi", "acp"])
 ABORT = {"pi": "abort", "acp": "session/cancel"}
+LAST_STEP = """print('{"type": "step_finish", "part": {"reason": "stop"}}')"""
 
 
 async def run(command, limits=PATIENT):
@@ -163,3 +167,73 @@ async def test_a_line_may_be_64_megabytes_and_no_more(size, state):
     outcome = await run(python(code, protocol="pi"), QUICK)
     assert (outcome.state, outcome.liveness) == (state, "exited")
     assert outcome.ok or "longer than 64 MB" in str(outcome.error)
+
+
+async def test_a_last_line_that_a_filter_passes_on_after_the_exit_still_settles():
+    """As with a wrapper script that begins `exec > >(tee log)`."""
+    code = f"""
+        agent = os.getpid()
+        if not os.fork():
+            signal.alarm(45)
+            while os.getppid() == agent: time.sleep(0.01)
+            time.sleep(0.2); {LAST_STEP}
+    """
+    assert (await run(python(code, protocol="opencode"))).state == "completed"
+
+
+async def test_a_descendant_that_holds_the_output_does_not_hide_an_exit_before_settling():
+    code = "if not os.fork(): time.sleep(45)"
+    outcome = await run(python(code, protocol="opencode"), QUICK)
+    assert (outcome.reason, outcome.liveness, outcome.partial.exit_code) == ("exited", "exited", 0)
+
+
+async def test_a_reply_in_the_handshake_is_a_sign_of_life(tmp_path):
+    code = """
+        while not os.path.exists("go"): time.sleep(0.01)
+        print('{"id": 1, "result": {}}'); signal.pause()
+    """
+    clock = ManualClock()
+    async with Supervisor(clock=clock) as supervisor:
+        started = supervisor.start(python(code, protocol="acp", cwd=tmp_path))
+        await clock.advance(10)
+        (tmp_path / "go").touch()
+        await until(lambda: started.activity.seconds_since_activity == 0, 10)
+        assert (started.state, started.activity.seconds_since_progress) == ("starting", 10)
+
+
+@pytest.mark.parametrize("library", ["asyncio", "uvloop"])
+def test_opencode_that_goes_on_while_the_loop_is_blocked_has_not_settled(library, tmp_path):
+    summary = [
+        {"type": "text", "part": {"text": "summary"}},
+        {"type": "step_finish", "part": {"reason": "stop"}},
+    ]
+    code = """
+        os.write(1, sys.argv[1].encode())
+        while not os.path.exists("blocked"): time.sleep(0.01)
+        print('{"type": "step_start"}'); open("went on", "w"); signal.pause()
+    """
+
+    def block(_):
+        (tmp_path / "blocked").touch()
+        assert wait_until((tmp_path / "went on").exists, 30)
+        time.sleep(0.6)  # Past the silence that would settle the run.
+
+    async def main():
+        lines = "".join(json.dumps(line) + "\n" for line in summary)
+        command = python(code, lines, protocol="opencode", cwd=tmp_path, on_output=block)
+        async with Supervisor() as supervisor:
+            started = supervisor.start(command, limits=Limits(terminate_grace=0))
+            await until(lambda: started.activity.api_call_count or started.state != "running")
+            return started.state
+
+    with asyncio.Runner(loop_factory=pytest.importorskip(library).new_event_loop) as runner:
+        assert runner.run(main()) == "running"
+
+
+async def test_with_no_grace_opencode_still_has_a_moment_to_go_on_after_compacting():
+    code = f"""
+        {LAST_STEP}; time.sleep(0.02)
+        print('{{"type": "text", "part": {{"text": "answer"}}}}'); {LAST_STEP}
+    """
+    outcome = await run(python(code, protocol="opencode"), Limits(terminate_grace=0))
+    assert outcome.value.text == "answer"

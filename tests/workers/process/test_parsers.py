@@ -235,6 +235,12 @@ def test_an_opencode_step_that_called_a_tool_is_not_the_last():
     assert Finishing() not in events
 
 
+def test_an_opencode_tool_counts_only_for_the_step_that_called_it():
+    parser = prompted("opencode")
+    feed(parser, part("tool_use"), part("step_finish", reason="tool-calls"))
+    assert feed(parser, part("step_finish", reason="stop"))[-1] == Finishing()
+
+
 @pytest.mark.parametrize(
     ("reason", "exit_code", "events"),
     [

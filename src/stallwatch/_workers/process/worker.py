@@ -60,6 +60,7 @@ class ProcessWorker(Worker):
         self._stdin: pipes.Writer | None = None
         self._readers: list[pipes.Reader] = []
         self._finishing: TimerHandle | None = None
+        self._last_lines: TimerHandle | None = None
         self._deadline: TimerHandle | None = None
         self._settled = self._stopping = self._aborted = self._awaiting_pipes = False
 
@@ -91,6 +92,7 @@ class ProcessWorker(Worker):
             return
         self._stopping = True
         self._cancel_finishing()
+        self._cancel_last_lines()
         if self._child is None:
             self._conclude(Liveness.EXITED)
             return
@@ -127,7 +129,7 @@ class ProcessWorker(Worker):
             self._apply(self._parser.begin())
 
     def exited(self) -> None:
-        self._flush(self._judge_exit)
+        self._flush(self._await_last_lines)
 
     def overdue(self) -> None:
         if not self.stopped:
@@ -149,7 +151,9 @@ class ProcessWorker(Worker):
 
     def _receive(self, stream: int, data: bytes) -> None:
         if not data:
-            if self._awaiting_pipes:
+            if stream == STDOUT and self._last_lines is not None:
+                self._end_last_lines()
+            elif self._awaiting_pipes:
                 self._judge_end(True)
             return
         if self.stopped:
@@ -162,15 +166,14 @@ class ProcessWorker(Worker):
             if not self._stopping:
                 sign = tracker.touch if self._parser.stderr_is_progress else tracker.keepalive
                 sign("writing to standard error")
-        elif events := self._parser.feed(data):
-            self._apply(events)
-        elif not self._stopping:
-            tracker.keepalive(self._doing)
+        else:
+            if not self._stopping:
+                tracker.keepalive(self._doing)
+            self._apply(self._parser.feed(data))
 
     def _apply(self, events: Iterable[said.Event]) -> None:
         for event in events:
-            if self._finishing is not None:
-                self._cancel_finishing()
+            self._cancel_finishing()
             match event:
                 case said.Text(text):
                     self._text.add(text.encode())
@@ -212,10 +215,20 @@ class ProcessWorker(Worker):
                 error = RuntimeError("the call failed") if failed else None
                 self._spans.pop(key).__exit__(type(error) if error else None, error, None)
             case said.Finishing():
-                limits = self._host.limits
-                silences = (limits.terminate_grace, limits.idle_timeout, limits.progress_timeout)
-                moment = min(seconds for seconds in silences if seconds is not None) / 4
-                self._finishing = self._host.loop.call_later(moment, self._settle, None)
+                self._finishing = self._after_a_moment(self._settle_if_silent)
+
+    def _after_a_moment(self, callback: Callable[[], None]) -> TimerHandle:
+        """Long enough for a line that is on its way, and well short of any verdict on silence."""
+        limits = self._host.limits
+        grace = max(limits.terminate_grace, CONFIRM_TIME)
+        silences = (grace, limits.idle_timeout, limits.progress_timeout)
+        moment = min(seconds for seconds in silences if seconds is not None) / 4
+        return self._host.loop.call_later(moment, callback)
+
+    def _settle_if_silent(self) -> None:
+        # After it has been blocked, uvloop runs its timers before it reads what has arrived.
+        timer = self._finishing
+        self._flush(lambda: self._settle(None) if self._finishing is timer else None)
 
     def _cancel_finishing(self) -> None:
         if self._finishing is not None:
@@ -256,6 +269,24 @@ class ProcessWorker(Worker):
 
     def _exit_code(self) -> int | None:
         return None if self._process is None else self._process.exit_code
+
+    def _await_last_lines(self) -> None:
+        """The line that settles may still be in a filter, such as a wrapper script's `tee`."""
+        undecided = not (self._settled or self._stopping or self._finishing)
+        by_lines = isinstance(self._parser, said.JsonLines)
+        if undecided and by_lines and self._exit_code() == 0 and self._readers[0].open:
+            self._last_lines = self._after_a_moment(self._end_last_lines)
+        else:
+            self._judge_exit()
+
+    def _end_last_lines(self) -> None:
+        self._cancel_last_lines()
+        self._flush(self._judge_exit)
+
+    def _cancel_last_lines(self) -> None:
+        if self._last_lines is not None:
+            self._last_lines.cancel()
+            self._last_lines = None
 
     def _judge_exit(self) -> None:
         if self.stopped:

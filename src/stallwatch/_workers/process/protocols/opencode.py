@@ -28,14 +28,14 @@ class Opencode(JsonLines):
         super().__init__(prompt, resume, cwd)
         self._ready = False
         self._session = ""
-        self._used_tool = False
+        self._used_tool = self._finished_after_tool = False
         self._finish = ""
         self._error: str | None = None
 
     @property
     def _finishing(self) -> bool:
         # Some providers say "stop" for a step that called a tool, and opencode goes on.
-        return self._finish == "stop" and not self._used_tool
+        return self._finish == "stop" and not self._finished_after_tool
 
     def arguments(self) -> list[str]:
         return ["--session", self.resume] if self.resume else []
@@ -79,6 +79,7 @@ class Opencode(JsonLines):
                 yield from self.close(call)
             case "step_finish":
                 self._finish, self._error = label(part, "reason"), None
+                self._finished_after_tool, self._used_tool = self._used_tool, False
                 yield from self.close(None)
                 if self._finishing:
                     yield Finishing()
