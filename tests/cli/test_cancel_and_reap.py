@@ -20,7 +20,8 @@ def freeze(owner):
         os.waitpid(owner.pid, os.WUNTRACED)
         try:
             for suffix in "", "-leases":
-                with closing(sqlite3.connect(os.environ["STALLWATCH_STORE"] + suffix, 0)) as db:
+                path = os.environ["STALLWATCH_STORE"] + suffix
+                with closing(sqlite3.connect(path, timeout=0)) as db:
                     db.execute("BEGIN IMMEDIATE")
         except sqlite3.OperationalError:
             owner.send_signal(signal.SIGCONT)
