@@ -1,7 +1,6 @@
 """Hours of supervision in milliseconds, for your tests."""
 
 import asyncio
-import heapq
 import itertools
 import time
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from contextvars import Context
 from math import inf
 
 from ._core.durations import Duration
+from ._runtime.clock import Clock
 from ._runtime.tracker import seconds_argument
 
 __all__ = ["ManualClock"]
@@ -49,60 +49,39 @@ class ManualClock:
             timer.cancel()
 
 
-class _Timer:
-    __slots__ = ("callback",)
-
-    def __init__(self, callback: Callable[[], object]) -> None:
-        self.callback: Callable[[], object] | None = callback
-
-    def cancel(self) -> None:
-        self.callback = None
-
-    def fire(self) -> None:
-        callback, self.callback = self.callback, None
-        if callback is not None:
-            callback()
-
-
-class _ManualTime:
+class _ManualTime(Clock):
     """The clock as the supervisor sees it."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._seconds = 0.0
-        self.now: Callable[[], float] = lambda: self._seconds
-        self._timers: list[tuple[float, int, _Timer]] = []
-        self._order = itertools.count()
-        self._expected: list[tuple[Callable[[], bool], float, float]] = []
-        self._prune_at = 64
+        self.now = lambda: self._seconds
+        self._expected: dict[Callable[[], bool], tuple[float, float]] = {}
         self._busy = False
 
-    def call_at(self, when: float, callback: Callable[[], object]) -> _Timer:
-        timer, self._busy = _Timer(callback), True
-        if when <= self._seconds:
-            asyncio.get_running_loop().call_soon(timer.fire, context=Context())
-        else:
-            self._prune()
-            heapq.heappush(self._timers, (when, next(self._order), timer))
-        return timer
-
     def expect(self, done: Callable[[], bool], patience: float, linger: float = 0.0) -> None:
-        self._prune()
-        self._expected.append((done, time.monotonic() + patience, linger))
+        self._expected[done] = (time.monotonic() + patience, linger)
+        if len(self._expected) % 64 == 0:  # A test that never advances must not pile these up.
+            for over in [each for each in self._expected if each is not done and each()]:
+                del self._expected[over]
 
     async def advance(self, seconds: float) -> None:
         await self._settle()
         target = self._seconds + seconds
         while (when := self._next_due()) <= target:
             self._seconds = max(self._seconds, when)
-            while self._next_due() <= when:
-                Context().run(heapq.heappop(self._timers)[2].fire)
+            Context().run(self._fire_due)
             await self._settle()
         self._seconds = max(self._seconds, target)
 
-    def _next_due(self) -> float:
-        while self._timers and self._timers[0][2].callback is None:
-            heapq.heappop(self._timers)
-        return self._timers[0][0] if self._timers else inf
+    def _wake_by(self, when: float) -> None:
+        self._busy = True
+        if when <= self._seconds:
+            asyncio.get_running_loop().call_soon(self._fire_due, context=Context())
+
+    def _fire_due(self) -> None:
+        while self._next_due() <= self._seconds:
+            self._fire_next()
 
     async def _settle(self) -> None:
         """Let the loop and the threads that were expected catch up with the time."""
@@ -116,18 +95,11 @@ class _ManualTime:
                 return
 
     async def _wait_for_threads(self) -> None:
-        expected, self._expected = self._expected, []
-        for done, deadline, _ in expected:
+        expected, self._expected = self._expected, {}
+        for done, (deadline, _) in expected.items():
             for turn in itertools.count():
                 if done() or time.monotonic() > deadline:
                     break
                 await asyncio.sleep(0 if turn < _QUIET_TURNS else 0.001)
-        if linger := max((linger for _, _, linger in expected), default=0.0):
+        if linger := max((linger for _, linger in expected.values()), default=0.0):
             await asyncio.sleep(linger)
-
-    def _prune(self) -> None:
-        """Keep a test that never advances from piling up what is over."""
-        if len(self._timers) + len(self._expected) > self._prune_at:
-            self._timers[:] = sorted(each for each in self._timers if each[2].callback is not None)
-            self._expected[:-1] = [each for each in self._expected[:-1] if not each[0]()]
-            self._prune_at = 2 * (len(self._timers) + len(self._expected)) + 64

@@ -137,8 +137,9 @@ async def test_leases_are_revoked_held_or_awaited_but_no_task_is(supervisor, rev
     await revoke(supervisor)
     assert (holder.lease.held, holder.task.done(), supervisor.runs()) == (False, False, [])
     assert (await run.wait()).reason == reason
-    with pytest.raises(SessionBusy):
+    with pytest.raises(SessionBusy) as refused:
         await waiter.task
+    assert refused.value.reason == reason
     await holder.leave()
 
 

@@ -96,7 +96,6 @@ async def test_a_queued_run_cancelled_in_a_thread_as_its_turn_comes_never_starts
     second = supervisor.start(late := Puppet(), session="a")
     third = supervisor.start(answer, session="a")
     agent.finish()
-    await asyncio.sleep(0)
     thread = threading.Thread(target=second.cancel)
     thread.start()
     thread.join()

@@ -103,10 +103,11 @@ def _deadlines(limits: Limits, reading: Reading, pauses: Pauses) -> Iterator[Dea
             (Reason.PROGRESS, "progress_timeout", limits.progress_timeout, reading.progress_at),
         ):
             if limit:
-                limit = max(limit, reading.quiet_for)
+                limit = max(limit, reading.quiet_for) if reading.quiet else limit
                 # Entering a tool is no progress, but its announced silence counts from then.
-                silences = ((since, limit), *reading.quiet)
-                at = max(silence_ends(*silence, pauses) for silence in silences)
+                at = silence_ends(since, limit, pauses)
+                for entered, quiet_for in reading.quiet:
+                    at = max(at, silence_ends(entered, quiet_for, pauses))
                 yield Deadline(at, reason, limit, field)
 
     if limit := limits.total_timeout:

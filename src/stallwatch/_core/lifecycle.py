@@ -8,7 +8,7 @@ A run is queued, may be starting, is running, and then has a final state with a 
 - Whether the worker is still alive is a separate fact, `Liveness`, which may change afterwards.
 """
 
-from enum import Enum, StrEnum, auto
+from enum import StrEnum, auto
 
 
 class State(StrEnum):
@@ -53,7 +53,7 @@ class Liveness(StrEnum):
     UNVERIFIABLE = auto()
 
 
-class Step(Enum):
+class Step(StrEnum):
     """The events that need no reason."""
 
     LAUNCH = auto()
@@ -74,6 +74,7 @@ _EXECUTING: _Row = {
     Reason.IDLE: State.TIMED_OUT,
     Reason.PROGRESS: State.TIMED_OUT,
     Reason.TOTAL: State.TIMED_OUT,
+    Reason.WAIT: State.TIMED_OUT,
     Reason.EVICTED: State.CANCELLED,
 }
 
@@ -88,7 +89,7 @@ TRANSITIONS: dict[State, _Row] = {
         Reason.CLOSED: State.REJECTED,
     },
     State.STARTING: {**_EXECUTING, Step.READY: State.RUNNING, Reason.STARTUP: State.TIMED_OUT},
-    State.RUNNING: {**_EXECUTING, Reason.WAIT: State.TIMED_OUT},
+    State.RUNNING: _EXECUTING,
 }
 
 

@@ -63,6 +63,11 @@ class RunError(Exception):
 class SessionBusy(Exception):
     """`Supervisor.lock` did not get the session. Its text is fit for the chat."""
 
+    def __init__(self, message: str = "", reason: Reason = Reason.BUSY) -> None:
+        super().__init__(message)
+        self.reason = reason
+        """What a run in its place would have ended with."""
+
 
 @dataclass(frozen=True, slots=True)
 class Event:

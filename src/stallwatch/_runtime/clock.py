@@ -1,21 +1,42 @@
-"""The supervisor's source of time."""
+"""The supervisor's source of time, and its timers."""
 
+import heapq
+import itertools
 import time
-from asyncio import AbstractEventLoop
+from asyncio import AbstractEventLoop, TimerHandle
 from collections.abc import Callable
 from contextvars import Context
+from math import inf
 from typing import Protocol
+
+_AT_ONCE = 50
 
 
 class Timer(Protocol):
     def cancel(self) -> None: ...
 
 
-class Clock(Protocol):
-    now: Callable[[], float]
-    """Safe from any thread."""
+class Clock:
+    """Timers in order of time, and of setting within one moment. A subclass fires them.
 
-    def call_at(self, when: float, callback: Callable[[], object]) -> Timer: ...
+    They are not the loop's own: nearly all are cancelled, and those of the loop cost several times
+    as much, stay in its heap afterwards, and keep a caller's context variables alive there.
+    """
+
+    now: Callable[[], float]
+    """Safe from any thread. All else belongs to the loop."""
+
+    def __init__(self) -> None:
+        self._heap: list[tuple[float, int, _Timer]] = []
+        self._order = itertools.count()
+        self._pending = 0
+
+    def call_at(self, when: float, callback: Callable[[], object]) -> Timer:
+        timer = _Timer(self, callback)
+        heapq.heappush(self._heap, (when, next(self._order), timer))
+        self._pending += 1
+        self._wake_by(when)
+        return timer
 
     def expect(self, done: Callable[[], bool], patience: float, linger: float = 0.0) -> None:
         """Say that a thread is at work, for a clock that could outrun it.
@@ -24,20 +45,86 @@ class Clock(Protocol):
         and then for `linger` more.
         """
 
+    def _wake_by(self, when: float) -> None:
+        """A timer has been set."""
 
-class RealClock:
+    def _rest(self) -> None:
+        """No timer is left."""
+
+    def _next_due(self) -> float:
+        heap = self._heap
+        while heap and heap[0][2].callback is None:
+            heapq.heappop(heap)
+        return heap[0][0] if heap else inf
+
+    def _fire_next(self) -> None:
+        """Call only after `_next_due`."""
+        timer = heapq.heappop(self._heap)[2]
+        callback = timer.callback
+        timer.cancel()
+        assert callback is not None
+        callback()
+
+    def _dropped(self) -> None:
+        self._pending -= 1
+        if not self._pending:
+            self._heap.clear()
+            self._rest()
+        elif len(self._heap) > 2 * self._pending + 64:
+            self._heap[:] = [each for each in self._heap if each[2].callback is not None]
+            heapq.heapify(self._heap)
+
+
+class _Timer:
+    __slots__ = ("_clock", "callback")
+
+    def __init__(self, clock: Clock, callback: Callable[[], object]) -> None:
+        self._clock = clock
+        self.callback: Callable[[], object] | None = callback
+
+    def cancel(self) -> None:
+        if self.callback is not None:
+            self.callback = None
+            self._clock._dropped()
+
+
+class RealClock(Clock):
+    """Keeps one timer of the loop's, for the earliest of its own."""
+
     def __init__(self, loop: AbstractEventLoop) -> None:
-        self.now: Callable[[], float] = time.monotonic
+        super().__init__()
+        self.now = time.monotonic
         self._loop = loop
-        # A cancelled timer stays in the loop's heap for a while, and would keep a caller's
-        # context variables alive with it.
         self._context = Context()
+        self._alarm: TimerHandle | None = None
+        self._alarm_at = inf
 
-    def call_at(self, when: float, callback: Callable[[], object]) -> Timer:
-        # By delay, because `loop.time` need not be `time.monotonic`. uvloop rounds to
-        # milliseconds, and would spin on less.
-        delay = max(when - self.now(), 0.001)
-        return self._loop.call_later(delay, callback, context=self._context)
+    def _wake_by(self, when: float) -> None:
+        if when < self._alarm_at:
+            if self._alarm is not None:
+                self._alarm.cancel()
+            # By delay, as `loop.time` need not be `time.monotonic`. uvloop rounds to milliseconds,
+            # and would spin on less.
+            delay = when - self.now()
+            delay = 0 if delay <= 0 else max(delay, 0.001)
+            self._alarm = self._loop.call_later(delay, self._ring, context=self._context)
+            self._alarm_at = when
 
-    def expect(self, done: Callable[[], bool], patience: float, linger: float = 0.0) -> None:
-        """Real time does not outrun threads."""
+    def _rest(self) -> None:
+        if self._alarm is not None:
+            self._alarm.cancel()
+            self._alarm, self._alarm_at = None, inf
+
+    def _ring(self) -> None:
+        self._alarm, self._alarm_at = None, -inf  # So that the callbacks' timers set no alarm.
+        now = self.now()
+        try:
+            # A few at a time: when thousands fall due, the loop still serves its sockets, and
+            # each verdict is delivered without waiting for all the others.
+            for _ in range(_AT_ONCE):
+                if self._next_due() > now:
+                    break
+                self._fire_next()
+        finally:
+            self._alarm_at = inf
+            self._wake_by(self._next_due())

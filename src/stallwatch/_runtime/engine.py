@@ -42,7 +42,6 @@ class Engine:
         self.events = Events(self.loop, on_event)
         self.messages = messages.Messages(settings.retry_hint, settings.config_hint)
         self.blank_context = Context()
-        self.tokens = itertools.count(1)
 
         # Dicts serve as ordered sets. A run is in `runs` until its outcome, and then in
         # `abandoned` for as long as something of it may be alive.
@@ -61,7 +60,7 @@ class Engine:
         self._drain_timer: Timer | None = None
 
         self.name = os.urandom(6).hex()
-        self._ids = map(f"{self.name}-{{}}".format, itertools.count(1))
+        self.numbers = itertools.count(1)
         self._plan = lru_cache(maxsize=256)(partial(_make_plan, settings))
         self.default_plan = self._plan((), False)
         self.ledger: Ledger | None = None
@@ -69,9 +68,6 @@ class Engine:
             from .ledger import ledger
 
             self.ledger = ledger.Ledger(self, store)
-
-    def next_id(self) -> str:
-        return next(self._ids)
 
     def plan(self, limits: Limits | None, handshake: bool) -> Plan:
         return self._plan(() if limits is None else tuple(chosen(limits).items()), handshake)
@@ -82,7 +78,8 @@ class Engine:
     def post(self, callback: Callable[..., object], *args: object) -> bool:
         """Call back on the loop, from any thread. False if the loop is closed."""
         try:
-            self.loop.call_soon_threadsafe(callback, *args, context=self.blank_context)
+            soon = self.loop.call_soon if self.on_loop() else self.loop.call_soon_threadsafe
+            soon(callback, *args, context=self.blank_context)
         except RuntimeError:
             return False
         return True
@@ -97,6 +94,9 @@ class Engine:
     def admit(self, entrant: Entrant, line: Line | None, if_busy: IfBusy) -> None:
         """Reject it, or send it to its gates. `line` is a lease's; else the session's is used."""
         name, slots = entrant.session, self.slots if entrant.takes_slot else None
+        if name is None and slots is None and self.ledger is None:
+            entrant.admit(())
+            return
         turn = line or (None if name is None else self.sessions.get(name))
         busy = turn if turn is not None and turn.is_full else None
         if busy and if_busy == "reject":

@@ -73,9 +73,8 @@ class Holder(Entrant):
             return Lease(self)
         state = TRANSITIONS[State.QUEUED][reason]
         write = self.engine.messages.ending
-        raise SessionBusy(
-            write(state, reason, self.verdict, Activity(), Liveness.EXITED, self.plan)
-        )
+        text = write(state, reason, self.verdict, Activity(), Liveness.EXITED, self.plan)
+        raise SessionBusy(text, reason)
 
     def end(self, reason: Reason, verdict: Deadline | None = None) -> bool:
         if self._reason is not None:
@@ -99,7 +98,7 @@ class Holder(Entrant):
 
     def _admitted(self) -> None:
         engine = self.engine
-        self.held, self.token = True, (self.claim and self.claim.token) or next(engine.tokens)
+        self.held, self.token = True, (self.claim and self.claim.token) or next(engine.numbers)
         self._granted = engine.clock.now()
         engine.holders[self] = None
         engine.pulse.hold(self.plan.limits.idle_timeout)

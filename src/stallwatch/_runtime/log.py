@@ -1,5 +1,6 @@
 """The library's log: dotted event names, facts as fields, and nothing from a healthy run."""
 
+import logging
 import traceback
 from contextlib import suppress
 
@@ -9,6 +10,13 @@ from .._core.activity import Activity
 from .._core.text import indented, one_line
 
 _logger = structlog.get_logger("stallwatch")
+
+
+def is_logged(level: str) -> bool:
+    """False only if the logger is known to drop that level."""
+    with suppress(Exception):  # Not every kind of logger can tell.
+        return bool(_logger.is_enabled_for(getattr(logging, level.upper())))
+    return True
 
 
 def log(level: str, event: str, *, error: BaseException | None = None, **fields: object) -> None:

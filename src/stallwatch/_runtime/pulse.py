@@ -73,27 +73,22 @@ class Pulse(NoPulse):
         if limit is None:
             return
         self.now()
-        self._holds[limit] -= 1
-        if not self._holds[limit]:
-            del self._holds[limit]
-            if not self._holds:
-                self._beat()
+        if (left := self._holds.pop(limit) - 1) > 0:
+            self._holds[limit] = left
+        elif not self._holds and self._timer is not None:
+            self._timer.cancel()
+            self._timer, self._period, self._watcher.patience = None, inf, inf
 
     def close(self) -> None:
         self._watcher.close()
 
     def _beat(self) -> None:
-        now = self.now()
+        now, limit = self.now(), min(self._holds)
         if self._timer is not None:
             self._timer.cancel()
-        if self._holds:
-            limit = min(self._holds)
-            self._period = _period_for(limit)
-            self._timer = self._clock.call_at(now + self._period, self._beat)
-            self._watcher.watch(1.0 if limit > 2 else max(limit / 2, 0.25))
-        else:
-            self._period, self._timer = inf, None
-            self._watcher.patience = inf
+        self._period = _period_for(limit)
+        self._timer = self._clock.call_at(now + self._period, self._beat)
+        self._watcher.watch(1.0 if limit > 2 else max(limit / 2, 0.25))
 
 
 def _period_for(limit: float) -> float:
@@ -115,6 +110,7 @@ class _Watcher:
         self._asleep_for = inf
         self._handover = threading.Lock()  # Keeps `watch` from relying on a thread that is ending.
         self._wake = threading.Event()
+        self._closed = False
         self._logged = ("", -inf)
 
     def watch(self, patience: float) -> None:
@@ -131,18 +127,22 @@ class _Watcher:
                 self._wake.set()
 
     def close(self) -> None:
-        self.patience = inf
-        self._wake.set()
+        with self._handover:
+            self._closed = True
+            self._wake.set()
 
     def _run(self) -> None:
         while True:
+            beat, now = self.beat, time.monotonic()
             with self._handover:
-                patience = self._asleep_for = self.patience
-                if patience == inf or self._loop.is_closed():
+                # It stays for a moment after the last run, as the next is often about to begin.
+                unneeded = self.patience == inf and now - beat >= self._asleep_for
+                if unneeded or self._closed or self._loop.is_closed():
                     self._thread = None
                     return
+                wanted = self.patience  # Read once: the loop switches it off without the lock.
+                patience = self._asleep_for = self._asleep_for if wanted == inf else wanted
                 self._wake.clear()
-            beat, now = self.beat, time.monotonic()
             due = now + patience if beat == self.explained else max(beat + patience, now + 0.05)
             if self._wake.wait(due - now) or self.beat != beat or self.patience == inf:
                 continue

@@ -7,7 +7,7 @@ from .._core.errors import Interrupted
 from .._core.lifecycle import State
 from .._core.messages import setting_name
 from .._core.outcome import Outcome
-from .log import activity_fields, log
+from .log import activity_fields, is_logged, log
 
 if TYPE_CHECKING:
     from .runner import Runner
@@ -62,6 +62,10 @@ def _own_error(error: BaseException | None) -> BaseException | None:
 
 
 def _log_outcome(runner: "Runner", outcome: Outcome[Any]) -> None:
+    left_behind = outcome.liveness != "exited"
+    level = "warning" if left_behind else _LEVELS.get(outcome.state, "warning")
+    if not is_logged(level):
+        return
     fields: dict[str, Any] = {
         "run_id": outcome.run_id,
         "session": outcome.session,
@@ -76,8 +80,6 @@ def _log_outcome(runner: "Runner", outcome: Outcome[Any]) -> None:
             fields["waiting_for"] = verdict.subject
     if runner.started is not None:
         fields |= activity_fields(outcome.activity)
-    left_behind = outcome.liveness != "exited"
     if outcome.stack and (verdict or left_behind):
         fields["stack"] = outcome.stack
-    level = "warning" if left_behind else _LEVELS.get(outcome.state, "warning")
     log(level, outcome.state.value, error=outcome.error, **fields)

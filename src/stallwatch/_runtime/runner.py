@@ -18,10 +18,10 @@ from .._core.limits import Limits, Plan
 from .._core.outcome import Event, Outcome
 from .._workers.base import Stoppable, Worker
 from .admission import Entrant
+from .children import Tie
 from .follow import Refresh, sample_period
 from .report import build_outcome, log_late_exit
-from .spans import Kind, Span
-from .stopping import Stop, stray_calls
+from .stopping import Stop
 from .tracker import CURRENT, NO_TRACKER, Tracker, caller_context
 
 if TYPE_CHECKING:
@@ -29,17 +29,17 @@ if TYPE_CHECKING:
     from .leases import Holder
 
 _NOTHING_TOLD = Told()
+_BY_ITSELF = (State.COMPLETED, State.FAILED)
 
 
 class Runner(Entrant):
     __slots__ = (
-        "_children",
         "_notify",
-        "_span",
         "_state",
         "_stop",
         "_told",
         "_waiters",
+        "children",
         "claimed_at",
         "context",
         "ended_at",
@@ -49,10 +49,10 @@ class Runner(Entrant):
         "id",
         "metadata",
         "outcome",
-        "parent",
         "reason",
         "stack",
         "started",
+        "tie",
         "tracker",
         "worker",
     )
@@ -67,12 +67,13 @@ class Runner(Entrant):
         metadata: Mapping[str, Any],
     ) -> None:
         super().__init__(engine, plan, session)
-        self.id = engine.next_id()
+        self.id = f"{engine.name}-{next(engine.numbers)}"
         self.metadata = metadata
         self.worker: Worker | None = worker
         self.tracker = Tracker(engine.clock.now, plan.limits.max_iterations)
         self.context = caller_context()
-        self.parent: Runner | None = None
+        self.tie: Tie | None = None
+        self.children: dict[Runner, None] | None = None
         self.holder: Holder | None = None
         self.handle: Any = None
         self.started: float | None = None
@@ -86,20 +87,18 @@ class Runner(Entrant):
         self._notify = notify
         self._told = _NOTHING_TOLD
         self._stop: Stop | None = None
-        self._children: dict[Runner, None] | None = None
-        self._span: Span | None = None  # This run, as its parent's tracker sees it.
         self._waiters: list[asyncio.Future[None]] = []
 
     # 1. Admit: see `Entrant`.
 
     @property
     def takes_slot(self) -> bool:
-        return self.parent is None
+        return self.tie is None
 
     def _queued(self) -> None:
         self._emit("queued", messages.queued(self.waiting_for))
-        # A wait, which has a limit: two parents can each have a child queued behind the other.
-        self._show_parent(Kind.WAIT, "a child run to start")
+        if self.tie is not None:
+            self.tie.queued()
 
     # 2. Execute.
 
@@ -113,7 +112,8 @@ class Runner(Entrant):
             self.started = tracker._started = self.engine.clock.now()
             tracker._runner = self
         self.engine.pulse.hold(plan.shortest_silence)
-        self._show_parent(Kind.CHILD, "")
+        if self.tie is not None:
+            self.tie.started()
         if self.holder is not None:
             self.holder.has_run = True
         self._set_timer(self.started + (plan.first_look or inf), self._poll)
@@ -186,6 +186,8 @@ class Runner(Entrant):
         return True
 
     def _claim(self, reason: Reason | None, verdict: Deadline | None) -> bool:
+        if reason is Reason.STARTUP and self.state is not State.STARTING:  # The last look.
+            return False
         if not self._step(reason or Step.COMPLETE):
             return False
         tracker, worker = self.tracker, self.worker
@@ -193,30 +195,27 @@ class Runner(Entrant):
         self.claimed_at = self.engine.clock.now()
         if self.started is None or worker is None:
             return True
-        stop = self._stop = Stop(self, worker)
         hooks, tracker._hooks = tracker._hooks, None
-        if hooks is not None and reason is not None:
-            stop.parts += hooks.adopted
-        if self._state in (State.COMPLETED, State.FAILED):
+        if self._state in _BY_ITSELF:
             tracker._runner = None
-            return True
-        strays = stray_calls(self, list(tracker._spans))
-        self.stack = "\n".join([worker.stack(), *(stray.stack for stray in strays)])
-        stop.parts += strays
-        if hooks is not None:
-            stop.add_callbacks(hooks)
-        for follower in tracker._followers:
-            stop.add_interrupter(follower.interrupter(self))
-        tracker._interrupt()
+            if hooks is not None and reason is not None:
+                self._stop = Stop(self, worker, hooks.adopted)
+        else:
+            self._stop = Stop(self, worker, hooks.adopted if hooks else ())
+            self.stack = self._stop.prepare_interrupt(hooks)
+            tracker._interrupt()
         return True
 
     def _begin_stop(self) -> None:
         self._leave_queue()
         self.engine.events.drop_notices(self.id)
-        if self._stop is None:
+        worker = None if self.started is None else self.worker
+        if self._stop is None and worker is not None and (self.children or not worker.stopped):
+            self._stop = Stop(self, worker, ())
+        if self._stop is None:  # Nothing is left to stop.
             self._release()
         else:
-            self._stop.begin(self._children or ())
+            self._stop.begin(self.children or ())
             self.changed()
 
     def overrule(self, reason: Reason) -> None:
@@ -273,14 +272,14 @@ class Runner(Entrant):
             engine.pulse.release(self.plan.shortest_silence)
             if self.holder is not None:
                 self.holder.last_activity = outcome.activity.last_activity_desc or "ended a run"
-        parent, self.parent, self.holder = self.parent, None, None
+        tie, self.tie, self.holder = self.tie, None, None
         if outcome.liveness is Liveness.EXITED:
             self._forget()
         else:
             engine.abandoned[self] = engine.runs.pop(self)
         self._leave_gates()
-        if parent is not None:
-            parent._child_ended(self)
+        if tie is not None:
+            tie.cut()
         engine.check_quiet()
 
     def _forget(self) -> None:
@@ -296,29 +295,6 @@ class Runner(Entrant):
             self.worker.value = self.worker.error = None
         self.worker = self._stop = self.handle = self.entry = None
 
-    # Children.
-
-    def add_child(self, child: "Runner") -> None:
-        child.parent = self
-        if self._children is None:
-            self._children = {}
-        self._children[child] = None
-
-    def _show_parent(self, kind: Kind, name: str) -> None:
-        """Put a span on the parent's tracker, in place of the last one."""
-        if self.parent is not None:
-            last, self._span = self._span, self.parent.tracker._open(kind, name)
-            if last is not None:
-                last.close(failed=False)
-
-    def _child_ended(self, child: "Runner") -> None:
-        assert self._children is not None
-        del self._children[child]
-        if (span := child._span) is not None:
-            child._span = None
-            span.close(failed=child.reason is not None)
-        self.changed()
-
     # What the gateway and the worker can ask.
 
     @property
@@ -327,7 +303,7 @@ class Runner(Entrant):
             with self.tracker._lock:
                 handshake = self.worker is not None and self.worker.handshake
                 if self._state is State.STARTING and self.tracker._is_ready(handshake):
-                    self._state = transition(self._state, Step.READY) or self._state
+                    self._step(Step.READY)
         return self._state
 
     @property
@@ -365,8 +341,7 @@ class Runner(Entrant):
         assert self.outcome is not None
         return self.outcome
 
-    def settle(self, reason: Reason | None) -> bool:
-        return self.end(reason)
+    settle = end
 
     def post(self, callback: Callable[..., object], *args: object) -> bool:
         return self.engine.post(callback, *args)
@@ -378,7 +353,7 @@ class Runner(Entrant):
         self.engine.clock.expect(begun, patience=5.0, linger=0.05)
 
     def _step(self, event: Step | Reason) -> bool:
-        if (state := transition(self.state, event)) is None:
+        if (state := transition(self._state, event)) is None:
             return False
         self._state = state
         return True

@@ -144,30 +144,35 @@ class Stop:
         "parts",
     )
 
-    def __init__(self, runner: "Runner", worker: Worker) -> None:
+    def __init__(self, runner: "Runner", worker: Worker, adopted: Iterable[Stoppable]) -> None:
         self._runner = runner
         self._worker: Worker | None = worker  # Until it has been told to stop.
         self._begun = False
-        self.parts: list[Stoppable] = [worker]
+        self.parts: list[Stoppable] = [worker, *adopted]
         self._late: list[Stoppable] = []
         self._hooks: list[Hook] = []
         self._first: list[ThreadHook] = []
         self._children: list[Runner] = []
         self._timers: list[Timer] = []
 
-    def add_callbacks(self, hooks: Hooks) -> None:
-        for hook, on_loop in hooks.callbacks.values():
+    def prepare_interrupt(self, hooks: Hooks | None) -> str:
+        """Gather all that the interrupt must reach. Gives the stack, as it is before that."""
+        runner, tracker = self._runner, self._runner.tracker
+        assert self._worker is not None
+        strays = stray_calls(runner, list(tracker._spans))
+        self.parts += strays
+        for hook, on_loop in hooks.callbacks.values() if hooks else ():
             if on_loop:
                 self._hooks.append(hook)
             else:
-                self.parts.append(ThreadHook(self._runner, hook))
-
-    def add_interrupter(self, hook: Hook) -> None:
-        """A followed agent's interrupt. It goes first: cancelling a task makes the agent return."""
-        part = ThreadHook(self._runner, hook)
-        part.on_begun = self._limit_head_start
-        self._first.append(part)
-        self.parts.append(part)
+                self.parts.append(ThreadHook(runner, hook))
+        for follower in tracker._followers:
+            # This goes before the worker's stop, as cancelling a task makes the agent return.
+            part = ThreadHook(runner, follower.interrupter(runner))
+            part.on_begun = self._limit_head_start
+            self._first.append(part)
+            self.parts.append(part)
+        return "\n".join([self._worker.stack(), *(stray.stack for stray in strays)])
 
     def begin(self, children: Iterable["Runner"]) -> None:
         runner, engine = self._runner, self._runner.engine
@@ -182,8 +187,7 @@ class Stop:
         self._grace_ends = engine.clock.now() + runner.limits.interrupt_grace
         self._stop_worker()
         self._begun = True
-        if self._is_slow():
-            engine.clock.expect(self._all_stopped, max(part.patience for part in self.parts))
+        engine.clock.expect(self._all_stopped, max(part.patience for part in self.parts))
         if self._children:
             self._at(engine.clock.now() + runner.limits.stop_budget, self._leave_children)
 
@@ -218,12 +222,8 @@ class Stop:
         if self._worker is not None and all(part.stopped for part in self._first):
             worker, self._worker = self._worker, None
             worker.stop()
-            if self._is_slow() and self._runner.ended_at is None:
+            if not self._all_stopped() and self._runner.ended_at is None:
                 self._at(self._grace_ends, self.abandon)
-
-    def _is_slow(self) -> bool:
-        # A worker that has returned is at most a turn of the loop from saying so.
-        return len(self.parts) > 1 or self.parts[0].liveness is Liveness.LIVE
 
     def _all_stopped(self) -> bool:
         return all(part.stopped for part in self.parts)

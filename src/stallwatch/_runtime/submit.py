@@ -4,7 +4,7 @@ import asyncio
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
-from types import MappingProxyType
+from types import FunctionType, MappingProxyType
 from typing import Any, TypedDict, get_args
 
 from .._core.lifecycle import Reason
@@ -15,6 +15,7 @@ from .._workers.process import Command, ProcessWorker
 from .._workers.task import TaskWorker
 from .._workers.thread import ThreadWorker
 from .admission import IfBusy
+from .children import Tie
 from .engine import Engine
 from .leases import Holder, Lease
 from .runner import Runner
@@ -74,7 +75,7 @@ def submit(
         runner.holder = holder
         runner.entry = engine.ledger.entry(runner) if engine.ledger else None
         if above is not None:
-            above.add_child(runner)
+            runner.tie = Tie(above, runner)
         engine.admit(runner, holder.runs if holder else None, if_busy)
     return runner
 
@@ -106,7 +107,7 @@ def enclosing_runs(engine: Engine) -> list[Runner]:
     runs, runner = [], CURRENT.get()._runner
     while runner is not None and runner.engine is engine and runner.outcome is None:
         runs.append(runner)
-        runner = runner.parent
+        runner = runner.tie.parent if runner.tie else None
     return runs
 
 
@@ -127,8 +128,8 @@ def _refuse_deadlock(engine: Engine, session: str, lease: Holder | None) -> None
 
 
 def _worker_for(engine: Engine, agent: object, args: tuple[Any, ...]) -> Worker:
-    if inspect.iscoroutinefunction(agent):
-        return TaskWorker(agent, args)
+    if type(agent) is FunctionType and agent.__code__.co_flags & inspect.CO_COROUTINE:
+        return TaskWorker(agent, args)  # The usual case, without the cost of all that follows.
     if isinstance(agent, Command):
         if args:
             raise TypeError("a Command takes no further arguments; put them in its argv")
@@ -148,7 +149,7 @@ def _worker_for(engine: Engine, agent: object, args: tuple[Any, ...]) -> Worker:
         target = type(target).__call__
     if inspect.isgeneratorfunction(target) or inspect.isasyncgenfunction(target):
         raise TypeError("agent is a generator function; pass a function that consumes it")
-    if inspect.iscoroutinefunction(target):
+    if inspect.iscoroutinefunction(agent) or inspect.iscoroutinefunction(target):
         return TaskWorker(agent, args)
     return ThreadWorker(agent, args, engine.pool)
 

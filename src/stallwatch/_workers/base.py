@@ -1,8 +1,8 @@
 """What the runner and a worker know of each other.
 
-The runner calls `start` once, and `stop` once as soon as the run has a final state, whichever that
-is. It builds the outcome when `stopped` turns true. Everything happens on the event loop unless it
-says otherwise, and nothing here may block it.
+The runner calls `start` once. As soon as the run has a final state, whichever that is, it calls
+`stop` once, and it builds the outcome when `stopped` is true. It may skip `stop` if that is true
+already. Everything happens on the event loop unless it says otherwise, and nothing may block it.
 """
 
 from abc import ABC, abstractmethod

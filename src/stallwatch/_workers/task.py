@@ -29,7 +29,7 @@ class TaskWorker(Worker):
         self._host = host
         # Not `create_task`: an eager task factory would run the agent inside the supervisor.
         self._task = asyncio.Task(self._main(), loop=host.loop, context=context, name="stallwatch")
-        self._task.add_done_callback(self._task_done, context=context)
+        self._task.add_done_callback(self._never_began, context=context)
 
     def stack(self) -> str:
         task = self._task
@@ -37,35 +37,31 @@ class TaskWorker(Worker):
 
     def stop(self) -> None:
         self._stopping = True
-        if self._task is not None and self.liveness is Liveness.LIVE:
+        if self._task is not None:
             self._task.cancel()
 
     async def _main(self) -> None:
+        assert self._task is not None
+        self._task.remove_done_callback(self._never_began)
         try:
             self.value = await self._agent(*self._args)
         except BaseException as error:
             self.error = error
             if isinstance(error, KeyboardInterrupt) and _may_be_ctrl_c():
+                self._task.add_done_callback(asyncio.Task.exception)  # It is reported by raising.
                 raise
         finally:
-            self._settle()
+            self._finish()
 
-    def _settle(self) -> bool:
-        self.liveness = Liveness.EXITED
-        return self._host.settle(None if self.error is None else Reason.ERROR)
+    def _never_began(self, task: asyncio.Task[None]) -> None:
+        self.error = asyncio.CancelledError()
+        self._finish()
 
-    def _task_done(self, task: asyncio.Task[None]) -> None:
-        self._task = None
-        if not task.cancelled():
-            task.exception()  # A Ctrl-C has been raised already, and is not to be reported again.
-        elif self.liveness is Liveness.LIVE:  # Cancelled before its first step.
-            self.error = asyncio.CancelledError()
-            self._settle()
-        self._exited()
-
-    def _exited(self) -> None:
-        self.stopped = True
-        self._host.changed()
+    def _finish(self) -> None:
+        """The agent has returned. Called in whichever thread it ran."""
+        self._task, self.liveness, self.stopped = None, Liveness.EXITED, True
+        if not self._host.settle(None if self.error is None else Reason.ERROR):
+            self._host.post(self._host.changed)
 
 
 def _may_be_ctrl_c() -> bool:

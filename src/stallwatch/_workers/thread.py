@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable
 from contextvars import Context
 from typing import Any
 
-from .._core.lifecycle import Liveness
 from .base import Host, Stoppable
 from .pool import ThreadPool
 from .stacks import format_frames, thread_frames
@@ -30,7 +29,7 @@ class ThreadWorker(TaskWorker):
             self._pool.submit(self._work, self._report)
         except RuntimeError as error:
             self.error = error
-            self._settle()
+            self._finish()
         else:
             host.expect_thread(lambda: self._thread_id is not None or self.stopped)
 
@@ -40,11 +39,6 @@ class ThreadWorker(TaskWorker):
         frames = thread_frames(thread_id)
         ours = [i for i, frame in enumerate(frames) if frame.f_code is ThreadWorker._work.__code__]
         return format_frames(frames[ours[0] + 1 :]) if ours else ""
-
-    def stop(self) -> None:
-        super().stop()
-        if self._task is None and self.liveness is Liveness.EXITED:
-            self.stopped = True
 
     def _work(self) -> None:
         self._thread_id = threading.get_ident()
@@ -60,14 +54,13 @@ class ThreadWorker(TaskWorker):
             awaitable, self.value = self.value, None
             if not self._host.post(self._await, awaitable):
                 _discard(awaitable)
-        elif not self._settle():  # Had it settled the run, `stop` would see the exit.
-            self._host.post(self._exited)
+        else:
+            self._finish()
 
     def _await(self, awaitable: Awaitable[Any]) -> None:
         if self._stopping:
             _discard(awaitable)
-            self.liveness = Liveness.EXITED
-            self._exited()
+            self._finish()
             return
         self._agent, self._args = lambda: awaitable, ()
         super().start(self._host, self._context)

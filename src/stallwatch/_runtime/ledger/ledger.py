@@ -1,7 +1,6 @@
 """All that the rest of the runtime sees of the store."""
 
 import asyncio
-import itertools
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING
@@ -26,11 +25,12 @@ class Ledger:
         faults = Faults()
         self._journal = Journal(engine, store.records, self._owner, faults)
         self._tickets = Tickets(engine, store.leases, self._owner, faults)
-        self._numbers = itertools.count(1)
         self._closing: asyncio.Task[None] | None = None
 
     def claim(self, entrant: Entrant, session: str, if_busy: IfBusy) -> Claim:
-        ticket = Ticket(f"{self._owner}:{next(self._numbers)}", session, if_busy, entrant.is_lock)
+        ticket = Ticket(
+            f"{self._owner}:{next(self._engine.numbers)}", session, if_busy, entrant.is_lock
+        )
         return self._tickets.join(entrant, ticket)
 
     def entry(self, runner: "Runner") -> Entry:
