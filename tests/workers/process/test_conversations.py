@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import signal
 import time
 
@@ -213,17 +214,23 @@ def test_opencode_that_goes_on_while_the_loop_is_blocked_has_not_settled(library
         print('{"type": "step_start"}'); open("went on", "w"); signal.pause()
     """
 
-    def block(_):
+    def block():
         (tmp_path / "blocked").touch()
         assert wait_until((tmp_path / "went on").exists, 30)
         time.sleep(0.6)  # Past the silence that would settle the run.
 
     async def main():
         lines = "".join(json.dumps(line) + "\n" for line in summary)
-        command = python(code, lines, protocol="opencode", cwd=tmp_path, on_output=block)
+        loop = asyncio.get_running_loop()
+        summarised, tell = os.pipe()  # The loop is blocked as it reads, with its timers due next.
+        loop.add_reader(summarised, lambda: (loop.remove_reader(summarised), block()))
+        command = python(
+            code, lines, protocol="opencode", cwd=tmp_path, on_output=lambda _: os.close(tell)
+        )
         async with Supervisor() as supervisor:
             started = supervisor.start(command, limits=Limits(terminate_grace=0))
             await until(lambda: started.activity.api_call_count or started.state != "running")
+            os.close(summarised)
             return started.state
 
     with asyncio.Runner(loop_factory=pytest.importorskip(library).new_event_loop) as runner:
