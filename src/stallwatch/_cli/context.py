@@ -9,7 +9,6 @@ import platformdirs
 from .._config import Settings, origins
 from .._core.outcome import Event
 from .._runtime.ledger.ledger import Ledger
-from .._runtime.ledger.reaper import _Reaper
 from .._runtime.supervisor import Supervisor
 from .._store import ACTIVE, Row, Store
 from .console import Console
@@ -67,7 +66,7 @@ class Context:
         row = await self.store.records.latest(session)
         if row is None or row.state != ACTIVE:
             return row
-        await _Reaper(self.store, self.supervisor._bind().pool).consider(row)
+        await self.ledger.reap_one(row)
         return await self.store.records.latest(session)
 
     def unknown(self, session: str) -> Refusal:

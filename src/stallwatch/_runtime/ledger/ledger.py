@@ -113,7 +113,11 @@ class Ledger:
             await self._catch_up(None)
             if (retention := self._engine.settings.record_retention) is not None:
                 await store.records.prune(retention)
-            return await reap(store, self._engine.pool)
+            return await reap(await store.records.active(), store, self._engine.pool)
+
+    async def reap_one(self, row: Row) -> None:
+        async with self._visit() as store:
+            await reap([row], store, self._engine.pool)
 
     async def close(self, patience: float) -> None:
         if self._closing is None:

@@ -23,11 +23,9 @@ from .record import LOST, TIMEOUT, Details, SessionRecord, details_of, limits_of
 _FAR_SILENCE = 3600.0
 
 
-async def reap(store: Store, pool: ThreadPool) -> list[SessionRecord]:
+async def reap(rows: list[Row], store: Store, pool: ThreadPool) -> list[SessionRecord]:
     reaper = _Reaper(store, pool)
-    results = await asyncio.gather(
-        *map(reaper.consider, await store.records.active()), return_exceptions=True
-    )
+    results = await asyncio.gather(*map(reaper.consider, rows), return_exceptions=True)
     for result in results:
         if isinstance(result, BaseException):
             raise result
