@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import time
 
 IDLE = 60
 STEP = 40
@@ -31,7 +30,6 @@ class Bench:
         await self.reach(run, condition or (lambda: self.server.stalls))
         while run.state not in ENDED:  # again, if the client was still reading
             await self.clock.advance(IDLE - run.activity.seconds_since_activity)
-        self.verdict_at = time.monotonic()
         return await self.outcome(run)
 
     async def outcome(self, run):

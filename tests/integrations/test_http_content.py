@@ -29,11 +29,17 @@ CONTENT = {
     "the word error": chat(delta={"content": 'event: error {"error": 1}'}),
     "anthropic thinking": data({"type": "content_block_delta", "delta": {"thinking": "hm"}}),
     "anthropic tool": data({"type": "content_block_start", "content_block": {"name": "search"}}),
+    "anthropic hidden thinking": data({"delta": {"thinking": "", "estimated_tokens": 50}}),
     "responses text": data({"type": "response.output_text.delta", "delta": "a"}),
     "responses search": data({"type": "response.web_search_call.searching"}),
     "gemini": data({"candidates": [{"content": {"parts": [{"text": "a"}]}}]}),
     "unknown json": data({"percent": 3}),
     "unknown text": "data: working\n\n",
+    "bare text": "Once upon a time",
+    "bare json lines": '{"response": "a"}\n',
+    "events with no blank line": chat(delta={"content": "a"})[:-1] * 2,
+    "named events with no blank line": data({"percent": 3}, "step")[:-1] * 2,
+    "text events with no blank line": "data: Once\ndata: upon\n",
     "after a ping": data({"type": "ping"}, "ping") + "data: working\n\n",
 }
 EMPTY = {
@@ -43,6 +49,9 @@ EMPTY = {
     "a named ping": data({"time": 1}, "ping"),
     "a typed ping": data({"type": "keepalive", "sequence_number": 3}),
     "a ping on several lines": 'data: {\ndata: "type": "ping"\ndata: }\n\n',
+    "a named ping on several lines": "event: ping\ndata: still\ndata: here\n\n",
+    "pings with no blank line": data({"type": "ping"})[:-1] * 3,
+    "padding": " \n \n ",
     "a bare ping": "data: ping\n\n",
     "no data": "data:\n\n",
     "an empty object": data({}),
@@ -55,6 +64,7 @@ EMPTY = {
     "responses status": data({"type": "response.in_progress", "response": {"id": "r"}}),
     "responses empty": data({"type": "response.output_text.delta", "delta": "", "item_id": "i"}),
     "an error": data({"error": {"message": "overloaded"}}),
+    "an error and an ending": data({"error": "overloaded"}) + chat(finish_reason="stop"),
 }
 
 
@@ -103,6 +113,12 @@ async def test_a_stream_that_ends_in_an_error_event_is_a_failed_call(receive):
     error = data({"type": "error", "error": {"type": "overloaded_error"}}, "error")
     _, after = await receive([CONTENT["text"].encode(), error.encode()])
     assert after.last_activity_desc == "API call failed"
+
+
+async def test_a_stream_that_goes_on_after_an_error_event_is_still_working(receive):
+    error = data({"type": "tool_result", "error": "no such file"})
+    during, after = await receive([error.encode(), *[CONTENT["text"].encode()] * 3])
+    assert (during.seconds_since_progress, after.last_activity_desc) == (0, "API call finished")
 
 
 async def test_an_event_stream_is_known_under_another_content_type(receive):

@@ -1,6 +1,7 @@
 """Activity from the requests of an openai, anthropic, httpx2 or httpx client."""
 
 import sys
+import warnings
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -26,7 +27,16 @@ def instrument(client: _Client) -> _Client:
     http, library = _find_http_client(client)
     # Not `send`: the openai SDK reads and retries differently when that is replaced, and the
     # client's own response hooks, which may read the body, run inside it.
-    send = http._send_single_request
+    send = getattr(http, "_send_single_request", None)
+    release = f"{library.__name__} {library.__version__}"
+    if send is None:
+        raise RuntimeError(
+            f"stallwatch cannot instrument {release}, whose clients have no _send_single_request. "
+            f"Upgrade stallwatch, or install an earlier {library.__name__}."
+        )
+    if not hasattr(library.Response, "_get_content_decoder"):
+        message = f"With {release}, stallwatch will take compressed pings for progress."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
     if not isinstance(send, _Sender):
         if isinstance(http, library.AsyncClient):
             http._send_single_request = _AsyncSender(send, library)
@@ -64,7 +74,7 @@ class _SyncSender(_Sender):
         if tracker is None:
             return self._send(request)
         exchange = Exchange(tracker, line)
-        with exchange.guard():
+        with exchange.sending():
             response = self._send(request)
         exchange.follow(response, self._library.SyncByteStream)
         return response
@@ -77,7 +87,7 @@ class _AsyncSender(_Sender):
         if tracker is None:
             return await self._send(request)
         exchange = Exchange(tracker, line)
-        with exchange.guard():
+        with exchange.sending():
             response = await self._send(request)
         exchange.follow(response, self._library.AsyncByteStream)
         return response

@@ -16,11 +16,14 @@ _NO_CONTENT = frozenset(
     }
 )
 _FAILURES = frozenset({"error", "response.failed"})
+_FIELDS = (b":", b"data:", b"event:", b"id:", b"retry:")
 _LABELS = frozenset({"role", "type", "index", "id"})
 _CHOICE_FIELDS = ("delta", "text", "content", "message", "finish_reason", "finishReason")
 # Most events are a text delta of OpenAI's or Anthropic's, and need no parsing.
 _TEXT_DELTA = re.compile(rb'"delta": ?(?:\{(?:"content"|"type": ?"text_delta", ?"text"): ?)?"[^"]')
 _LONGEST_EVENT = 1 << 20
+# A stream that has failed may still send an ending or two. One that sends more is working.
+_EVENTS_TO_RECOVER = 3
 
 
 class Reader:
@@ -30,7 +33,7 @@ class Reader:
         self._failed: bool = response.status_code >= 400
         self._delivered = False
         self._events: _Events | None = None
-        self._sniffed = False
+        self._sniffed = self._skimming = False
         encodings = []
         for name, value in response.headers.raw:
             name = name.lower()
@@ -42,28 +45,29 @@ class Reader:
         if encodings:
             # A second decoder of the library's own, so whatever it can read, we can.
             twin = type(response)(200, headers=encodings, content=iter(()))
-            self._decoder = twin._get_content_decoder()
+            if hasattr(twin, "_get_content_decoder"):
+                self._decoder = twin._get_content_decoder()
+            else:
+                self._events, self._sniffed = None, True  # a format that we cannot read
 
     @property
     def succeeded(self) -> bool:
-        return self._delivered and not self._failed
+        return self._delivered and not (self._failed or (self._events and self._events.doubts))
 
     def feed(self, chunk: bytes) -> bool:
+        # The hot path: whole events, text among them, and no failure.
+        if (
+            self._skimming
+            and chunk[-2:] == b"\n\n"
+            and _TEXT_DELTA.search(chunk)
+            and chunk.find(b'"error"') < 0
+        ):
+            return True
         if self._failed or not chunk:
             return False
         if self._decoder is None:
-            events = self._events
-            # The hot path: whole events, text among them, and no failure.
-            if (
-                events is not None
-                and events.at_boundary
-                and chunk.endswith(b"\n\n")
-                and _TEXT_DELTA.search(chunk)
-                and chunk.find(b'"error"') < 0
-            ):
-                self._delivered = True
-                return True
             found = self._read(chunk)
+            self._skimming = found and self._events is not None and self._events.is_settled
         else:
             found = False
             try:
@@ -85,21 +89,26 @@ class Reader:
                 self._sniffed |= bool(data)
                 return bool(data) and not data.isspace()  # some APIs pad JSON while they work
             self._events = _Events()  # an event stream under another content type
-        found = self._events.feed(data)
-        self._failed |= self._events.failed
-        return found
+        return self._events.feed(data)
 
 
 class _Events:
-    """Reassembles server-sent events from chunks that may end anywhere."""
+    """Reassembles server-sent events from chunks that may end anywhere.
+
+    Servers also send bare text or JSON under this content type, and leave out blank lines.
+    """
 
     def __init__(self) -> None:
-        self.failed = False
-        self.at_boundary = True
+        self.doubts = 0  # the events with content that must yet follow the last error
         self._rest = b""
         self._after_cr = False
         self._name = b""
         self._data = b""
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the next chunk can be judged by itself."""
+        return not (self._rest or self._data or self._name or self._after_cr or self.doubts)
 
     def feed(self, chunk: bytes) -> bool:
         if not chunk:
@@ -107,25 +116,43 @@ class _Events:
         if self._after_cr:
             chunk = chunk.removeprefix(b"\n")
         self._after_cr = chunk.endswith(b"\r")
-        chunk = self._rest + chunk
-        lines = chunk.splitlines()
+        lines = (self._rest + chunk).splitlines()
         self._rest = b"" if not lines or chunk.endswith((b"\n", b"\r")) else lines.pop()
 
         found = False
         for line in lines:
             if line.startswith(b"data:"):
+                if self._data and not _continues(self._data, line[5:]):
+                    found |= self._dispatch()
                 self._data += line[5:]
             elif not line:
-                found |= self._has_content(self._name, self._data)
-                self._name = self._data = b""
+                found |= self._dispatch()
+                self._name = b""
             elif line.startswith(b"event:"):
+                if self._name:
+                    found |= self._dispatch()
                 self._name = line[6:]
-        self.at_boundary = not (self._rest or self._data or self._name or self._after_cr)
+            elif not line.startswith(_FIELDS):
+                found |= self._judge(b"", line)
+        start = self._rest[:6]
+        if start and not any(field.startswith(start[: len(field)]) for field in _FIELDS):
+            self._rest = start  # bare text, whose line may never end
+            return found or bool(chunk.strip())
         if len(self._rest) + len(self._data) > _LONGEST_EVENT:
             # An image, say. Keep just enough for the remainder to count as content too.
-            self._rest, self._data = self._rest[:6], b"..."
+            self._rest, self._data = start, b"..."
             return True
         return found
+
+    def _dispatch(self) -> bool:
+        data, self._data = self._data, b""
+        return self._judge(self._name, data)
+
+    def _judge(self, name: bytes, data: bytes) -> bool:
+        if not self._has_content(name, data):
+            return False
+        self.doubts = max(self.doubts - 1, 0)
+        return not self.doubts
 
     def _has_content(self, name: bytes, data: bytes) -> bool:
         if _TEXT_DELTA.search(data):
@@ -143,9 +170,14 @@ class _Events:
         elif isinstance(event, dict):
             kinds.add("error" if event.get("error") else str(event.get("type", "message")))
         if not kinds.isdisjoint(_FAILURES):
-            self.failed = True
+            self.doubts = _EVENTS_TO_RECOVER
             return False
         return kinds.isdisjoint(_NO_CONTENT) and _says_something(event)
+
+
+def _continues(data: bytes, line: bytes) -> bool:
+    """Whether `line` can be the next line of a JSON object that began with `data`."""
+    return data.lstrip()[:1] == b"{" and not (data[-1:] == b"}" and line.lstrip()[:1] == b"{")
 
 
 def _says_something(event: object) -> bool:
@@ -154,16 +186,16 @@ def _says_something(event: object) -> bool:
     choices = event.get("choices", event.get("candidates"))
     if isinstance(choices, list):
         return any(
-            not isinstance(choice, dict) or _has_text([choice.get(key) for key in _CHOICE_FIELDS])
+            not isinstance(choice, dict) or _has_value([choice.get(key) for key in _CHOICE_FIELDS])
             for choice in choices
         )
     for key in ("delta", "content_block"):
         if key in event:
-            return _has_text(event[key])
+            return _has_value(event[key])
     return bool(event)
 
 
-def _has_text(value: object) -> bool:
+def _has_value(value: object) -> bool:
     pending = [value]
     while pending:
         value = pending.pop()
@@ -171,6 +203,6 @@ def _has_text(value: object) -> bool:
             pending.extend(item for key, item in value.items() if key not in _LABELS)
         elif isinstance(value, list):
             pending.extend(value)
-        elif value and isinstance(value, str):
+        elif value and not isinstance(value, bool):  # a number may count tokens that are hidden
             return True
     return False

@@ -15,11 +15,20 @@ class Exchange:
     """Lasts from before the request is sent until its response is closed or fails."""
 
     def __init__(self, tracker: Tracker, line: Line) -> None:
-        tracker.checkpoint()
-        self._tracker = tracker
+        self.tracker = tracker
         self._line = line
         self._reader: Reader | None = None
         self._ended = False
+
+    @contextmanager
+    def sending(self) -> Iterator[None]:
+        """Begin, around the wait for the headers.
+
+        The span belongs to the frame of the `with` block. While that frame runs, a timeout's
+        stack shows it, even in a thread that the agent started.
+        """
+        tracker = self.tracker
+        tracker.checkpoint()
         ledger = Ledger.find(tracker)
         self._carried = ledger.carry() if ledger else None
         if self._carried is None:
@@ -27,7 +36,9 @@ class Exchange:
             self._span.__enter__()
         else:
             tracker.keepalive(WAITING)
-        self._unregister = tracker.on_interrupt(line.cut)
+        self._unregister = tracker.on_interrupt(self._line.cut)
+        with self.guard():
+            yield
 
     @contextmanager
     def guard(self) -> Iterator[None]:
@@ -40,29 +51,20 @@ class Exchange:
             self.end(error)
             if isinstance(error, Exception):
                 # An SDK would take the cut for a network error, and retry.
-                self._tracker.checkpoint()
+                self.tracker.checkpoint()
             raise
 
     def follow(self, response: Any, stream_type: type) -> None:
         """The headers are in: report the body as it is read."""
-        self._reader = Reader(response)
-        self._tracker.keepalive(WAITING)
+        reader = self._reader = Reader(response)
+        self.tracker.keepalive(WAITING)
         if response.is_closed:  # a mock or a cache gave it whole
-            self._reader.finish()
+            reader.finish()
             self.end()
             return
         if "network_stream" in response.extensions:
             self._line.hold(response.extensions["network_stream"])
-        response.stream = _body_type(stream_type)(response.stream, self)
-
-    def receive(self, chunk: bytes) -> None:
-        assert self._reader is not None
-        report_delta(self._tracker, self._reader.feed(chunk))
-
-    def exhaust(self) -> None:
-        assert self._reader is not None
-        self._tracker.checkpoint()  # a cut can look like the end of the body
-        self._reader.finish()
+        response.stream = _body_type(stream_type)(response.stream, self, reader)
 
     def end(self, error: BaseException | None = None) -> None:
         if self._ended:
@@ -76,28 +78,33 @@ class Exchange:
             leave(self._span, error)
         else:
             self._carried.release()
-            self._tracker.keepalive(WAITING if error is None else "API call failed")
+            self.tracker.keepalive(WAITING if error is None else "API call failed")
 
 
 class _Body:
     """A response's raw stream, passed on unchanged."""
 
-    def __init__(self, stream: Any, exchange: Exchange) -> None:
+    def __init__(self, stream: Any, exchange: Exchange, reader: Reader) -> None:
         self._stream = stream
         self._exchange = exchange
+        self._reader = reader
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)  # `Response.elapsed` is kept on the stream
 
+    def _exhaust(self) -> None:
+        self._exchange.tracker.checkpoint()  # a cut can look like the end of the body
+        self._reader.finish()
+
 
 class _SyncBody(_Body):
     def __iter__(self) -> Iterator[bytes]:
-        exchange = self._exchange
-        with exchange.guard():
+        tracker, feed = self._exchange.tracker, self._reader.feed
+        with self._exchange.guard():
             for chunk in self._stream:
-                exchange.receive(chunk)
+                report_delta(tracker, feed(chunk))
                 yield chunk
-            exchange.exhaust()
+            self._exhaust()
 
     def close(self) -> None:
         self._exchange.end()
@@ -106,14 +113,14 @@ class _SyncBody(_Body):
 
 class _AsyncBody(_Body):
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        exchange = self._exchange
+        tracker, feed = self._exchange.tracker, self._reader.feed
         chunks = aiter(self._stream)
         try:
-            with exchange.guard():
+            with self._exchange.guard():
                 async for chunk in chunks:
-                    exchange.receive(chunk)
+                    report_delta(tracker, feed(chunk))
                     yield chunk
-                exchange.exhaust()
+                self._exhaust()
         finally:
             if isinstance(chunks, AsyncGenerator):
                 await chunks.aclose()

@@ -142,8 +142,9 @@ def _watch(stream: Any) -> None:
 
 
 def watch_pool(client: Any) -> None:
-    """Watch the connections that `client` made before it was instrumented."""
-    for transport in (client._transport, *client._mounts.values()):
+    """Watch the connections that `client` made before it was instrumented, if they can be found."""
+    mounts = getattr(client, "_mounts", {})
+    for transport in (getattr(client, "_transport", None), *mounts.values()):
         for connection in getattr(getattr(transport, "_pool", None), "connections", ()):
             while hasattr(connection, "_connection"):  # a proxy adds a layer
                 connection = connection._connection
