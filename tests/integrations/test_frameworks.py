@@ -13,6 +13,8 @@ from stallwatch.integrations import http
 from tests.integrations import frameworks
 from tests.integrations.driving import IDLE, until
 
+pytestmark = pytest.mark.xdist_group("sdks")  # so that only one worker imports them
+
 WITH_DELTAS = ["langchain", "pydantic_ai"]
 ALL = [*WITH_DELTAS, "openai_agents"]
 SEARCH = "model:tool=search {}"
@@ -187,6 +189,16 @@ async def test_pydantic_ai_streams_only_inside_a_run_and_only_if_allowed(bench, 
     await bench.run(build("pydantic_ai", stream=False), "declined")
     streamed = [request.prompt for request in bench.server.requests if request.body.get("stream")]
     assert streamed == ["inside"]
+
+
+async def test_pydantic_ai_instrumented_twice_counts_a_call_once(bench):
+    from pydantic_ai import Agent
+
+    from stallwatch.integrations.pydantic_ai import instrument
+
+    agent = Agent("test", capabilities=[instrument(), instrument()])
+    outcome = await bench.run(lambda: agent.run("hello", capabilities=[instrument()]))
+    assert (outcome.ok, outcome.activity.api_call_count) == (True, 1)
 
 
 async def test_openai_agents_still_calls_your_hooks(bench, build):

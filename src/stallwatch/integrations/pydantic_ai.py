@@ -42,6 +42,7 @@ class _Stallwatch(AbstractCapability[Any]):
     """Has no hooks itself, since merely having one changes how an agent runs."""
 
     stream: bool = True
+    id: str | None = "stallwatch"  # so that giving it twice counts nothing twice
 
     @classmethod
     def get_serialization_name(cls) -> None:
@@ -50,7 +51,7 @@ class _Stallwatch(AbstractCapability[Any]):
     async def for_run(self, ctx: RunContext[Any]) -> AbstractCapability[Any]:
         if in_run() is None:
             return self
-        return _SpansAndDeltas() if self.stream else _Spans()
+        return _SpansAndDeltas(id=self.id) if self.stream else _Spans(id=self.id)
 
 
 @dataclass
