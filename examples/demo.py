@@ -7,30 +7,40 @@ import asyncio
 import json
 import textwrap
 from pathlib import Path
+from typing import Any, NoReturn
 
 import openai
 import structlog
 from model_server import ModelServer
 
-from stallwatch import Settings, Supervisor, current
+from stallwatch import Settings, State, Supervisor, current
 from stallwatch.integrations.http import instrument
 
-SEARCH = {"type": "function", "function": {"name": "web_search"}}
+QUERY = {
+    "type": "object",
+    "properties": {"query": {"type": "string"}},
+    "required": ["query"],
+    "additionalProperties": False,
+}
+SEARCH: Any = {
+    "type": "function",
+    "function": {"name": "web_search", "parameters": QUERY, "strict": True},
+}
 
 
-async def web_search(query):
-    await asyncio.Event().wait()  # a site that never answers
+async def web_search(query: str) -> str:
+    return await asyncio.Future[str]()  # a site that never answers
 
 
-async def agent(client, prompt):
+async def agent(client: openai.AsyncOpenAI, prompt: str) -> str:
     """Ask the model, and run the tools it calls, until it answers."""
-    messages = [{"role": "user", "content": prompt}]
+    messages: list[Any] = [{"role": "user", "content": prompt}]
     while True:
         request = client.chat.completions.stream(model="example", messages=messages, tools=[SEARCH])
         async with request as stream:
             message = (await stream.get_final_completion()).choices[0].message
         if not message.tool_calls:
-            return message.content
+            return message.content or ""
         messages.append(message)
         for call in message.tool_calls:
             with current().tool(call.function.name):
@@ -38,16 +48,16 @@ async def agent(client, prompt):
             messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
 
 
-def say(speaker, text):
+def say(speaker: str, text: str) -> None:
     lines = [row for line in text.splitlines() for row in textwrap.wrap(line, 90)]
     print(f"{speaker}>", "\n     ".join(lines), flush=True)
 
 
-def drop(logger, level, event):
+def drop(*entry: object) -> NoReturn:
     raise structlog.DropEvent
 
 
-async def main():
+async def main() -> None:
     # A gateway would keep the log, which has each timeout's stack. Here the terminal is the chat.
     structlog.configure(processors=[drop])
     settings = Settings.load(Path(__file__).with_name("config.yaml"))
@@ -77,6 +87,8 @@ async def main():
                     session="demo",
                     notify=lambda event: say("bot", event.message),
                 )
+                if outcome.state is State.FAILED and outcome.error is not None:
+                    raise outcome.error  # no part of the script, and the log is off
                 say("bot", outcome.value if outcome.ok else outcome.message)
 
 

@@ -4,13 +4,34 @@ import sys
 from pathlib import Path
 
 DEMO = Path(__file__).parents[2] / "examples" / "demo.py"
+BROKEN_SDK = """
+from httpx2 import AsyncClient as DefaultAsyncHttpxClient
+
+class AsyncOpenAI(DefaultAsyncHttpxClient):
+    def __init__(self, **options):
+        super().__init__()
+
+    @property
+    def chat(self):
+        raise ValueError("the SDK has changed")
+"""
+
+
+def run_demo(folder, **variables):
+    command = [sys.executable, "-W", "error", DEMO]
+    env = os.environ | variables
+    return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
+
+
+def test_an_agents_error_ends_the_demo_and_is_shown(tmp_path):
+    (tmp_path / "openai.py").write_text(BROKEN_SDK)
+    demo = run_demo(tmp_path, PYTHONPATH=str(tmp_path))
+    assert demo.returncode == 1
+    assert "ValueError: the SDK has changed" in demo.stderr
 
 
 def test_the_demo_shows_a_long_reply_and_two_explained_timeouts(tmp_path):
-    ours = ("STALLWATCH_", "HERMES_", "TASK_TIMEOUT_", "AGENT_CHECK_")
-    env = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
-    command = [sys.executable, "-W", "error", DEMO]
-    demo = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    demo = run_demo(tmp_path)
     assert (demo.returncode, demo.stderr) == (0, "")
 
     heading, *chat = demo.stdout.split("\n\n")
