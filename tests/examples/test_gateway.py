@@ -11,18 +11,13 @@ import socket
 import sys
 from subprocess import PIPE
 
-import openai
 import pytest
-from playwright.async_api import async_playwright, expect
-from websockets.asyncio.client import connect
-from websockets.exceptions import ConnectionClosed, InvalidStatus
 
-from examples.gateway.__main__ import CONFIG, main
-from examples.gateway.agent import Agent
-from examples.gateway.server import Gateway
 from examples.model_server import REPLY, Handler, ModelServer
 from stallwatch import Settings
 from tests.support import ROOT, until
+
+pytestmark = pytest.mark.xdist_group("sdks")  # so that only one worker imports them
 
 PATIENCE = 30
 STUCK_TOOL = 'model:tool=sleep {"seconds": 900}'
@@ -58,6 +53,8 @@ class Client:
             await self.hear("delta")
 
     async def close_code(self):
+        from websockets.exceptions import ConnectionClosed
+
         with pytest.raises(ConnectionClosed) as closed:
             await self.hear("nothing more")
         return closed.value.rcvd.code
@@ -85,6 +82,12 @@ def model():
 @pytest.fixture
 async def gateway(make, model):
     """With its own config.yaml, on the manual clock."""
+    import openai
+
+    from examples.gateway.__main__ import CONFIG
+    from examples.gateway.agent import Agent
+    from examples.gateway.server import Gateway
+
     settings = Settings.load(CONFIG)
     client = openai.AsyncOpenAI(base_url=model.base_url, api_key="unused", max_retries=0)
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -100,6 +103,8 @@ async def gateway(make, model):
 
 @pytest.fixture
 async def open_chat():
+    from websockets.asyncio.client import connect
+
     async with contextlib.AsyncExitStack() as stack:
 
         async def open_chat(url, **options):
@@ -219,6 +224,8 @@ async def test_leaving_cancels_what_is_running_and_queued(gateway, chat, model, 
 
 
 async def test_other_origins_are_refused_even_if_their_name_leads_here(gateway, open_chat):
+    from websockets.exceptions import InvalidStatus
+
     port = int(gateway.url.rpartition(":")[2])
     for origin in ("null", "http://127.0.0.1", f"{gateway.url}0", f"http://other.test:{port}"):
         with pytest.raises(InvalidStatus, match="403"):
@@ -298,6 +305,8 @@ async def test_it_takes_another_model_and_origin_and_ends_cleanly_on_sigterm(ope
     ],
 )
 def test_a_mistake_at_start_up_is_explained(flags, explanation, monkeypatch, capsys):
+    from examples.gateway.__main__ import main
+
     with socket.create_server(("127.0.0.1", 0)) as taken:
         monkeypatch.setattr(sys, "argv", ["gateway", f"--port={taken.getsockname()[1]}", *flags])
         with pytest.raises(SystemExit) as ended:
@@ -307,6 +316,8 @@ def test_a_mistake_at_start_up_is_explained(flags, explanation, monkeypatch, cap
 
 @pytest.fixture
 async def page():
+    from playwright.async_api import async_playwright, expect
+
     path = shutil.which("chromium") or shutil.which("chromium-browser")
     if path is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
@@ -322,6 +333,8 @@ async def test_the_page_shows_each_ending_as_text_and_works_only_at_its_own_orig
     page, gateway, clock, model
 ):
     """One visit, since starting a browser costs more than all the rest."""
+    from playwright.async_api import expect
+
     errors = []
     page.on("pageerror", lambda error: errors.append(error))
     await page.goto(model.url)  # Another origin: the same host on another port.

@@ -10,6 +10,8 @@ import pytest
 from examples import model_server
 from examples.model_server import REPLY, ModelServer
 
+pytestmark = pytest.mark.xdist_group("sdks")  # so that only one worker imports them
+
 TOOLS = [{"type": "function", "function": {"name": "search"}}]
 
 

@@ -7,6 +7,8 @@ import pytest
 
 from examples.model_server import REPLY
 
+pytestmark = pytest.mark.xdist_group("sdks")  # so that only one worker imports them
+
 PAGE = Path(__file__).parents[2] / "docs" / "integrations.md"
 
 

@@ -7,6 +7,8 @@ import pytest
 from examples.model_server import REPLY
 from tests.integrations.frameworks import langchain_model
 
+pytestmark = pytest.mark.xdist_group("sdks")  # so that only one worker imports them
+
 
 @pytest.fixture
 def instrument():
