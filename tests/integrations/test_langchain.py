@@ -5,6 +5,8 @@ import asyncio
 import pytest
 
 from examples.model_server import REPLY
+from stallwatch import current
+from tests.integrations.driving import until
 from tests.integrations.frameworks import langchain_model
 
 pytestmark = pytest.mark.xdist_group("sdks")  # so that only one worker imports them
@@ -78,8 +80,6 @@ async def test_a_model_stays_instrumented_when_tools_are_bound(bench, instrument
 async def test_a_sync_graph_in_a_thread_names_its_hung_tool(bench, instrument):
     from langchain_core.tools import tool
 
-    from stallwatch import current
-
     @tool
     def search() -> str:
         """Search the web."""
@@ -91,7 +91,9 @@ async def test_a_sync_graph_in_a_thread_names_its_hung_tool(bench, instrument):
     assert (outcome.activity.current_tool, outcome.liveness) == ("search", "exited")
 
 
-async def test_a_hung_retriever_is_named(bench, instrument):
+@pytest.fixture
+def archive(instrument):
+    """A retriever that hangs."""
     from langchain_core.retrievers import BaseRetriever
 
     class Archive(BaseRetriever):
@@ -101,9 +103,25 @@ async def test_a_hung_retriever_is_named(bench, instrument):
         async def _aget_relevant_documents(self, query):
             await asyncio.Event().wait()
 
-    run = bench.start(instrument(Archive()).ainvoke, "tides")
+    return instrument(Archive())
+
+
+async def test_a_hung_retriever_is_named(bench, archive):
+    run = bench.start(archive.ainvoke, "tides")
     outcome = await bench.time_out(run, lambda: run.activity.current_tool)
     assert outcome.activity.current_tool == "Archive"
+
+
+async def test_a_retriever_that_the_agent_gave_up_on_is_no_longer_named(bench, archive):
+    async def agent():
+        task = asyncio.create_task(archive.ainvoke("tides"))
+        await until(lambda: current().snapshot().current_tool)
+        task.cancel()
+        await asyncio.wait([task])
+        await asyncio.sleep(0)
+        return current().snapshot().current_tool
+
+    assert (await bench.run(agent)).value is None
 
 
 @pytest.mark.filterwarnings("ignore:.*(beta|experimental)")

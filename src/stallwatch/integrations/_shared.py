@@ -1,5 +1,6 @@
 """What the integrations have in common: spans that one hook opens and another closes."""
 
+import asyncio
 import contextvars
 import threading
 from collections.abc import Hashable, Iterator
@@ -104,6 +105,21 @@ class Ledger:
         stack.enter_context(span)
         self._open[key] = stack
         return stack
+
+    def open_in_task(self, key: Hashable, span: AbstractContextManager[object]) -> None:
+        """Like `open`, for a span whose end hook may be skipped: it also ends with this task."""
+
+        def task_ended(task: object) -> None:
+            self.close(key, CallFailed())
+
+        on_close = self.open(key, span)
+        try:
+            task = asyncio.current_task()
+        except RuntimeError:  # a thread with no loop
+            return
+        if task is not None:
+            task.add_done_callback(task_ended)
+            on_close.callback(task.remove_done_callback, task_ended)
 
     def close(self, key: Hashable, error: BaseException | None = None) -> None:
         stack = self._open.pop(key, None)

@@ -77,7 +77,7 @@ class _Handler(BaseCallbackHandler):
             ledger = Ledger.of(tracker)
             if run_id not in ledger:
                 name = (serialized or {}).get("name") or kwargs.get("name") or "tool"
-                ledger.open(run_id, tracker.tool(name))
+                ledger.open_in_task(run_id, tracker.tool(name))  # cancelling may call no hook
 
     on_retriever_start = on_tool_start
 

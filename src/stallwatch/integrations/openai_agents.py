@@ -1,11 +1,9 @@
 """Activity from the OpenAI Agents SDK: its model calls and its tools."""
 
 import asyncio
-from collections.abc import Hashable
-from contextlib import AbstractContextManager
 from typing import Any
 
-from stallwatch.integrations._shared import CallFailed, Ledger, in_run, needs_extra
+from stallwatch.integrations._shared import Ledger, in_run, needs_extra
 
 with needs_extra("openai-agents", "openai-agents"):
     from agents import RunHooks
@@ -45,7 +43,7 @@ class _Hooks(RunHooksBase[Any, Any]):
     def on_llm_start(self, *args: Any, **kwargs: Any) -> Any:
         if tracker := in_run():
             ledger = Ledger.of(tracker)
-            _open(ledger, asyncio.current_task(), ledger.model_call())
+            ledger.open_in_task(asyncio.current_task(), ledger.model_call())
         return self._theirs.on_llm_start(*args, **kwargs)
 
     def on_llm_end(self, *args: Any, **kwargs: Any) -> Any:
@@ -54,19 +52,9 @@ class _Hooks(RunHooksBase[Any, Any]):
 
     def on_tool_start(self, context: Any, agent: Any, tool: Any) -> Any:
         if tracker := in_run():
-            _open(Ledger.of(tracker), (id(context), id(tool)), tracker.tool(tool.name))
+            Ledger.of(tracker).open_in_task((id(context), id(tool)), tracker.tool(tool.name))
         return self._theirs.on_tool_start(context, agent, tool)
 
     def on_tool_end(self, context: Any, agent: Any, tool: Any, result: Any) -> Any:
         Ledger.close_current((id(context), id(tool)))
         return self._theirs.on_tool_end(context, agent, tool, result)
-
-
-def _open(ledger: Ledger, key: Hashable, span: AbstractContextManager[object]) -> None:
-    def task_ended(task: object) -> None:
-        ledger.close(key, CallFailed())
-
-    on_close = ledger.open(key, span)
-    if task := asyncio.current_task():
-        task.add_done_callback(task_ended)
-        on_close.callback(task.remove_done_callback, task_ended)
