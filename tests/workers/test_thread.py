@@ -106,7 +106,18 @@ def on_an_exit_stack(work):
         work()
 
 
-@pytest.mark.parametrize("in_span", [directly, on_an_exit_stack, traced()(lambda work: work())])
+def by_a_hook_that_is_never_undone(work):
+    def on_tool_start():
+        current().tool("query").__enter__()
+
+    on_tool_start()
+    work()
+
+
+@pytest.mark.parametrize(
+    "in_span",
+    [directly, by_a_hook_that_is_never_undone, on_an_exit_stack, traced()(lambda work: work())],
+)
 async def test_a_tool_left_running_in_another_thread_keeps_the_run_live(supervisor, clock, in_span):
     stuck, free = threading.Event(), threading.Event()
 

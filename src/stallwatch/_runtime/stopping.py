@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING
 from .._core.errors import Interrupted
 from .._core.lifecycle import Liveness, Reason
 from .._workers.base import Stoppable, Worker
-from .._workers.stacks import format_frames, thread_frames
 from .clock import Timer
 from .log import log
-from .spans import Span
+from .strays import stray_calls
 
 if TYPE_CHECKING:
     from .._workers.process import AdoptedProcess
@@ -92,40 +91,6 @@ class ThreadHook(Stoppable):
     def _report(self) -> None:
         self.stopped = True
         self._runner.post(self._runner.changed)
-
-
-class StrayCall(Stoppable):
-    """A span that is open in a thread of the agent's own, such as one from `asyncio.to_thread`.
-
-    Cancelling the agent's task does not end that thread, so the run is live until the span closes.
-    """
-
-    abandonable = True
-
-    def __init__(self, runner: "Runner", span: Span, stack: str) -> None:
-        super().__init__()
-        self.stack = f"  In another thread:\n{stack}"
-        self._runner = runner
-        span.on_exit = self._closed
-
-    def stop(self) -> None:
-        """The interrupt is all that can be done."""
-
-    def _closed(self) -> None:
-        self.liveness, self.stopped = Liveness.EXITED, True
-        self._runner.post(self._runner.changed)
-
-
-def stray_calls(runner: "Runner", spans: Iterable[Span]) -> list[StrayCall]:
-    """One for each thread in which the frame that entered a span is still running."""
-    calls: dict[int, StrayCall] = {}
-    for span in spans:
-        if span.frame is not None and span.thread_id not in calls:
-            frames = thread_frames(span.thread_id)
-            if span.frame in frames:
-                stack = format_frames(frames[frames.index(span.frame) :])
-                calls[span.thread_id] = StrayCall(runner, span, stack)
-    return list(calls.values())
 
 
 class Stop:

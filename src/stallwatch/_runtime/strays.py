@@ -1,0 +1,63 @@
+"""Threads of the agent's own, such as one from `asyncio.to_thread`, that are still in a span.
+
+Cancelling the agent's task does not end such a thread, so the run is live until it has left.
+"""
+
+from collections.abc import Iterable
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from .._core.lifecycle import Liveness
+from .._workers.base import Stoppable
+from .._workers.stacks import format_frames, thread_frames
+from .spans import Span
+
+if TYPE_CHECKING:
+    from .runner import Runner
+
+# Their frames go on from one job to the next, and so say nothing of this one.
+_POOLS = ("threading", "concurrent.futures.", "anyio.")
+
+
+class StrayCall(Stoppable):
+    abandonable = True
+
+    def __init__(self, runner: "Runner", span: Span, frames: list[FrameType]) -> None:
+        super().__init__()
+        self.stack = f"  In another thread:\n{format_frames(frames)}"
+        self._runner = runner
+        self._thread_id, self._frame = span.thread_id, frames[0]
+        span.on_exit = self._left
+
+    def stop(self) -> None:
+        """The interrupt is all that can be done."""
+        self._look(0.01)
+
+    def _look(self, delay: float) -> None:
+        # A framework may skip the hook that closes the span, when the interrupt passes through it.
+        if self.liveness is Liveness.EXITED:
+            return
+        if self._frame in thread_frames(self._thread_id):
+            loop, context = self._runner.loop, self._runner.engine.blank_context
+            loop.call_later(delay, self._look, min(delay * 2, 1.0), context=context)
+        else:
+            self._left()
+
+    def _left(self) -> None:
+        self.liveness, self.stopped = Liveness.EXITED, True
+        self._runner.post(self._runner.changed)
+
+
+def stray_calls(runner: "Runner", spans: Iterable[Span]) -> list[StrayCall]:
+    """One for each thread that is still in the call from which it entered a span."""
+    calls: dict[int, StrayCall] = {}
+    for span in spans:
+        if span.frame is None or span.thread_id in calls:
+            continue
+        running = thread_frames(span.thread_id)
+        frame: FrameType | None = span.frame
+        while frame is not None and frame not in running:  # A hook has returned; its caller not.
+            frame = frame.f_back
+        if frame is not None and not frame.f_globals.get("__name__", "").startswith(_POOLS):
+            calls[span.thread_id] = StrayCall(runner, span, running[running.index(frame) :])
+    return list(calls.values())
