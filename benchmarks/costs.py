@@ -2,6 +2,7 @@
 
 import asyncio
 import multiprocessing
+import random
 import socket
 import statistics
 import time
@@ -14,15 +15,19 @@ from stallwatch import Supervisor, current
 from . import poll_loop
 from .peers import PEERS
 
-ROUNDS = 9
-DELTAS = 2000
+ROUNDS = 101
+DELTAS = 300
 
 Trial = Callable[[], Awaitable[float]]
 
 
 async def medians(*trials: Trial, rounds: int = ROUNDS) -> list[float]:
-    samples = [[await trial() for trial in trials] for _ in range(rounds + 1)][1:]
-    return [statistics.median(column) for column in zip(*samples, strict=True)]
+    """Many short rounds in shuffled order, so that a slow spell of the machine hits all alike."""
+    dice, samples = random.Random(1), {trial: [await trial()] for trial in trials}
+    for _ in range(rounds):
+        for trial in dice.sample(trials, len(trials)):
+            samples[trial].append(await trial())
+    return [statistics.median(taken[1:]) for taken in samples.values()]
 
 
 def cpu_for_each(call: Callable[[], Awaitable[object]], count: int) -> Trial:
@@ -49,12 +54,12 @@ async def touch() -> list[float]:
         return timer.timeit(count) / count
 
     async def ours() -> float:
-        return cpu("tracker.touch('delta')", 200_000, tracker=current())
+        return cpu("tracker.touch('delta')", 50_000, tracker=current())
 
     async def theirs() -> float:
         loop = asyncio.get_running_loop()
         async with asyncio.timeout(1800) as timeout:
-            return cpu("t.reschedule(loop.time() + 1800)", 10_000, t=timeout, loop=loop)
+            return cpu("t.reschedule(loop.time() + 1800)", 2000, t=timeout, loop=loop)
 
     async with Supervisor() as supervisor:
         return (await supervisor.run(medians, ours, theirs)).value
@@ -63,16 +68,16 @@ async def touch() -> list[float]:
 async def task_run() -> list[float]:
     async with Supervisor() as supervisor:
         return await medians(
-            cpu_for_each(lambda: supervisor.run(nothing), 3000),
-            cpu_for_each(lambda: asyncio.wait_for(asyncio.create_task(nothing()), 1800), 3000),
+            cpu_for_each(lambda: supervisor.run(nothing), 400),
+            cpu_for_each(lambda: asyncio.wait_for(asyncio.create_task(nothing()), 1800), 400),
         )
 
 
 async def thread_run() -> list[float]:
     async with Supervisor() as supervisor:
         return await medians(
-            cpu_for_each(lambda: supervisor.run(nothing_in_thread), 1500),
-            cpu_for_each(lambda: poll_loop.supervise(nothing_in_thread, 1800), 1500),
+            cpu_for_each(lambda: supervisor.run(nothing_in_thread), 200),
+            cpu_for_each(lambda: poll_loop.supervise(nothing_in_thread, 1800), 200),
         )
 
 
@@ -92,7 +97,7 @@ async def each_peer() -> dict[str, float]:
 
         return trial
 
-    return dict(zip(PEERS, await medians(*map(wall, PEERS)), strict=True))
+    return dict(zip(PEERS, await medians(*map(wall, PEERS), rounds=9), strict=True))
 
 
 def _serve_deltas(listener: socket.socket) -> None:
@@ -134,6 +139,6 @@ async def stream() -> list[float]:
         ours, plain = (openai.OpenAI(base_url=url, api_key="unused") for _ in range(2))
         try:
             async with Supervisor() as supervisor:
-                return await medians(trial(instrument(ours)), trial(plain), rounds=15)
+                return await medians(trial(instrument(ours)), trial(plain), rounds=201)
         finally:
             server.kill()
