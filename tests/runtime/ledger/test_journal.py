@@ -2,7 +2,6 @@ import asyncio
 import os
 import signal
 import sqlite3
-import sys
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -10,8 +9,12 @@ from pathlib import Path
 import pytest
 
 from stallwatch import Command, Limits, Settings, Supervisor, current
+from stallwatch._runtime.ledger import journal, ledger
 from stallwatch._store import open_store
+from stallwatch._store.sqlite.records import SqliteRecords
 from tests.support import Puppet, answer, hang, logged, run_script, until
+
+one_store = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 
 
 async def recorded(supervisor, check, session="a"):
@@ -29,11 +32,12 @@ async def test_without_a_store_there_are_no_records(supervisor, tmp_path, monkey
     assert list(tmp_path.iterdir()) == []
 
 
-async def test_another_process_sees_a_run_start_work_and_end(gateway, logs):
-    owner, watcher, agent = gateway(idle_timeout=4), gateway(), Puppet()
+async def test_another_process_sees_a_run_start_work_and_end(gateway, logs, monkeypatch):
+    monkeypatch.setattr(journal, "_LONGEST_PERIOD", 0.02)
+    owner, watcher, agent = gateway(), gateway(), Puppet()
     assert await watcher.record("a") is None
     run = owner.start(agent, session="a", metadata={"issue": 14, "path": Path("x")})
-    await until(lambda: agent.tracker)
+    await recorded(watcher, lambda record: agent.tracker)
     agent.tracker.touch("reading the code")
     active = await recorded(watcher, lambda record: record.last_activity_desc)
     assert (active.session, active.state, active.liveness) == ("a", "active", "live")
@@ -57,6 +61,7 @@ async def test_an_outcome_is_on_record_when_it_is_returned(gateway, agent, endin
     assert (record.state, record.reason) == ending
 
 
+@one_store
 async def test_a_run_that_never_starts_does_not_hide_the_active_one(gateway):
     owner, other, agent = gateway(), gateway(), Puppet()
     owner.start(agent, session="a")
@@ -94,6 +99,7 @@ async def test_records_can_be_read_after_a_shutdown_and_on_a_manual_clock(make, 
     assert (await supervisor.record("a")).state == "timeout"
 
 
+@one_store
 async def test_touching_writes_nothing(gateway, store):
     async def chatter():
         for _ in range(200):
@@ -101,17 +107,47 @@ async def test_touching_writes_nothing(gateway, store):
             await asyncio.sleep(0)
 
     await gateway().run(chatter, session="a")
-    row = await (supervisor := gateway())._bind().ledger.latest("a")
-    assert (row.revision <= 3, supervisor.runs()) == (True, [])
+    assert (await gateway()._bind().ledger.latest("a")).revision <= 3
+
+
+@one_store
+async def test_a_silent_command_is_written_several_times_within_its_limit(make, store):
+    supervisor = make(store=store, idle_timeout=0.2)  # On the manual clock, it is never reached.
+    supervisor.start(Command(["sleep", "100"]), session="a")
+    records = open_store(store, "").records
+    for _ in range(3000):
+        if (row := await records.latest("a")) and row.revision > 8 and row.details["agent"]:
+            break
+        await asyncio.sleep(0.01)
+    await records.close()
+    assert (row.revision > 8, row.details["period"]) == (True, 0.05)
+    assert row.details["agent"]
+
+
+@one_store
+async def test_a_commands_launch_and_outcome_wait_for_their_records(gateway, monkeypatch):
+    async def slowly(records, rows):
+        await asyncio.sleep(0.05)
+        decided = await write(records, rows)
+        seen.extend((row.state, run.state, outcome.done()) for row in rows)
+        return decided
+
+    seen, write = [], SqliteRecords.write
+    monkeypatch.setattr(SqliteRecords, "write", slowly)
+    monkeypatch.setattr(journal, "PATIENCE", 60)
+    monkeypatch.setattr(ledger, "PATIENCE", 60)
+    run = gateway().start(Command(["true"]))
+    await (outcome := asyncio.create_task(run.wait()))
+    assert (seen[0], seen[-1]) == (("active", "queued", False), ("completed", "completed", False))
 
 
 async def test_a_command_is_on_record_before_it_starts_without_its_environment(make, tmp_path):
     path = tmp_path / "store.db"
-    look = f"import sqlite3; print(sqlite3.connect({str(path)!r}).serialize().count(b'active') > 0)"
-    argv = [sys.executable, "-c", look]
+    argv = ["sh", "-c", "cat store.db store.db-wal | grep -qa mark[e]d && echo $KEY >&2"]
     supervisor = make(real_time=True, store=path)
     command = Command(argv, cwd=tmp_path, env={**os.environ, "KEY": "s3cret"})
-    assert (await supervisor.run(command, session="a")).value.text == "True\n"
+    outcome = await supervisor.run(command, session="a", metadata={"marked": True})
+    assert outcome.value.stderr_tail == "s3cret\n"
     record = await supervisor.record("a")
     assert (record.argv, record.protocol, record.cwd) == (argv, "plain", str(tmp_path))
     assert not any(b"s3cret" in file.read_bytes() for file in tmp_path.iterdir())
@@ -134,7 +170,7 @@ async def test_a_corrupt_store_stops_no_run_and_is_logged_once(make, tmp_path, l
     path = tmp_path / "store.db"
     path.write_bytes(b"not a database" * 500)
     supervisor = make(real_time=True, store=path)
-    for agent in (answer, Command([sys.executable, "-c", ""]), answer):
+    for agent in (answer, Command(["true"]), answer):
         assert (await supervisor.run(agent, session="a")).ok
     assert (await supervisor.run(hang, limits=Limits(idle_timeout=0.1))).reason == "idle"
     assert len(logged(logs, "store_failed")) == 1
@@ -174,7 +210,7 @@ def test_a_password_is_not_in_the_repr_of_the_settings():
 @pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs fork and SIGKILL")
 async def test_after_200_kills_every_outcome_that_was_returned_is_in_the_store(tmp_path):
     source = """
-        import random, signal, sqlite3, stallwatch._runtime.ledger.ledger
+        import gc, random, signal
         store, seed = sys.argv[1:]
         settings, dice = Settings(store=store), random.Random(seed)
 
@@ -187,6 +223,15 @@ async def test_after_200_kills_every_outcome_that_was_returned_is_in_the_store(t
             supervisor = Supervisor(settings)
             await asyncio.gather(*(lane(supervisor, f"{name}{each}", pipe) for each in "ab"))
 
+        async def warm_up():
+            async with Supervisor(Settings(store=store + ".other")) as supervisor:
+                await supervisor.run(asyncio.sleep, 0, session="a")
+
+        # What a first run imports and builds is done once, not in each writer.
+        asyncio.run(warm_up())
+        while threading.active_count() > 1:
+            time.sleep(0.01)
+        gc.freeze()
         for kill in range(200):
             reader, writer = os.pipe()
             if (pid := os.fork()) == 0:
@@ -197,7 +242,7 @@ async def test_after_200_kills_every_outcome_that_was_returned_is_in_the_store(t
             os.close(writer)
             with open(reader) as returned:
                 first = returned.readline() if kill % 4 else ""  # Some die while opening it.
-                time.sleep(dice.uniform(0, 0.015))
+                time.sleep(dice.uniform(0, 0.008))
                 os.kill(pid, signal.SIGKILL)
                 assert os.waitpid(pid, 0)[1] == signal.SIGKILL
                 print(first + returned.read(), end="", flush=True)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from math import inf
 from typing import TYPE_CHECKING, Any
 
+from ..._core.deadlines import Deadline
 from ..._core.lifecycle import Reason, State
 from ..._core.limits import CONFIRM_TIME, chosen
 from ..._core.messages import SLOT
@@ -30,6 +31,7 @@ PATIENCE = CONFIRM_TIME * 3 / 4
 HEARTBEAT = 60.0
 """The longest between two writes of an active record."""
 
+_LONGEST_PERIOD = 5.0
 _BATCH = 500
 _MOST_UNWRITTEN = 10_000
 _LONGEST_PROMPT = 32_768
@@ -47,7 +49,7 @@ class Entry:
         self.opened = False
         self._journal = journal
         self._process = runner.worker if isinstance(runner.worker, ProcessWorker) else None
-        self._period = min((runner.plan.shortest_silence or inf) / 4, 5.0)
+        self._period = min((runner.plan.shortest_silence or inf) / 4, _LONGEST_PERIOD)
         self._fixed: dict[str, Any] = {}
         self._revision = 0
         self._final: Row | None = None
@@ -83,7 +85,7 @@ class Entry:
 
     def row(self) -> Row:
         runner, now, self._written = self.runner, time.time(), uptime()
-        activity, deadline = runner.activity, runner.deadline()
+        activity, deadline = runner.activity, self._deadline()
         self._revision, self._shown = self._revision + 1, self._signs()
         if runner.claimed_at is not None:  # The snapshot is of that moment.
             now -= runner.engine.clock.now() - runner.claimed_at
@@ -108,6 +110,17 @@ class Entry:
         return Row(
             runner.id, runner.session, owner, state, reason, liveness, self._revision, details
         )
+
+    def _deadline(self) -> Deadline | None:
+        """Its owner can freeze while it starts or stops a run too, when no limit is running."""
+        runner = self.runner
+        if runner.started is not None and runner.is_going:
+            return runner.deadline()
+        if runner.state in (State.COMPLETED, State.FAILED):  # Its result must not be overruled.
+            return None
+        if runner.verdict is not None or (idle := runner.limits.idle_timeout) is None:
+            return runner.verdict
+        return Deadline(runner.engine.clock.now() + idle, Reason.IDLE, idle, "idle_timeout")
 
     def _recorded(self) -> None:
         if self.runner.state is State.QUEUED:

@@ -31,3 +31,7 @@ def uptime() -> float:
 
 def this_process() -> table.Identity:
     return table.identify(os.getpid()) or table.Identity(os.getpid(), 0.0)
+
+
+def identity(stored: list[float]) -> table.Identity:
+    return table.Identity(int(stored[0]), stored[1])

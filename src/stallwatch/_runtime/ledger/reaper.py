@@ -17,7 +17,7 @@ from ..._workers.process import table
 from ..._workers.process.tree import stop_tree, tree_of
 from ..log import log
 from .journal import HEARTBEAT, PATIENCE
-from .owner import Place, here, uptime
+from .owner import Place, here, identity, uptime
 from .record import LOST, TIMEOUT, Details, SessionRecord, details_of, limits_of, run_record
 
 _FAR_SILENCE = 3600.0
@@ -41,7 +41,7 @@ class _Reaper:
 
     async def consider(self, row: Row) -> Row | None:
         details = details_of(row)
-        place, owner = Place(*details["place"]), _identity(details["process"])
+        place, owner = Place(*details["place"]), identity(details["process"])
         if place != self._here:
             return await self._consider_far(row, place)
         if table.has_ended(owner):
@@ -51,6 +51,9 @@ class _Reaper:
         entry = table.find(owner)
         if entry is None or not entry.frozen:
             # Not visibly stopped, so it may have just thawed, or the store may have been busy.
+            # Its time to write counts from a moment when the store can be written.
+            async with self._turn:
+                await self._store.records.write([])
             await asyncio.sleep(details["period"] + PATIENCE)
         why = "its owner is frozen"
         return await self._end(row, TIMEOUT, details["due_reason"], why, local=True)
@@ -68,13 +71,31 @@ class _Reaper:
     async def _end(
         self, row: Row, state: str, reason: str | None, why: str, *, local: bool
     ) -> Row | None:
-        details = details_of(row)
-        known = local and "argv" not in details
+        known = local and "argv" not in details_of(row)
         liveness = Liveness.EXITED if known else Liveness.UNVERIFIABLE
+        ended = replace(row, state=state, reason=reason, liveness=liveness.value)
+        # No later scan looks at a record that has ended, so from the moment that this one may
+        # have, the stop has to follow even if the caller is cancelled.
         async with self._turn:
-            if not await self._store.records.finish(row, state, reason, liveness.value):
-                return None
-        row = replace(row, state=state, reason=reason, liveness=liveness.value)
+            stopping = await asyncio.shield(self._claim(ended, why, local=local))
+        if stopping is None:
+            return None
+        stopped = await asyncio.shield(stopping)
+        async with self._turn:
+            if stopped != ended:
+                await self._store.records.write([stopped])
+            if local and state == LOST:
+                await self._store.leases.drop(row.owner)
+        return stopped
+
+    async def _claim(self, row: Row, why: str, *, local: bool) -> asyncio.Task[Row] | None:
+        """End the record, and begin the stop. None if its owner or another reaper came first."""
+        if not await self._store.records.finish(row, row.state, row.reason, row.liveness):
+            return None
+        return asyncio.create_task(self._stop_and_log(row, why, local=local))
+
+    async def _stop_and_log(self, row: Row, why: str, *, local: bool) -> Row:
+        details = details_of(row)
         if local and details.get("agent") and await self._in_thread(lambda: _stop(details)):
             row = replace(row, liveness=Liveness.EXITED.value)
         log(
@@ -82,22 +103,16 @@ class _Reaper:
             "reaped",
             run_id=row.run_id,
             session=row.session,
-            state=state,
-            reason=reason,
+            state=row.state,
+            reason=row.reason,
             why=why,
             liveness=row.liveness,
             owner_pid=details["process"][0],
             host=details["place"][0],
         )
-        async with self._turn:
-            if row.liveness != liveness:
-                await self._store.records.write([row])
-            if local and state == LOST:
-                await self._store.leases.drop(row.owner)
         return row
 
     async def _in_thread(self, work: Callable[[], bool]) -> bool:
-        """It goes on if the caller is cancelled, as the record already says that it is over."""
         loop, done, results = asyncio.get_running_loop(), asyncio.Event(), []
 
         def attempt() -> None:
@@ -123,9 +138,5 @@ def _stop(details: Details) -> bool:
     """The usual sequence, less the abort, for which only the owner has the pipe."""
     agent, keeper = details.get("agent"), details.get("keeper")
     assert agent is not None
-    tree = tree_of(_identity(agent), _identity(keeper) if keeper else None)
+    tree = tree_of(identity(agent), identity(keeper) if keeper else None)
     return stop_tree(tree, limits_of(details)) and tree.confirmed()
-
-
-def _identity(stored: list[float]) -> table.Identity:
-    return table.Identity(int(stored[0]), stored[1])
