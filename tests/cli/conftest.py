@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 from tests.cli.support import Cli
@@ -14,7 +16,19 @@ def _a_home_of_its_own(tmp_path, monkeypatch, _none_of_the_developers_settings):
 
 
 @pytest.fixture
-def cli(capfdbinary):
+def _no_ignored_signals():
+    """Under `nohup` or `&`, children would inherit the ignoring. They do not inherit a handler."""
+    numbers = signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP
+    ignored = [number for number in numbers if signal.getsignal(number) == signal.SIG_IGN]
+    for number in ignored:
+        signal.signal(number, lambda *_: None)
+    yield
+    for number in ignored:
+        signal.signal(number, signal.SIG_IGN)
+
+
+@pytest.fixture
+def cli(capfdbinary, _no_ignored_signals):
     cli = Cli(capfdbinary)
     yield cli
     for process in cli.processes:

@@ -43,9 +43,9 @@ class Cli:
         self.processes.append(subprocess.Popen(argv, **streams | options))
         return self.processes[-1]
 
-    def hanging(self, session, *options):
+    def hanging(self, session, *options, program=HANG):
         """An owner whose silent child is on record, and the child's pid."""
-        owner = self.start("run", "--session", session, *options, "--", *HANG)
+        owner = self.start("run", "--session", session, *options, "--", *program)
         pid = int(owner.stdout.readline())
         until(lambda: _stored_pid(session) == pid)
         return owner, pid
@@ -90,5 +90,5 @@ def until(condition, patience=30):
     deadline = time.monotonic() + patience
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.1)
+        time.sleep(0.05)
     return result

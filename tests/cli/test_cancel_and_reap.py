@@ -1,10 +1,13 @@
 import asyncio
+import errno
 import os
 import signal
 import sqlite3
 import time
 from contextlib import closing
+from unittest import mock
 
+from stallwatch._runtime.ledger import reaper
 from tests.cli.support import until
 from tests.support import started
 from tests.support import until as eventually
@@ -49,7 +52,11 @@ def test_cancel_says_so_if_the_owner_is_frozen_and_reaps_it_if_dead(cli):
     owner.kill()
     owner.wait()
     until(lambda: not is_running(pid))
-    assert "Reaped s as lost" in cli("cancel", "s").err
+    # The tree of a dead owner has usually gone before anyone could see how it went.
+    with mock.patch.object(reaper, "_stop", return_value=False):
+        assert "Reaped s as lost" in cli("cancel", "s").err
+    said = "Nothing is known to be running in s; its last run ended as lost.\n"
+    assert until(lambda: cli("cancel", "s") == (0, said, ""))
 
 
 async def test_cancel_does_not_call_an_abandoned_agent_stopped(cli, make):
@@ -60,10 +67,22 @@ async def test_cancel_does_not_call_an_abandoned_agent_stopped(cli, make):
     assert "may still be running" in line
 
 
-def test_reap_stops_a_frozen_owners_silent_command_and_the_owner_agrees(cli):
-    owner, pid = cli.hanging("s", "--idle-timeout", "3")
+def test_ctrl_c_does_not_cut_short_the_reaping_that_comes_first(cli):
+    script = f"trap 'kill -INT {os.getpid()}' TERM; echo $$; while :; do sleep 0.1; done"
+    options = ["--terminate-grace", "0.5"]
+    owner, pid = cli.hanging("s", *options, program=["sh", "-c", script])
     freeze(owner)
-    assert until(lambda: cli("reap").out).startswith("Reaped s as timeout: its owner is frozen")
+    with mock.patch.object(reaper, "uptime", return_value=1e12):
+        result = cli("cancel", "s")
+    assert (result.status, is_running(pid)) == (130, False)
+    assert "Reaped s as timeout" in result.err
+
+
+def test_reap_stops_a_frozen_owners_silent_command_and_the_owner_agrees(cli):
+    owner, pid = cli.hanging("s")
+    freeze(owner)
+    with mock.patch.object(reaper, "uptime", return_value=1e12):
+        assert cli("reap").out.startswith("Reaped s as timeout: its owner is frozen")
     assert not is_running(pid)
     owner.send_signal(signal.SIGCONT)
     assert owner.wait(30) == 124
@@ -75,13 +94,13 @@ def test_the_reaper_daemon_outlasts_an_outage_of_redis(cli, redis_server, monkey
     owner, _ = cli.hanging("s")
     redis_server.stop(keep_data=True)
     owner.kill()
-    reaper = cli.start("reap", "--watch")
-    assert b"Cannot use the store redis://***@" in reaper.stderr.readline()
+    daemon = cli.start("reap", "--watch")
+    assert b"Cannot use the store redis://***@" in daemon.stderr.readline()
     redis_server.start()
-    assert reaper.stdout.readline().startswith(b"Reaped s as lost")
-    assert reaper.stderr.readline() == b"stallwatch: The store works again.\n"
-    reaper.terminate()
-    assert reaper.wait(30) == 0
+    assert daemon.stdout.readline().startswith(b"Reaped s as lost")
+    assert daemon.stderr.readline() == b"stallwatch: The store works again.\n"
+    daemon.terminate()
+    assert daemon.wait(30) == 0
 
 
 def test_a_run_on_redis_can_be_seen_cancelled_and_continued(cli, redis_server):
@@ -91,3 +110,17 @@ def test_a_run_on_redis_can_be_seen_cancelled_and_continued(cli, redis_server):
     assert not is_running(pid)
     assert cli("continue", "s", "--idle-timeout", "0.1").status == 124
     assert "timeout (idle)" in cli("status").out
+
+
+def test_a_fault_of_the_system_is_one_line_and_does_not_end_the_daemon(cli, monkeypatch):
+    def here():
+        if len(scans) == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+        scans.append(None)
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    scans = []
+    monkeypatch.setattr(reaper, "here", here)
+    monkeypatch.setenv("AGENT_CHECK_INTERVAL_MINUTES", "0.0002")
+    assert "Too many open files" in cli.refusal(1, "reap")
+    assert "Too many open files (trying again)" in cli.refusal(0, "reap", "--watch")

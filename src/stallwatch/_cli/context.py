@@ -1,5 +1,6 @@
 """What a command works with: the settings, the store and a supervisor."""
 
+import asyncio
 import os
 from collections.abc import Callable
 from typing import Self
@@ -66,7 +67,11 @@ class Context:
         row = await self.store.records.latest(session)
         if row is None or row.state != ACTIVE:
             return row
-        await self.ledger.reap_one(row)
+        # This process must not exit between the SIGTERM and the SIGKILL of a run.
+        with self.signals.handled_by(lambda _: None):
+            await self.ledger.reap_one(row)
+        if self.signals.received:
+            raise asyncio.CancelledError
         return await self.store.records.latest(session)
 
     def unknown(self, session: str) -> Refusal:

@@ -6,7 +6,6 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from .._core.errors import ConfigError
-from .._store import StoreError
 from . import exits, logs
 from .arguments import parse
 from .commands import COMMANDS
@@ -48,7 +47,7 @@ async def _execute(args: Namespace, console: Console, signals: Signals) -> int:
             with signals.handled_by(lambda _: work.cancel()):
                 await asyncio.wait([work])
         return signals.status if work.cancelled() else work.result()
-    except (exits.Refusal, ConfigError, StoreError) as mistake:
+    except (exits.Refusal, ConfigError, OSError) as mistake:
         console.say(str(mistake))
         return int(args.failure)
 

@@ -3,7 +3,7 @@
 from enum import StrEnum
 
 from .._runtime.ledger.journal import HEARTBEAT
-from .._runtime.ledger.owner import Place, here
+from .._runtime.ledger.owner import Place, here, identity
 from .._runtime.ledger.record import details_of
 from .._store import ACTIVE, Row
 from .._workers.process import table
@@ -21,12 +21,20 @@ def trouble_with(row: Row) -> Trouble | None:
         return None
     details = details_of(row)
     if Place(*details["place"]) == here():
-        owner = table.Identity(int(details["process"][0]), details["process"][1])
+        owner = identity(details["process"])
         if table.has_ended(owner):
             return Trouble.DEAD
         if (entry := table.find(owner)) is not None and entry.frozen:
             return Trouble.FROZEN
     return Trouble.SILENT if row.age > 2 * HEARTBEAT else None
+
+
+def all_have_ended(row: Row) -> bool:
+    """Whether every process that the record names, its owner too, can be seen to be gone."""
+    details = details_of(row)
+    named = details["process"], details.get("agent"), details.get("keeper")
+    local = Place(*details["place"]) == here()
+    return local and all(table.has_ended(identity(each)) for each in named if each)
 
 
 def owner_of(row: Row) -> str:

@@ -10,7 +10,7 @@ from ..._core.lifecycle import Liveness
 from ..._store import ACTIVE, Row
 from ..context import Context
 from ..exits import Refusal
-from ..owners import owner_of, trouble_with
+from ..owners import all_have_ended, owner_of, trouble_with
 from ..text import quoted
 
 EXAMPLES = """
@@ -35,12 +35,14 @@ async def execute(args: Namespace, context: Context) -> int:
         row = None
     if not gone or (row is not None and row.state == ACTIVE):
         raise Refusal(f"The stop of {name} is not confirmed: {_why(row)}.")
-    if row is not None and row.liveness != Liveness.EXITED:
+    # With its owner gone, nobody will ever update a record's liveness.
+    if row is not None and row.liveness != Liveness.EXITED and not all_have_ended(row):
         raise Refusal(f"The stop of {name} is not confirmed: its agent may still be running.")
     if tickets or row is None:
         context.console.print(f"Cancelled {name}.")
     else:
-        context.console.print(f"Nothing is running in {name}; its last run ended as {row.state}.")
+        running = "running" if row.liveness == Liveness.EXITED else "known to be running"
+        context.console.print(f"Nothing is {running} in {name}; its last run ended as {row.state}.")
     return 0
 
 

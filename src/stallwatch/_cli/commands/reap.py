@@ -9,7 +9,6 @@ import signal
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 
-from ..._store import StoreError
 from .. import logs
 from ..context import Context
 
@@ -46,7 +45,7 @@ async def _watch(context: Context, stopped: asyncio.Event) -> None:
     while not stopped.is_set():
         try:
             await context.ledger.reap()
-        except StoreError as error:
+        except OSError as error:
             if not failing:
                 context.console.say(f"{error} (trying again)")
             failing = True
