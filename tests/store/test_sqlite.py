@@ -108,6 +108,13 @@ async def test_a_path_that_cannot_be_a_database_is_one_clear_line(connect, tmp_p
         await connect(tmp_path / name).records.active()
 
 
+@pytest.mark.parametrize("name", ["file/runs.db", "file/deeper/runs.db"])
+async def test_a_path_beneath_a_file_is_said_not_to_be_in_a_directory(connect, tmp_path, name):
+    (tmp_path / "file").touch()
+    with pytest.raises(StoreError, match="Not a directory"):
+        await connect(tmp_path / name).records.active()
+
+
 async def test_locked_records_keep_nobody_from_a_session(backend, store, monkeypatch):
     monkeypatch.setattr(connection, "LOCK_WAIT", 0.05)
     await store.records.write([row()])

@@ -151,10 +151,7 @@ class Entrant(ABC):
 
     def wait_elsewhere(self) -> None:
         """The store says that another process is ahead in the session's line."""
-        most = self.engine.settings.max_queued
-        if most and not self._announced and len(self.engine.queued) > most:
-            self.end(Reason.OVERLOADED)
-        elif self in self.engine.queued:
+        if self in self.engine.queued:
             self._announce()
 
     def proceed(self) -> None:
@@ -180,20 +177,29 @@ class Entrant(ABC):
             gate = self._gates[self._entered]
             self._entered += 1
             if not gate.enter(self):
-                if isinstance(gate, Line):  # A round trip to the store is not worth an event.
+                if isinstance(gate, Line):
                     self._announce()
+                elif not self._announced:
+                    self.engine.in_transit.add(self)
                 return False
         self._leave_queue()
         self._admitted()
         return True
 
     def _announce(self) -> None:
+        engine = self.engine
+        if self in engine.in_transit:  # Only now is it known to need a place in the queue.
+            engine.in_transit.remove(self)
+            if engine.closed or engine.queue_length > (engine.settings.max_queued or inf):
+                self.end(Reason.SHUTDOWN if engine.closed else Reason.OVERLOADED)
+                return
         if not self._announced:
             self._announced = True
             self._queued()
 
     def _leave_queue(self) -> None:
         self.engine.queued.pop(self, None)
+        self.engine.in_transit.discard(self)
         self._clear_timer()
 
     def _leave_gates(self) -> None:

@@ -49,6 +49,8 @@ class Engine:
         self.abandoned: dict[Runner, None] = {}
         self.holders: dict[Holder, None] = {}
         self.queued: dict[Entrant, None] = {}
+        self.in_transit: set[Entrant] = set()
+        """Those of `queued` that wait for nothing but an answer from the store."""
         self.sessions: dict[str, Line] = {}
         most = settings.max_concurrent
         self.slots = Line(messages.SLOT, most, None) if most else None
@@ -84,6 +86,10 @@ class Engine:
             return False
         return True
 
+    @property
+    def queue_length(self) -> int:
+        return len(self.queued) - len(self.in_transit)
+
     def too_many_abandoned(self) -> bool:
         """Only what is seen to be alive counts: an `unverifiable` run may stay so for good."""
         most = self.settings.max_abandoned or inf
@@ -104,15 +110,18 @@ class Engine:
             return
         if (most := self.settings.max_queued) and (busy or (slots and slots.is_full)):
             replaced = len(busy.waiting) if busy and if_busy == "replace" else 0
-            if len(self.queued) - replaced >= most:
+            if self.queue_length - replaced >= most:
                 entrant.end(Reason.OVERLOADED)
                 return
         if busy and if_busy == "replace":
             busy.clear(Reason.SUPERSEDED)
         turn = None if name is None else line or self._session(name)
-        if self.ledger is not None and name is not None and line is None:
-            entrant.claim = self.ledger.claim(entrant, name, if_busy)
-        gates = (turn, entrant.claim, slots, entrant.entry)
+        renewal = None
+        if self.ledger is not None and name is not None:
+            renewal = self.ledger.renewal
+            if line is None:
+                entrant.claim = self.ledger.claim(entrant, name, if_busy)
+        gates = (turn, entrant.claim, slots, renewal, entrant.entry)
         entrant.admit(tuple(filter(None, gates)))
 
     def _session(self, name: str) -> Line:
@@ -125,7 +134,8 @@ class Engine:
         """Refuse new work, drop what has not begun, and cancel the rest after `drain`."""
         self.closed = True
         for entrant in reversed(list(self.queued)):
-            entrant.end(Reason.SHUTDOWN)
+            if entrant.is_lock or entrant not in self.in_transit:
+                entrant.end(Reason.SHUTDOWN)
         # A lease that has had a run drains too, so that its handler can save the result.
         for holder in list(self.holders):
             if not holder.has_run or holder.task is asyncio.current_task():

@@ -164,9 +164,10 @@ class Supervisor:
             for holder in [each for each in entrants if isinstance(each, Holder)]:
                 entrants += holder.runs.holders + holder.runs.waiting
             ended = line.clear(Reason.REQUESTED)
-        if engine.ledger is not None and (tickets := await engine.ledger.cancel_elsewhere(name)):
-            ended = True
-            if not inside:
+        if engine.ledger is not None:
+            request = engine.ledger.cancel_elsewhere(name)
+            if not inside and (tickets := await asyncio.shield(request)):
+                ended = True
                 await engine.ledger.wait_gone(name, tickets)
         for entrant in entrants:
             if isinstance(entrant, Runner) and not inside:
@@ -215,11 +216,14 @@ class Supervisor:
         Takes at most `drain` plus one stop budget. Cancelling this call does not undo it.
         """
         seconds, engine = seconds_argument("drain", drain) or 0.0, self._bind()
+        due = engine.loop.time() + seconds + engine.settings.stop_budget
         engine.close(seconds)
         await engine.quiet.wait()
         await engine.events.close(CONFIRM_TIME / 4)
         if engine.ledger is not None:
-            await engine.ledger.close(CONFIRM_TIME / 4)
+            # A store that hangs may have used up most of the budget already.
+            spare = max(due - engine.loop.time(), CONFIRM_TIME / 5)
+            await engine.ledger.close(min(spare, CONFIRM_TIME) / 2)
 
     async def __aenter__(self) -> Self:
         self._bind()

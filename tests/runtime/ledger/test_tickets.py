@@ -1,16 +1,22 @@
 """One session, several supervisors. Those in one process share nothing but the store."""
 
 import asyncio
+import os
 import signal
+import sqlite3
+from contextlib import ExitStack, closing
 
 import pytest
 
-from stallwatch import Limits, SessionBusy
-from tests.support import Puppet, answer, ending, hang, kinds, logged, until
+from stallwatch import Limits, SessionBusy, Settings
+from stallwatch._runtime.ledger.journal import PATIENCE
+from stallwatch._store import StoreError
+from tests.support import Puppet, answer, ending, hang, kinds, logged, run_script, turns, until
 
 HOLD = """
         async with supervisor.lock("a") as lease:
             held = supervisor.start(asyncio.to_thread, input, session=lease)
+            await supervisor.record("a")
             say(lease.token)
             outcome = await held.wait()
             say(outcome.state, outcome.reason, lease.held)
@@ -29,6 +35,26 @@ async def queued(supervisor, events, agent=answer, **options):
     await until(lambda: ("queued", run.id) in [(each.kind, each.run_id) for each in events])
     await supervisor.record("a")  # Returns when its ticket has reached the store.
     return run
+
+
+async def freeze(owner, store):
+    """Between two writes: an owner that is frozen in one keeps a SQLite file locked."""
+
+    def stop():
+        with ExitStack() as stack:
+            for path in () if store.startswith("redis:") else (store, f"{store}-leases"):
+                db = sqlite3.connect(path, timeout=30, isolation_level=None)
+                stack.enter_context(closing(db)).execute("BEGIN IMMEDIATE")
+            owner.send_signal(signal.SIGSTOP)
+            os.waitpid(owner.pid, os.WUNTRACED)
+
+    await asyncio.to_thread(stop)
+
+
+async def expired(supervisor):
+    """Wait until the holder's time is up, without asking for its session."""
+    while await supervisor._store.leases.held("a"):
+        await asyncio.sleep(0.05)
 
 
 async def test_a_session_is_first_in_first_out_among_processes(gateway, events):
@@ -90,6 +116,160 @@ async def test_cancel_reaches_every_process_and_returns_when_they_have_stopped(g
     agent.finish()
 
 
+async def test_a_cancel_from_inside_a_run_returns_and_reaches_other_processes(gateway, events):
+    one, two, go, answers = gateway(), gateway(), asyncio.Event(), []
+
+    async def stop_own_session():
+        await go.wait()
+        answers.append(await one.cancel("a"))
+
+    one.start(stop_own_session, session="a")
+    await until(lambda: events)
+    waiter = await queued(two, events)
+    go.set()
+    assert (ending(await waiter.wait()), answers) == (("cancelled", "requested"), [True])
+
+
+async def test_a_slow_cancel_spares_a_run_that_came_after_it(gateway, monkeypatch):
+    supervisor, arrive = gateway(), asyncio.Event()
+    await running(supervisor)
+    leases = supervisor._store.leases
+
+    async def slowly(session, cancel=leases.cancel):
+        await arrive.wait()
+        return await cancel(session)
+
+    monkeypatch.setattr(leases, "cancel", slowly)
+    stop = asyncio.create_task(supervisor.cancel("a"))
+    await turns()
+    later = supervisor.start(agent := Puppet(), session="a")
+    await asyncio.sleep(0.2)  # Its chance to overtake.
+    arrive.set()
+    assert await stop
+    await supervisor.record("a")
+    agent.finish()
+    assert (await later.wait()).ok
+
+
+@pytest.mark.parametrize("sessions", ["aaa", "abc"])
+async def test_max_queued_counts_a_burst_as_it_does_without_a_store(gateway, sessions):
+    supervisor, agent = gateway(max_queued=1, max_concurrent=1), Puppet()
+    runs = [supervisor.start(agent, session=session) for session in sessions]
+    await supervisor.record("a")
+    agent.finish()
+    assert [(await run.wait()).reason for run in runs] == [None, None, "overloaded"]
+
+
+async def test_a_drain_covers_a_run_that_waits_only_for_the_stores_answer(gateway):
+    one, two = gateway(), gateway()
+    await running(one, session="taken")
+    runs = [two.start(answer, session=session) for session in ("a", "a", "taken")]
+    await two.shutdown(drain="unlimited")
+    assert [(await run.wait()).reason for run in runs] == [None, "shutdown", "shutdown"]
+
+
+async def test_shutdown_keeps_to_its_budget_when_the_store_hangs(make, redis, monkeypatch):
+    graces = {"interrupt_grace": 0, "terminate_grace": 0, "kill_wait": 0}
+    supervisor, allowed = make(real_time=True, store=redis.url, **graces), []
+    await running(supervisor)
+    ledger = supervisor._engine.ledger
+
+    async def close(patience, close=ledger.close):
+        allowed.append(patience)
+        await close(patience)
+
+    monkeypatch.setattr(ledger, "close", close)
+    redis.pause()
+    await supervisor.shutdown()
+    redis.resume()
+    await ledger._closing
+    assert PATIENCE + allowed[0] * 1.5 < Settings(**graces).stop_budget
+
+
+@pytest.mark.parametrize("taken", [True, False])
+async def test_a_lease_that_has_run_out_starts_nothing_until_renewed(gateway, spawn, store, taken):
+    body = """
+        async with supervisor.lock("a") as lease:
+            say("locked")
+            input()  # Blocks the loop.
+            say(lease.held)
+            outcome = await supervisor.run(asyncio.sleep, 0, session=lease)
+            say(outcome.state, lease.held)
+    """
+    owner, other = spawn(body, store=store, lease_timeout=2), gateway()
+    await owner.says()
+    if taken:
+        await running(other)
+    else:
+        await expired(other)
+    print(file=owner.stdin, flush=True)
+    assert await owner.says() == "False"
+    assert await owner.says() == ("rejected False" if taken else "completed True")
+
+
+async def test_waiters_keep_their_order_however_often_they_lose_their_places(
+    gateway, events, monkeypatch
+):
+    one, two = gateway(), gateway()
+    _, agent = await running(one)
+    runs = [await queued(two, events)]
+    leases, owner = two._store.leases, two._engine.name
+
+    async def dropped_meanwhile(*args, exchange=leases.exchange):
+        if args[-1] and len(runs) == 2:
+            await leases.drop(owner)
+            runs.append(two.start(answer, session="a"))
+        return await exchange(*args)
+
+    monkeypatch.setattr(leases, "exchange", dropped_meanwhile)
+    runs.append(two.start(answer, session="a"))
+    await until(lambda: len(runs) == 3)
+    await two.record("a")
+    await leases.drop(owner)
+    agent.finish()
+    await until(lambda: all(run.state == "completed" for run in runs), patience=20)
+
+
+async def test_an_outage_turns_away_a_sessions_whole_queue_at_once(make, tmp_path):
+    (tmp_path / "file").touch()
+    supervisor = make(real_time=True, store=str(tmp_path / "file" / "db"), lease_timeout=1)
+    patient = supervisor.start(answer, session="a", limits=Limits(queue_timeout=600))
+    runs = [supervisor.start(answer, session="a") for _ in range(100)]
+    await until(lambda: all(run.state == "rejected" for run in runs), patience=20)
+    assert patient.state == "queued"
+
+
+async def test_one_late_failure_turns_nobody_away(gateway, monkeypatch):
+    supervisor = gateway(lease_timeout=2)
+
+    async def time_out(*args):  # As a call does that was under way when the process froze.
+        monkeypatch.undo()
+        await asyncio.sleep(2)
+        raise StoreError("no answer")
+
+    monkeypatch.setattr(supervisor._store.leases, "exchange", time_out)
+    assert (await supervisor.run(answer, session="a")).ok
+
+
+async def test_a_loop_that_ends_with_no_shutdown_leaves_nothing_behind(gateway, store):
+    source = """
+        async def main():
+            supervisor = Supervisor(Settings(store=sys.argv[1]))
+            begun = asyncio.Event()
+            async def work():
+                begun.set()
+                await asyncio.sleep(600)
+            supervisor.start(work, session="a")
+            await begun.wait()
+            await supervisor.record("a")
+        run(main())
+        print([each.name for each in threading.enumerate() if each.name.endswith("leases")])
+    """
+    printed = await asyncio.to_thread(run_script, source, store)
+    assert (printed.splitlines()[-1], "store_failed" in printed) == ("[]", False)
+    assert (await gateway().run(answer, session="a", if_busy="reject")).ok
+
+
 async def test_tokens_rise_from_process_to_process(gateway):
     tokens = []
     for supervisor in [gateway(), gateway()] * 2:
@@ -119,15 +299,12 @@ async def test_a_gateway_that_cancels_every_task_can_still_shut_down(gateway):
 
 async def test_four_processes_contend_over_2000_runs_with_no_overlap(spawn, store, tmp_path):
     body = f"""
+        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+        files = [os.open(f"{tmp_path}/turns{{index}}", flags) for index in range(10)]
         async def turn(session):
-            marker, counter = "{tmp_path}/busy" + session, "{tmp_path}/count" + session
-            os.mkdir(marker)
-            with open(counter, "r+") as file:
-                count = int(file.read())
-                await asyncio.sleep(0)
-                file.seek(0)
-                file.write(str(count + 1))
-            os.rmdir(marker)
+            os.write(files[int(session)], b"(")
+            await asyncio.sleep(0.001)
+            os.write(files[int(session)], b")")
         async def chat(session):
             return [await supervisor.run(turn, session, session=session) for _ in range(25)]
         say("ready")
@@ -135,15 +312,27 @@ async def test_four_processes_contend_over_2000_runs_with_no_overlap(spawn, stor
         chats = await asyncio.gather(*(chat(str(index % 10)) for index in range(20)))
         say(sum(outcome.ok for outcomes in chats for outcome in outcomes))
     """
-    counters = [tmp_path / f"count{index}" for index in range(10)]
-    for counter in counters:
-        counter.write_text("0")
     owners = [spawn(body, store=store) for _ in range(4)]
     assert [await owner.says() for owner in owners] == ["ready"] * 4
     for owner in owners:
         print(file=owner.stdin, flush=True)
     assert [await owner.says() for owner in owners] == ["500"] * 4
-    assert [counter.read_text() for counter in counters] == ["200"] * 10
+    assert [file.read_text() for file in tmp_path.glob("turns*")] == ["()" * 200] * 10
+
+
+async def test_an_owner_cut_off_stops_its_run_before_the_session_is_handed_on(
+    gateway, events, monkeypatch
+):
+    one = gateway(lease_timeout=3)
+    run, _ = await running(one)
+
+    async def see_the_first():
+        return run.state, run.liveness
+
+    waiter = await queued(gateway(), events, see_the_first)
+    monkeypatch.setattr(one._store.leases, "exchange", lambda *args: hang())
+    assert (await waiter.wait()).value == ("cancelled", "exited")
+    assert (await run.wait()).reason == "evicted"
 
 
 async def test_a_killed_owners_lease_expires(gateway, spawn, store):
@@ -157,7 +346,7 @@ async def test_a_killed_owners_lease_expires(gateway, spawn, store):
 async def test_an_owner_frozen_past_its_lease_is_evicted_and_frees_nothing(gateway, spawn, store):
     owner = spawn(HOLD, store=store, lease_timeout=2)
     token = int(await owner.says())
-    owner.send_signal(signal.SIGSTOP)
+    await freeze(owner, store)
     async with gateway().lock("a") as lease:
         owner.send_signal(signal.SIGCONT)
         assert await owner.says() == "cancelled evicted False"
@@ -166,13 +355,13 @@ async def test_an_owner_frozen_past_its_lease_is_evicted_and_frees_nothing(gatew
         assert (lease.held, lease.token > token) == (True, True)
 
 
-async def test_a_frozen_owner_that_kept_nobody_waiting_carries_on(spawn, store):
+async def test_a_frozen_owner_that_kept_nobody_waiting_carries_on(gateway, spawn, store):
     owner = spawn(HOLD, store=store, lease_timeout=3)
     await owner.says()
-    owner.send_signal(signal.SIGSTOP)
-    await asyncio.sleep(3.5)
+    await freeze(owner, store)
+    await expired(gateway())
     owner.send_signal(signal.SIGCONT)
-    await asyncio.sleep(1.2)
+    await asyncio.sleep(1.2)  # Longer than the store is given to answer after a thaw.
     print(file=owner.stdin, flush=True)
     assert await owner.says() == "completed None True"
 
@@ -190,7 +379,7 @@ async def test_a_waiter_frozen_past_its_lease_queues_again(gateway, spawn, store
     _, agent = await running(one)
     owner = spawn(body, store=store, lease_timeout=2)
     assert await owner.says() == "queued"
-    owner.send_signal(signal.SIGSTOP)
+    await freeze(owner, store)
     agent.finish()
     assert (await one.run(answer, session="a")).ok
     print(file=owner.stdin, flush=True)

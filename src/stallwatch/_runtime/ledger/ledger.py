@@ -1,7 +1,7 @@
 """All that the rest of the runtime sees of the store."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING
 
@@ -25,7 +25,11 @@ class Ledger:
         faults = Faults()
         self._journal = Journal(engine, store.records, self._owner, faults)
         self._tickets = Tickets(engine, store.leases, self._owner, faults)
+        self.renewal = self._tickets.renewal
         self._closing: asyncio.Task[None] | None = None
+        self._last_resort = self._close_with_the_loop()
+        with suppress(StopIteration):
+            self._last_resort.asend(None).send(None)
 
     def claim(self, entrant: Entrant, session: str, if_busy: IfBusy) -> Claim:
         ticket = Ticket(
@@ -65,8 +69,17 @@ class Ledger:
     async def tickets_sent(self) -> None:
         await self._tickets.pump.flushed(self._deadline())
 
-    async def cancel_elsewhere(self, session: str) -> list[str]:
-        """Ask other processes to end what they have of a session. Gives the tickets to wait for."""
+    def cancel_elsewhere(self, session: str) -> "asyncio.Task[list[str]]":
+        """Ask other processes to end what they have of a session. Gives the tickets to wait for.
+
+        In a task, since the caller may be a run that has just cancelled itself.
+        """
+        request = asyncio.create_task(self._cancel(session), name="stallwatch-store")
+        self._tickets.cancels.add(request)
+        request.add_done_callback(self._tickets.cancels.discard)
+        return request
+
+    async def _cancel(self, session: str) -> list[str]:
         try:
             async with self._visit() as store:
                 tickets = await store.leases.cancel(session)
@@ -122,13 +135,28 @@ class Ledger:
     async def close(self, patience: float) -> None:
         if self._closing is None:
             self._closing = asyncio.create_task(self._close(patience))
+            await self._last_resort.aclose()
         await asyncio.wait([self._closing], timeout=patience * 1.5)
+
+    async def _close_with_the_loop(self) -> AsyncGenerator[None, None]:
+        """For a supervisor that is never shut down.
+
+        A loop finishes a suspended generator when that is collected, and last thing in
+        `asyncio.run`, after the tasks whose cancellation gives the store more to do.
+        """
+        try:
+            yield
+        finally:
+            if self._closing is None:
+                self._closing = asyncio.create_task(self._close(PATIENCE))
+                await self._closing
 
     async def _close(self, patience: float) -> None:
         deadline = self._engine.loop.time() + patience
         await self._journal.pump.flushed(deadline)
+        await self._tickets.pump.flushed(deadline)
         await asyncio.gather(self._journal.close(), self._tickets.pump.close())
-        if self._tickets.used and not self._tickets.pump.failing:
+        if self._tickets.used and not (self._tickets.claims or self._tickets.pump.failing):
             with suppress(StoreError, TimeoutError):
                 async with asyncio.timeout_at(deadline):
                     await self._store.leases.drop(self._owner)

@@ -36,6 +36,7 @@ class Claim:
         self.ticket = ticket
         self.entrant = entrant
         self.token: int | None = None
+        self.asked = time.monotonic()
         self.answered = self.passed = False
         self._tickets = tickets
 
@@ -52,11 +53,39 @@ class Claim:
         self._tickets.leave(self)
 
 
+class Renewal:
+    """The gate that holds a run back if its session was granted earlier, and may be lost since."""
+
+    name = SESSION
+
+    def __init__(self, is_fresh: Callable[[], bool]) -> None:
+        self._is_fresh = is_fresh
+        self._waiting: dict[Entrant, None] = {}
+
+    def enter(self, entrant: Entrant) -> bool:
+        if self._is_fresh():
+            return True
+        self._waiting[entrant] = None
+        return False
+
+    def leave(self, entrant: Entrant) -> None:
+        self._waiting.pop(entrant, None)
+
+    def let_through(self) -> None:
+        for entrant in list(self._waiting):
+            if self._is_fresh():
+                self.leave(entrant)
+                entrant.proceed()
+
+
 class Tickets:
     def __init__(self, engine: "Engine", leases: Leases, owner: str, faults: Faults) -> None:
         self.ttl = engine.settings.lease_timeout
         self.renewed = -inf
         self.claims: dict[str, Claim] = {}
+        """In the order of their places."""
+        self.cancels: set[asyncio.Task[list[str]]] = set()
+        self.renewal = Renewal(self._is_fresh)
         self.pump = Pump(self._exchange, faults)
         self.used = False
         self._engine, self._leases, self._owner = engine, leases, owner
@@ -65,7 +94,7 @@ class Tickets:
         self._last: Reply | None = None
         self._joining: dict[str, Ticket] = {}
         self._leaving: dict[str, None] = {}
-        self._at_gate: dict[Claim, float] = {}
+        self._at_gate: dict[Claim, None] = {}
         self._stirred = 0.0
         self._watchdog: asyncio.TimerHandle | None = None
 
@@ -80,7 +109,7 @@ class Tickets:
     def arrive(self, claim: Claim) -> bool:
         if claim.token is not None and self._is_fresh():
             return True
-        self._at_gate[claim] = self._stirred = time.monotonic()
+        self._at_gate[claim], self._stirred = None, time.monotonic()
         return False
 
     def leave(self, claim: Claim) -> None:
@@ -96,11 +125,16 @@ class Tickets:
     async def _exchange(self) -> float | None:
         if not (self.claims or self._leaving):
             return None
-        sent, leave, join = time.monotonic(), list(self._leaving), list(self._joining.values())
+        leave, join = list(self._leaving), list(self._joining.values())
+        # Or a cancel could hit a ticket taken after it, or come too late for the next in line.
+        if self.cancels:
+            await asyncio.wait(self.cancels)
+        sent = time.monotonic()
         try:
             reply = await self._leases.exchange(self._owner, self.ttl, self._last, leave, join)
         except Exception:
-            self._turn_away()
+            if self.pump.failing:  # A first failure may only mean that this process was frozen.
+                self._turn_away()
             raise
         for ticket_id in leave:
             del self._leaving[ticket_id]
@@ -136,6 +170,7 @@ class Tickets:
                 del self._at_gate[claim]
                 claim.passed = True
                 claim.entrant.proceed()
+        self.renewal.let_through()
 
     def _start_over(self, kept: set[str]) -> None:
         """The store has dropped this owner's tickets. Those that were not in use queue again."""
@@ -148,9 +183,10 @@ class Tickets:
                 again[ticket.id] = Ticket(ticket.id, ticket.session, "queue", ticket.is_lock)
         # A newer ticket must not be ahead in the store of one that is ahead of it here.
         sessions = {ticket.session for ticket in again.values()}
-        for key in [key for key in self.claims if key in kept]:
-            if self.claims[key].ticket.session in sessions:
-                again |= self._retake(self.claims[key])
+        for key, claim in self.claims.items():
+            if key in kept and claim.ticket.session in sessions:
+                again |= self._retake(claim)
+        self.claims = {claim.ticket.id: claim for claim in self.claims.values()}
         self._joining = again | self._joining
         self._evict(lost)
         self.pump.kick()
@@ -159,15 +195,14 @@ class Tickets:
         old = claim.ticket
         claim.ticket = Ticket(f"{old.id}+", old.session, "queue", old.is_lock)
         self._leaving[old.id] = None
-        self.claims[claim.ticket.id] = self.claims.pop(old.id)
         return {claim.ticket.id: claim.ticket}
 
     def _turn_away(self) -> None:
         """With no queue limit, an outage would keep a run waiting without bound."""
         since = time.monotonic() - min(self.ttl, _LONGEST_OUTAGE)
-        for claim, arrived in list(self._at_gate.items()):
+        for claim in reversed(list(self.claims.values())):
             unlimited = claim.entrant.plan.limits.queue_timeout is None
-            if unlimited and max(arrived, self.renewed) <= since:
+            if unlimited and not claim.passed and max(claim.asked, self.renewed) <= since:
                 claim.entrant.end(Reason.OVERLOADED)
 
     def _is_fresh(self) -> bool:

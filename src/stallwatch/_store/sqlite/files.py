@@ -1,6 +1,7 @@
 """Making a database's files, for their owner's eyes only."""
 
 import contextlib
+import errno
 import os
 import stat
 import sys
@@ -27,7 +28,10 @@ def ensure(path: str) -> os.stat_result:
 
 def _create(path: str) -> None:
     folder = os.path.dirname(path)
-    os.makedirs(folder, mode=0o700, exist_ok=True)
+    try:
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+    except FileExistsError:
+        raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), folder) from None
     with _locked(folder):
         if os.path.exists(path):
             return
