@@ -97,6 +97,8 @@ async def test_replace_supersedes_everywhere_and_waits_for_the_stop(gateway, eve
     newest = three.start(answer, session="a", if_busy="replace")
     assert (await second.wait()).reason == "superseded"
     await until(lambda: agent.cancels)
+    for each in (one, three):
+        await each.record("a")
     assert newest.state == "queued"
     agent.finish()
     assert ((await newest.wait()).ok, (await first.wait()).reason) == (True, "superseded")
@@ -287,14 +289,49 @@ async def test_a_lease_is_renewed_for_as_long_as_its_run_works(gateway, events):
     assert (await waiter.wait()).ok
 
 
-async def test_a_gateway_that_cancels_every_task_can_still_shut_down(gateway):
-    before, supervisor = asyncio.all_tasks(), gateway()
-    supervisor.start(hang, session="a")
-    await asyncio.sleep(0)
+async def test_a_gateway_that_cancels_every_task_keeps_its_store(gateway, monkeypatch):
+    before, supervisor, calls = asyncio.all_tasks(), gateway(), []
+    monkeypatch.setattr(supervisor._store.leases, "exchange", lambda *_: calls.append(1) or hang())
+    run = supervisor.start(answer, session="a")
+    await until(lambda: calls)
+    monkeypatch.undo()
     for task in asyncio.all_tasks() - before:
         task.cancel()
-    await supervisor.shutdown()
-    assert (await gateway().run(answer, session="a", limits=Limits(queue_timeout=20))).ok
+    await until(lambda: run.state == "completed", patience=10)
+
+
+async def test_a_grant_that_arrives_too_late_starts_nothing(gateway, monkeypatch):
+    one, two, taken = gateway(lease_timeout=1), gateway(), asyncio.Event()
+    leases, granted = one._store.leases, []
+
+    async def delayed(*args, exchange=leases.exchange):
+        granted.append(await exchange(*args))
+        await taken.wait()
+        return granted[-1]
+
+    monkeypatch.setattr(leases, "exchange", delayed)
+    late = one.start(answer, session="a")
+    await until(lambda: granted)
+    _, agent = await running(two)
+    taken.set()
+    await until(lambda: len(granted) > 3 or late.state != "queued")
+    assert late.state == "queued"
+    agent.finish()
+
+
+async def test_a_manual_clock_waits_for_the_store(make, store, clock, monkeypatch):
+    supervisor = make(store=store)
+    leases = supervisor._store.leases
+
+    async def slowly(*args, exchange=leases.exchange):
+        await asyncio.sleep(0.02)
+        return await exchange(*args)
+
+    monkeypatch.setattr(leases, "exchange", slowly)
+    async with supervisor.lock("a") as stale:
+        successor = supervisor.start(hang, session="a")
+        await clock.advance("1h")
+        assert (stale.held, successor.state) == (False, "timed_out")
 
 
 async def test_four_processes_contend_over_2000_runs_with_no_overlap(spawn, store, tmp_path):
@@ -387,34 +424,45 @@ async def test_a_waiter_frozen_past_its_lease_queues_again(gateway, spawn, store
     assert await owner.says() == "completed completed"
 
 
-async def test_a_run_survives_a_redis_restart_that_keeps_its_data(make, redis, events):
+async def test_a_run_survives_a_redis_restart_that_keeps_its_data(make, redis, events, logs):
     one, two = (make(real_time=True, store=redis.url) for _ in range(2))
     run, agent = await running(one)
     waiter = await queued(two, events)
-    await asyncio.to_thread(redis.restart, keep_data=True)
+    await asyncio.to_thread(redis.stop, keep_data=True)
+    await until(lambda: len(logged(logs, "store_failed")) == 2)
+    await asyncio.to_thread(redis.start)
+    await until(lambda: len(logged(logs, "store_recovered")) == 2)
     assert (await two.run(answer, session="b")).ok
     assert (run.state, waiter.state) == ("running", "queued")
     agent.finish()
     assert [(await each.wait()).ok for each in (run, waiter)] == [True, True]
 
 
-async def test_a_redis_restart_that_loses_its_data_evicts_before_it_grants(make, redis, events):
+@pytest.mark.parametrize("holder_reconnects", [True, False])
+async def test_a_redis_restart_that_loses_its_data_evicts_before_it_grants(
+    make, redis, events, monkeypatch, holder_reconnects
+):
     one, two = (make(real_time=True, store=redis.url, lease_timeout=2) for _ in range(2))
     run, _ = await running(one)
 
     async def see_the_first():
         return run.state
 
-    waiter = await queued(two, events, see_the_first)
+    waiter = await queued(two, events, see_the_first, limits=Limits(queue_timeout=60))
+    if not holder_reconnects:
+        monkeypatch.setattr(one._store.leases, "exchange", lambda *args: hang())
     await asyncio.to_thread(redis.restart)
     assert (await waiter.wait()).value == "cancelled"
     assert (await run.wait()).reason == "evicted"
 
 
 @pytest.mark.parametrize("fault", ["stop", "pause"])
-async def test_while_the_store_is_unreachable_nothing_runs_unlocked(make, redis, logs, fault):
+async def test_while_the_store_is_unreachable_nothing_runs_unlocked(
+    make, redis, logs, monkeypatch, fault
+):
     supervisor = make(real_time=True, store=redis.url, lease_timeout=2)
     held, _ = await running(supervisor)
+    monkeypatch.setattr("stallwatch._store.redis.script.TIMEOUT", 1.0)
     getattr(redis, fault)()
     agent = Puppet()
     outcomes = await asyncio.gather(
@@ -433,6 +481,7 @@ async def test_while_the_store_is_unreachable_nothing_runs_unlocked(make, redis,
     if fault == "stop":
         assert not await supervisor.cancel("a")
         assert logged(logs, "cancel_not_sent")
+    monkeypatch.undo()
     await asyncio.to_thread(redis.resume if fault == "pause" else redis.start)
     assert (await supervisor.run(answer, session="a", limits=Limits(queue_timeout=60))).ok
     assert "hunter2" not in repr(logs)

@@ -102,8 +102,7 @@ class Tickets:
         claim = self.claims[ticket.id] = Claim(self, ticket, entrant)
         self._joining[ticket.id] = ticket
         self.used = True
-        self.pump.kick()
-        self._engine.clock.expect(lambda: claim.answered or self.pump.failing, patience=2.0)
+        self._send(until=lambda: claim.answered)
         return claim
 
     def arrive(self, claim: Claim) -> bool:
@@ -113,14 +112,19 @@ class Tickets:
         return False
 
     def leave(self, claim: Claim) -> None:
-        if self.claims.pop(claim.ticket.id, None) is None:
+        key = claim.ticket.id
+        if self.claims.pop(key, None) is None:
             return
-        self._joining.pop(claim.ticket.id, None)
+        self._joining.pop(key, None)
         self._at_gate.pop(claim, None)
-        self._leaving[claim.ticket.id] = None
-        self.pump.kick()
+        self._leaving[key] = None
+        self._send(until=lambda: key not in self._leaving)
         if not self.claims:
             self._watch(None)
+
+    def _send(self, until: Callable[[], bool]) -> None:
+        self.pump.kick()
+        self._engine.clock.expect(lambda: until() or self.pump.failing, patience=2.0)
 
     async def _exchange(self) -> float | None:
         if not (self.claims or self._leaving):
