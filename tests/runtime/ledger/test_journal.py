@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from stallwatch import Command, Limits, Settings, Supervisor, current
-from stallwatch._runtime.ledger import journal, ledger
-from stallwatch._store import open_store
+from stallwatch._runtime.ledger import journal, ledger, pump
+from stallwatch._store import StoreError, open_store
 from stallwatch._store.sqlite.records import SqliteRecords
 from tests.support import Puppet, answer, hang, logged, run_script, until
 
@@ -166,6 +166,63 @@ async def test_old_records_are_pruned(gateway):
     assert await supervisor.record("a") is None
 
 
+@one_store
+async def test_the_reaper_prunes_too(gateway):
+    await gateway().run(answer, session="a")
+    await asyncio.sleep(0.05)
+    await gateway(record_retention=0.01).reap()
+    assert await gateway().record("a") is None
+
+
+@one_store
+async def test_metadata_that_is_not_json_is_kept_as_text(gateway):
+    class Odd(dict):
+        def items(self):
+            raise LookupError
+
+    metadata = {1: float("nan"), "keys": {(1, 2): 3}, "odd": Odd(a=1), "fine": [None]}
+    run = gateway().start(answer, session="a", metadata=metadata)
+    await until(lambda: run.state == "completed")
+    await run.wait()
+    record = await gateway().record("a")
+    assert record.metadata == {"1": "nan", "keys": "{(1, 2): 3}", "odd": "{'a': 1}", "fine": [None]}
+
+
+@one_store
+async def test_the_last_activity_on_record_does_not_move_with_a_late_exit(make, store, clock):
+    supervisor, agent = make(store=store), Puppet(stubborn=True)
+    supervisor.start(agent, session="a")
+    await clock.advance(7200)
+    agent.finish()
+    record = await recorded(supervisor, lambda record: record.liveness == "exited")
+    assert (datetime.now(UTC) - record.last_activity).total_seconds() == pytest.approx(
+        7200, abs=300
+    )
+
+
+@one_store
+async def test_failed_writes_are_tried_again_in_order_and_logged_once(gateway, logs, monkeypatch):
+    async def failing(records, rows):
+        if ended:
+            tries.append(rows)
+        if len(tries) == 3:  # A newer run ends while an older one's record is on its way.
+            await supervisor.run(answer, session="a", metadata={"last": True})
+        if len(tries) <= 3:
+            raise StoreError("full")
+        return await write(records, rows)
+
+    supervisor, tries, ended, write = gateway(), [], False, SqliteRecords.write
+    monkeypatch.setattr(SqliteRecords, "write", failing)
+    monkeypatch.setattr(pump, "_RETRY_AFTER", 0.01)
+    for session in "ab":
+        await supervisor.run(answer, session=session)
+    ended = True
+    await until(lambda: logged(logs, "store_recovered"))
+    assert (await supervisor.record("a")).metadata == {"last": True}
+    assert (await supervisor.record("b")).state == "completed"
+    assert len(logged(logs, "store_failed")) == 1
+
+
 async def test_a_corrupt_store_stops_no_run_and_is_logged_once(make, tmp_path, logs):
     path = tmp_path / "store.db"
     path.write_bytes(b"not a database" * 500)
@@ -210,7 +267,7 @@ def test_a_password_is_not_in_the_repr_of_the_settings():
 @pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs fork and SIGKILL")
 async def test_after_200_kills_every_outcome_that_was_returned_is_in_the_store(tmp_path):
     source = """
-        import gc, random, signal
+        import contextlib, gc, random, signal, sqlite3
         store, seed = sys.argv[1:]
         settings, dice = Settings(store=store), random.Random(seed)
 
@@ -246,6 +303,10 @@ async def test_after_200_kills_every_outcome_that_was_returned_is_in_the_store(t
                 os.kill(pid, signal.SIGKILL)
                 assert os.waitpid(pid, 0)[1] == signal.SIGKILL
                 print(first + returned.read(), end="", flush=True)
+            if kill % 10 == 5:  # Closing empties the log, which each writer has to replay.
+                for path in store, store + "-leases":
+                    with contextlib.closing(sqlite3.connect(path)) as db:
+                        assert db.execute("PRAGMA quick_check").fetchall() == [("ok",)]
     """
     path = tmp_path / "store.db"
     returned = run_script(source, path, 6).split()

@@ -225,6 +225,6 @@ def _as_json(metadata: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in metadata.items():
         try:
             copy[as_text(key)] = json.loads(json.dumps(value, default=as_text, allow_nan=False))
-        except (TypeError, ValueError, RecursionError):
+        except Exception:  # A subclass of dict or list can raise anything.
             copy[as_text(key)] = as_text(value)
     return copy
