@@ -43,9 +43,9 @@ class Cli:
         self.processes.append(subprocess.Popen(argv, **streams | options))
         return self.processes[-1]
 
-    def hanging(self, session, *options, program=HANG):
+    def hanging(self, session, *options):
         """An owner whose silent child is on record, and the child's pid."""
-        owner = self.start("run", "--session", session, *options, "--", *program)
+        owner = self.start("run", "--session", session, *options, "--", *HANG)
         pid = int(owner.stdout.readline())
         until(lambda: _stored_pid(session) == pid)
         return owner, pid

@@ -68,11 +68,15 @@ async def test_cancel_does_not_call_an_abandoned_agent_stopped(cli, make):
 
 
 def test_ctrl_c_does_not_cut_short_the_reaping_that_comes_first(cli):
-    script = f"trap 'kill -INT {os.getpid()}' TERM; echo $$; while :; do sleep 0.1; done"
-    options = ["--terminate-grace", "0.5"]
-    owner, pid = cli.hanging("s", *options, program=["sh", "-c", script])
+    def interrupted(details):
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(0.2)  # For a command that does not wait to show it.
+        return stop(details)
+
+    stop = reaper._stop
+    owner, pid = cli.hanging("s")
     freeze(owner)
-    with mock.patch.object(reaper, "uptime", return_value=1e12):
+    with mock.patch.multiple(reaper, uptime=lambda: 1e12, _stop=interrupted):
         result = cli("cancel", "s")
     assert (result.status, is_running(pid)) == (130, False)
     assert "Reaped s as timeout" in result.err

@@ -111,14 +111,12 @@ def test_a_busy_session_is_waited_for(cli):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_stops_the_tree_gracefully(cli, number):
-    script = "trap 'echo bye; exit' TERM; sleep 60 & echo $!; wait"
-    process = cli.start("run", "--session", "s", *sh(script))
-    grandchild = int(process.stdout.readline())
-    process.send_signal(number)
-    out, err = process.communicate()
-    assert (process.returncode, out) == (128 + number, b"bye\n")
-    assert f"Stopped by {number.name}" in err.decode()
-    assert not is_running(grandchild)
+    script = f"trap 'echo bye; exit' TERM; sleep 60 & echo $!; kill -{number} {os.getpid()}; wait"
+    result = cli("run", "--session", "s", *sh(script))
+    grandchild, last_words = result.out.split()
+    assert (result.status, last_words) == (128 + number, "bye")
+    assert f"Stopped by {number.name}" in result.err
+    assert not is_running(int(grandchild))
     assert cli.record("s")["state"] == "cancelled"
 
 
