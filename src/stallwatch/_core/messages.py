@@ -3,6 +3,7 @@
 Text from an agent enters only through `_quoted`. Exception text, stacks and stderr never do.
 """
 
+from functools import lru_cache
 from math import inf
 from pathlib import PurePath
 
@@ -65,7 +66,7 @@ class Messages:
         lines = [_ENDINGS[reason]] if verdict is None else _diagnosis(verdict, activity)
         lines.append(_LEFT_BEHIND.get(liveness, ""))
         if verdict is not None and verdict.field is not None and self._config_hint:
-            lines.append(_how_to_raise(verdict, verdict.field, plan))
+            lines.append(_how_to_raise(reason, verdict.limit, verdict.field, plan))
         if state in _WORTH_A_RETRY:
             lines.append(self._retry_hint)
         return "\n".join(line for line in lines if line)
@@ -142,18 +143,19 @@ def _whereabouts(reason: Reason, activity: Activity) -> str:
     if activity.current_tool is not None:
         verb = "using" if reason is Reason.TOTAL else "stuck on"
         return f"It was {verb} the tool {_quoted(activity.current_tool)}{details}."
-    if inert(activity.last_activity_desc):
-        seen = f"The last thing it reported was {_quoted(activity.last_activity_desc)}{details}."
+    if description := inert(activity.last_activity_desc):
+        seen = f'The last thing it reported was "{description}"{details}.'
     else:
         seen = f"It did not report what it was doing{details}."
     return seen if reason is Reason.TOTAL else f"{seen} It may have been waiting for the model."
 
 
-def _how_to_raise(verdict: Deadline, field: str, plan: Plan) -> str:
+@lru_cache(maxsize=64)
+def _how_to_raise(reason: Reason, limit: float, field: str, plan: Plan) -> str:
     name, notes = setting_name(field, plan), ["0 means no limit"]
-    if verdict.reason is Reason.WAIT:
+    if reason is Reason.WAIT:
         notes.insert(0, "a wait may last ten times as long")
-    elif verdict.limit > (getattr(plan.limits, field) or inf):
+    elif limit > (getattr(plan.limits, field) or inf):
         name = f"the tool's quiet_for, or {name}"
     elif field == "progress_timeout" and field not in plan.limits.model_fields_set:
         notes.insert(0, f"by default twice {setting_name('idle_timeout', plan)}")

@@ -9,7 +9,7 @@ from .lifecycle import Liveness, Reason, State
 T_co = TypeVar("T_co", covariant=True)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, init=False)
 class Outcome(Generic[T_co]):
     """How a run ended."""
 
@@ -29,6 +29,9 @@ class Outcome(Generic[T_co]):
     stack: str = field(repr=False)
     """Where the agent was when it was interrupted; else empty."""
     _returned: T_co | None = field(repr=False)
+
+    def __init__(self, **fields: Any) -> None:
+        vars(self).update(fields)  # A third of the cost of a frozen dataclass's own.
 
     @property
     def ok(self) -> bool:

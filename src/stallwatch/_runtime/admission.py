@@ -145,7 +145,9 @@ class Entrant(ABC):
 
     def admit(self, gates: tuple[Gate, ...]) -> None:
         self._gates = gates
-        if not self._pass_gates():
+        if not gates:
+            self._admitted()
+        elif not self._pass_gates():
             self.engine.queued[self] = None
             self._set_timer(self._queue_deadline, self._expire)
 

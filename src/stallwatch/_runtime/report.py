@@ -26,22 +26,23 @@ def build_outcome(runner: "Runner") -> Outcome[Any]:
         runner.activity,
         runner.liveness,
     )
-    message = ""
+    message, error = "", worker.error
     if reason is not None:
+        error = error if state is State.FAILED else _own_error(error)
         write = engine.messages.ending
         message = write(state, reason, runner.verdict, activity, liveness, runner.plan)
     outcome: Outcome[Any] = Outcome(
-        state,
-        reason,
-        liveness,
-        runner.id,
-        runner.session,
-        0.0 if runner.started is None else runner.ended_at - runner.started,
-        worker.error if state is State.FAILED else _own_error(worker.error),
-        message,
-        activity,
-        runner.stack,
-        worker.value,
+        state=state,
+        reason=reason,
+        liveness=liveness,
+        run_id=runner.id,
+        session=runner.session,
+        elapsed=0.0 if runner.started is None else runner.ended_at - runner.started,
+        error=error,
+        message=message,
+        activity=activity,
+        stack=runner.stack,
+        _returned=worker.value,
     )
     if reason is not None or liveness != "exited":
         runner.context.copy().run(_log_outcome, runner, outcome)

@@ -330,7 +330,8 @@ class Runner(Entrant):
     def loop(self) -> asyncio.AbstractEventLoop:
         return self.engine.loop
 
-    async def wait(self) -> Outcome[Any]:
+    async def wait(self, *, owns: bool = False) -> Outcome[Any]:
+        """If the caller `owns` the run, cancelling this cancels the run."""
         if self.outcome is None:
             waiter = self.engine.loop.create_future()
             self._waiters.append(waiter)
@@ -338,6 +339,10 @@ class Runner(Entrant):
                 await waiter
             finally:
                 self._waiters.remove(waiter)
+                if owns and self.outcome is None:
+                    self.end(Reason.REQUESTED)
+        elif owns:
+            await asyncio.sleep(0)  # Or a loop that retries rejections would never yield.
         assert self.outcome is not None
         return self.outcome
 

@@ -85,7 +85,7 @@ class Supervisor:
         child process. Cancelling the task that awaits this cancels the run.
         """
         options = (session, limits, notify, if_busy, parent, metadata)
-        return await _see_through(submit(self._bind(), agent, args, *options, caller_waits=True))
+        return await submit(self._bind(), agent, args, *options, caller_waits=True).wait(owns=True)
 
     @overload
     def start(self, agent: Command, **options: Unpack[RunOptions]) -> Run[CommandResult]: ...
@@ -147,7 +147,7 @@ class Supervisor:
 
         async def run() -> Outcome[Any]:
             options = (session, limits, notify, if_busy, parent, metadata)
-            return await _see_through(submit(engine, agent, args, *options, caller_waits=True))
+            return await submit(engine, agent, args, *options, caller_waits=True).wait(owns=True)
 
         return _block_on(engine.loop, run)
 
@@ -244,17 +244,6 @@ class Supervisor:
             raise RuntimeError("this Supervisor is bound to another event loop")
         self._engine = Engine(self._settings, self._on_event, self._clock, self._store)
         return self._engine
-
-
-async def _see_through(runner: Runner) -> Outcome[Any]:
-    """Wait for a run, and cancel it if the wait is cancelled."""
-    try:
-        if runner.outcome is not None:
-            await asyncio.sleep(0)  # Or a loop that retries rejections would never yield.
-        return await runner.wait()
-    except BaseException:
-        runner.end(Reason.REQUESTED)
-        raise
 
 
 def _block_on(loop: asyncio.AbstractEventLoop, call: Callable[[], Coroutine[Any, Any, T]]) -> T:

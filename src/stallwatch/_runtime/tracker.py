@@ -220,14 +220,15 @@ class Tracker:
         progress_at = progress[0]
         if follows is not progress:
             description = progress[1]
-        alive_at = max(alive_at, progress_at)
+        if progress_at < self._started:
+            progress_at = self._started
         for follower in self._followers:
             seen = follower.seen
-            if seen.active_at > alive_at:
+            if seen.active_at > max(alive_at, progress[0]):
                 alive_at, description = seen.active_at, seen.description
             if follower.is_progress:
                 progress_at = max(progress_at, seen.active_at)
-        return max(alive_at, self._started), max(progress_at, self._started), as_text(description)
+        return max(alive_at, progress_at), progress_at, as_text(description)
 
     def _is_ready(self, handshake: bool) -> bool:
         if self._ready or handshake:
