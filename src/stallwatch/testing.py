@@ -20,8 +20,8 @@ _MOST_TURNS = 1000
 class ManualClock:
     """Time that moves only when a test says so: `Supervisor(clock=ManualClock())`.
 
-    It drives every limit, notice and grace period. `asyncio.sleep`, `time.sleep` and child
-    processes stay on real time.
+    It drives every limit and notice, and the `interrupt_grace` of tasks and threads.
+    `asyncio.sleep`, `time.sleep` and the stop of a child process stay on real time.
     """
 
     def __init__(self) -> None:

@@ -136,6 +136,35 @@ async def test_a_tool_left_running_in_another_thread_keeps_the_run_live(supervis
     await until(lambda: not supervisor.runs())
 
 
+async def test_such_a_thread_is_live_until_its_last_span_ends(supervisor, clock):
+    stuck, first_ends, free = threading.Event(), threading.Event(), threading.Event()
+
+    def tools():
+        first = current().tool("first")
+        first.__enter__()
+        with current().tool("second"):
+            stuck.set()
+            first_ends.wait(60)
+            first.__exit__(None, None, None)
+            stuck.set()
+            free.wait(60)
+
+    async def agent():
+        await asyncio.to_thread(tools)
+
+    run = supervisor.start(agent)
+    await until(stuck.is_set)
+    await clock.advance(1805)
+    await run.wait()
+    stuck.clear()
+    first_ends.set()
+    await until(stuck.is_set)
+    liveness = run.liveness
+    free.set()
+    assert liveness == "live"
+    await until(lambda: run.liveness == "exited")
+
+
 async def test_a_span_that_a_finished_thread_left_open_does_not(supervisor):
     entered = asyncio.Event()
 

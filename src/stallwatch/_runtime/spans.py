@@ -6,7 +6,7 @@ from collections.abc import Callable
 from enum import StrEnum
 from inspect import CO_GENERATOR
 from types import FrameType, TracebackType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from .._core.durations import format_duration
 from .._core.text import as_text
@@ -24,8 +24,32 @@ class Kind(StrEnum):
     CHILD = "child run"
 
 
+class SpanContext(Protocol):
+    """All that a span is to the agent: a context manager, for `with` and `async with`."""
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(
+        self,
+        error_type: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+        /,
+    ) -> None: ...
+
+    async def __aenter__(self) -> None: ...
+
+    async def __aexit__(
+        self,
+        error_type: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+        /,
+    ) -> None: ...
+
+
 class Span:
-    """A context manager, for `with` and `async with`. Its tracker's lock guards its fields."""
+    """A span as the runtime sees it. Its tracker's lock guards its fields."""
 
     __slots__ = ("_tracker", "frame", "kind", "name", "on_exit", "seconds", "since", "thread_id")
 
@@ -39,7 +63,7 @@ class Span:
         self.thread_id = 0
         self.frame: FrameType | None = None
         """The frame that holds the span open, if it is in a thread that the agent started."""
-        self.on_exit: Callable[[], object] | None = None
+        self.on_exit: Callable[[Span], object] | None = None
 
     @property
     def label(self) -> str:

@@ -22,12 +22,14 @@ _POOLS = ("threading", "concurrent.futures.", "anyio.")
 class StrayCall(Stoppable):
     abandonable = True
 
-    def __init__(self, runner: "Runner", span: Span, frames: list[FrameType]) -> None:
+    def __init__(self, runner: "Runner", spans: list[Span], frames: list[FrameType]) -> None:
         super().__init__()
         self.stack = f"  In another thread:\n{format_frames(frames)}"
         self._runner = runner
-        self._thread_id, self._frame = span.thread_id, frames[0]
-        span.on_exit = self._left
+        self._thread_id, self._frame = spans[0].thread_id, frames[0]
+        self._open = set(spans)
+        for span in spans:
+            span.on_exit = self._closed
 
     def stop(self) -> None:
         """The interrupt is all that can be done."""
@@ -43,6 +45,11 @@ class StrayCall(Stoppable):
         else:
             self._left()
 
+    def _closed(self, span: Span) -> None:
+        self._open.discard(span)
+        if not self._open:
+            self._left()
+
     def _left(self) -> None:
         self.liveness, self.stopped = Liveness.EXITED, True
         self._runner.post(self._runner.changed)
@@ -50,14 +57,23 @@ class StrayCall(Stoppable):
 
 def stray_calls(runner: "Runner", spans: Iterable[Span]) -> list[StrayCall]:
     """One for each thread that is still in the call from which it entered a span."""
-    calls: dict[int, StrayCall] = {}
+    threads: dict[int, list[Span]] = {}
     for span in spans:
-        if span.frame is None or span.thread_id in calls:
-            continue
-        running = thread_frames(span.thread_id)
-        frame: FrameType | None = span.frame
-        while frame is not None and frame not in running:  # A hook has returned; its caller not.
-            frame = frame.f_back
-        if frame is not None and not frame.f_globals.get("__name__", "").startswith(_POOLS):
-            calls[span.thread_id] = StrayCall(runner, span, running[running.index(frame) :])
-    return list(calls.values())
+        if span.frame is not None:
+            threads.setdefault(span.thread_id, []).append(span)
+    calls = []
+    for thread_id, entered in threads.items():
+        running = thread_frames(thread_id)
+        depths = {span: at for span in entered if (at := _depth(span.frame, running)) is not None}
+        if depths:
+            calls.append(StrayCall(runner, list(depths), running[min(depths.values()) :]))
+    return calls
+
+
+def _depth(frame: FrameType | None, running: list[FrameType]) -> int | None:
+    """Where in a thread's stack the call that entered a span is, if it is still there."""
+    while frame is not None and frame not in running:  # A hook has returned; its caller not.
+        frame = frame.f_back
+    if frame is None or frame.f_globals.get("__name__", "").startswith(_POOLS):
+        return None
+    return running.index(frame)

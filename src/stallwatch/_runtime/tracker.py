@@ -19,7 +19,7 @@ from .._core.errors import ConfigError, Interrupted
 from .._core.text import as_text
 from .._workers.pool import in_pool_thread
 from .follow import Followable, Follower
-from .spans import Kind, Span, holding_frame, trail_entry
+from .spans import Kind, Span, SpanContext, holding_frame, trail_entry
 from .stopping import Hooks, call_hook
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class Tracker:
     )
 
     def __init__(
-        self, now: Callable[[], float] = time.monotonic, max_iterations: int | None = None
+        self, now: Callable[[], float] = time.monotonic, max_iterations: int | None = None, /
     ) -> None:
         self._now = now
         self._max_iterations = max_iterations
@@ -90,15 +90,15 @@ class Tracker:
                 self._ready = True
                 self.keepalive("ready")
 
-    def api_call(self, name: str = "") -> Span:
+    def api_call(self, name: str = "") -> SpanContext:
         """A span around one call to the model. Each counts as an iteration."""
         return Span(self, Kind.API_CALL, name, None)
 
-    def tool(self, name: str, quiet_for: Duration = None) -> Span:
+    def tool(self, name: str, quiet_for: Duration = None) -> SpanContext:
         """A span around a tool. While it is open, a silence of `quiet_for` is allowed."""
         return Span(self, Kind.TOOL, name, seconds_argument("quiet_for", quiet_for))
 
-    def waiting(self, description: str, limit: Duration = None) -> Span:
+    def waiting(self, description: str, limit: Duration = None) -> SpanContext:
         """A span around a wait for a person. The run's clocks pause, for at most `limit`."""
         return Span(self, Kind.WAIT, description, seconds_argument("limit", limit))
 
@@ -297,7 +297,7 @@ class Tracker:
             report = self.keepalive if failed and span.kind is Kind.API_CALL else self.touch
             report(f"{span.label} {'failed' if failed else 'finished'}")
         if span.on_exit is not None:
-            span.on_exit()
+            span.on_exit(span)
         elif runner is not None and span.moves_deadlines:
             runner.wake()
 
