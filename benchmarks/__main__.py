@@ -56,14 +56,16 @@ def cost_ratios() -> list[Ratio]:
 
 def crowd_ratios() -> list[Ratio]:
     got = crowds.measure(crowds.memory, rounds=1)
+    got |= crowds.measure(crowds.looks, rounds=1)
     for scenario in (crowds.waiting, crowds.outage, crowds.scale):
         got |= crowds.measure(scenario)
+    idle = [quiet + looks for quiet, looks in zip(got["idle"], got["looks"], strict=True)]
     return [
-        Ratio("Idle CPU, 10,000 waiting runs", BASELINE, 0.02, "% of a core", got["idle"]),
+        Ratio("Idle CPU, 10,000 waiting runs", BASELINE, 0.02, "% of a core", idle),
         Ratio("Memory for each waiting run", BASELINE, 1.75, "KB", got["memory"]),
         Ratio("p99 verdict lateness among 10,000 runs", BASELINE, 0.01, "ms", got["lateness"]),
         Ratio("p99 lateness, 10,000 verdicts due together", BASELINE, 0.2, "ms", got["burst"]),
-        Ratio("CPU for each run at 100,000 runs", "at 10,000", 1.5, "µs", got["scale"]),
+        Ratio("CPU for each run at 100,000 runs", "10,000 runs", 1.5, "µs", got["scale"]),
     ]
 
 

@@ -97,7 +97,8 @@ async def each_peer() -> dict[str, float]:
 
         return trial
 
-    return dict(zip(PEERS, await medians(*map(wall, PEERS), rounds=9), strict=True))
+    # One after another: a fork, as Pebble's, slows whatever this process does next.
+    return {name: (await medians(wall(name), rounds=15))[0] for name in PEERS}
 
 
 def _serve_deltas(listener: socket.socket) -> None:

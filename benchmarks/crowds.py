@@ -9,7 +9,6 @@ import time
 import tracemalloc
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
 from typing import Any
 
 from stallwatch import Limits, Settings, Supervisor, current
@@ -29,10 +28,10 @@ Scenario = Callable[[bool], Coroutine[Any, Any, Figures]]
 class Gateway:
     """Handlers whose agents wait. The agent and the handler are the same for both rivals."""
 
-    def __init__(self, ours: bool, limit: float) -> None:
+    def __init__(self, ours: bool, limit: float, **settings: Any) -> None:
         self.trackers: list[Any] = []
         self._limit = limit
-        self._supervisor = Supervisor(Settings(idle_timeout=limit)) if ours else None
+        self._supervisor = Supervisor(Settings(idle_timeout=limit, **settings)) if ours else None
 
     async def agent(self, activity: poll_loop.Activity | None = None) -> None:
         self.trackers.append(activity or current())
@@ -41,11 +40,14 @@ class Gateway:
     async def handle(self, limit: float | None = None) -> float:
         """Gives the time at which the handler had the verdict in hand."""
         if self._supervisor is not None:
-            await self._supervisor.run(self.agent, limits=limit and Limits(idle_timeout=limit))
-        else:
-            with suppress(TimeoutError):
-                await poll_loop.supervise(self.agent, limit or self._limit)
-        return time.monotonic()
+            limits = Limits(idle_timeout=limit) if limit else None
+            assert (await self._supervisor.run(self.agent, limits=limits)).state == "timed_out"
+            return time.monotonic()
+        try:
+            await poll_loop.supervise(self.agent, limit or self._limit)
+        except TimeoutError:
+            return time.monotonic()
+        raise AssertionError("an agent that only waits has returned")
 
     async def arrive(self, seconds: float) -> list[asyncio.Task[float]]:
         """The crowd, spread over `seconds` so that the baseline's looks are spread too."""
@@ -57,8 +59,9 @@ class Gateway:
         return handlers
 
 
-def p99(samples: list[float]) -> float:
-    return statistics.quantiles(samples, n=100)[-1]
+def p99(lateness: list[float]) -> float:
+    assert min(lateness) >= 0, "a verdict came early"
+    return statistics.quantiles(lateness, n=100)[-1]
 
 
 async def memory(ours: bool) -> Figures:
@@ -74,8 +77,8 @@ async def waiting(ours: bool) -> Figures:
     gateway = Gateway(ours, LONG)
     handlers = await gateway.arrive(0)
     began = time.process_time()
-    await asyncio.sleep(poll_loop.POLL_INTERVAL + 0.5)
-    idle = (time.process_time() - began) / (poll_loop.POLL_INTERVAL + 0.5)
+    await asyncio.sleep(poll_loop.POLL_INTERVAL)
+    idle = (time.process_time() - began) / poll_loop.POLL_INTERVAL
 
     async def probe(delay: float, limit: float) -> float:
         await asyncio.sleep(delay)
@@ -87,6 +90,22 @@ async def waiting(ours: bool) -> Figures:
     lateness = p99(await asyncio.gather(*probes))
     assert not any(handler.done() for handler in handlers)
     return {"idle": idle, "lateness": lateness}
+
+
+async def looks(ours: bool) -> Figures:
+    """What `waiting` is too short to see: stallwatch's looks, for two notices and a warning.
+
+    They are made to come 200 times as soon, and their CPU is spread over the real limit.
+    """
+    if not ours:
+        return {"looks": 0.0}
+    limit, arrived = LONG / 200, time.monotonic()
+    handlers = await Gateway(ours, limit, notify_interval=limit / 3).arrive(0)
+    began = time.process_time()
+    assert time.monotonic() - arrived < limit / 3, "the first looks were missed"
+    await asyncio.sleep(arrived + limit - 0.1 - time.monotonic())
+    assert not any(handler.done() for handler in handlers)
+    return {"looks": (time.process_time() - began) / LONG}
 
 
 async def outage(ours: bool) -> Figures:

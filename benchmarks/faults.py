@@ -1,4 +1,7 @@
-"""The fault matrix: each peer against each fault, observed from outside its process."""
+"""The fault matrix: each peer against each fault, in a gateway process of its own.
+
+The gateway reports its verdicts. What is left running is counted from outside.
+"""
 
 import asyncio
 import fcntl
@@ -13,17 +16,17 @@ from pathlib import Path
 
 from examples.model_server import ModelServer
 
-from .faulty import FAULTS, LIMIT, Fault
+from .faulty import FAULTS, Fault
 from .peers import PEERS
 
 PATIENCE = 8.0
 SUSPENSION = 6.0
 
 
-def still_at_work(folder: str) -> list[int]:
+def still_at_work(folder: str, names: str = "*") -> list[int]:
     """The pid behind each lock that is still held."""
     pids = []
-    for path in Path(folder).iterdir():
+    for path in Path(folder).glob(names):
         with suppress(FileNotFoundError), path.open() as mark:
             try:
                 fcntl.flock(mark, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -61,8 +64,12 @@ async def observe(peer: str, name: str, url: str, starting: asyncio.Lock) -> str
             )
             assert gateway.stdout is not None
             applies = json.loads(await gateway.stdout.readline())
-            await asyncio.sleep(LIMIT / 2 if fault.signal else 0)
             if applies and fault.signal:
+                names, count = fault.under_way
+                async with asyncio.timeout(PATIENCE):
+                    while len(still_at_work(folder, names)) < count:
+                        await asyncio.sleep(0.02)
+                await asyncio.sleep(0.05)
                 gateway.send_signal(signal.Signals[fault.signal])
         try:
             if not applies:

@@ -31,7 +31,7 @@ if os.fork() == 0:
     os.setsid()
     if os.fork():
         os._exit(0)
-mark, _ = tempfile.mkstemp(dir=sys.argv[1], suffix=f".{{os.getpid()}}")
+mark, _ = tempfile.mkstemp(dir=sys.argv[1], prefix="program", suffix=f".{{os.getpid()}}")
 fcntl.flock(mark, fcntl.LOCK_EX)
 time.sleep({LIFE})
 """
@@ -45,16 +45,24 @@ def at_work(folder: str) -> Iterator[None]:
 
 
 def steady(folder: str, steps: int) -> dict[str, Any]:
+    def recovery(began: float) -> float:
+        """After a suspension it needs a moment before its next report, as if to reconnect."""
+        return 0.2 if time.monotonic() - began > LIMIT else 0.0
+
     def sync(touch: Touch) -> None:
         with at_work(folder):
             for _ in range(steps):
+                began = time.monotonic()
                 time.sleep(0.1)
+                time.sleep(recovery(began))
                 touch()
 
     async def in_task(touch: Touch) -> None:
         with at_work(folder):
             for _ in range(steps):
+                began = time.monotonic()
                 await asyncio.sleep(0.1)
+                await asyncio.sleep(recovery(began))
                 touch()
 
     return {"sync": sync, "async": in_task}
@@ -108,12 +116,14 @@ def program(folder: str) -> dict[str, Any]:
     argv = [sys.executable, "-S", "-c", ESCAPE, folder]
 
     def sync(touch: Touch) -> None:
-        subprocess.run(argv, stdout=subprocess.DEVNULL)
+        with at_work(folder):
+            subprocess.run(argv, stdout=subprocess.DEVNULL)
 
     async def in_task(touch: Touch) -> None:
         child = await asyncio.create_subprocess_exec(*argv, stdout=subprocess.DEVNULL)
         try:
-            await child.wait()
+            with at_work(folder):
+                await child.wait()
         finally:
             child.kill()
 
@@ -124,6 +134,8 @@ class Fault(NamedTuple):
     runs: int = 1
     signal: str | None = None
     """What the observer sends to the gateway once its runs are under way."""
+    under_way: tuple[str, int] = ("*", 0)
+    """The names of the marks that show them to be, and how many."""
     then_a_healthy_run: bool = False
 
 
@@ -134,9 +146,9 @@ FAULTS = {
     "A hung thread": Fault(),
     "64 hung threads": Fault(runs=64, then_a_healthy_run=True),
     "Swallowed cancellation": Fault(),
-    "A suspended gateway": Fault(runs=6, signal="SIGSTOP"),
+    "A suspended gateway": Fault(runs=6, signal="SIGSTOP", under_way=("*", 6)),
     "An escaped grandchild": Fault(),
-    "A killed gateway": Fault(signal="SIGKILL"),
+    "A killed gateway": Fault(signal="SIGKILL", under_way=("program*", 2)),
 }
 
 
@@ -153,8 +165,6 @@ def choose_work(peer: str, fault: str, folder: str, url: str) -> Any:
         "An escaped grandchild": lambda: program(folder),
         "A killed gateway": lambda: program(folder),
     }[fault]()
-    if "command" in forms:  # The baseline can kill a child only from a task.
-        kinds = tuple(kind for kind in forms if kind in kinds)
     return next((forms[kind] for kind in kinds if kind in forms), None)
 
 

@@ -22,8 +22,6 @@ Touch = Callable[[], None]
 Work = Callable[[Touch], Any]
 Supervise = Callable[[Any], Awaitable[object]]
 
-GRACE = 0.5
-
 
 def filter_logging() -> None:
     structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.CRITICAL))
@@ -38,8 +36,7 @@ def _awaitable(work: Work, touch: Touch) -> Awaitable[object]:
 
 
 def with_stallwatch(limit: float) -> Supervise:
-    settings = stallwatch.Settings(idle_timeout=limit, interrupt_grace=GRACE, terminate_grace=GRACE)
-    supervisor = stallwatch.Supervisor(settings)
+    supervisor = stallwatch.Supervisor(stallwatch.Settings(idle_timeout=limit))
 
     def touch() -> None:
         stallwatch.current().touch()
@@ -125,12 +122,12 @@ def with_func_timeout(limit: float) -> Supervise:
 class Peer(NamedTuple):
     make: Callable[[float], Supervise]
     kinds: tuple[str, ...]
-    """The kinds of agent that it can run, its most usual first."""
+    """The kinds of agent that it can run, the one that the fault matrix prefers first."""
 
 
 PEERS = {
     "stallwatch": Peer(with_stallwatch, ("command", "sync", "async")),
-    "poll loop": Peer(with_poll_loop, ("sync", "async")),
+    "poll loop": Peer(with_poll_loop, ("async", "sync")),
     "wait_for": Peer(with_wait_for, ("async", "sync")),
     "LangGraph": Peer(with_langgraph, ("async", "sync")),
     "Pebble": Peer(with_pebble, ("sync",)),

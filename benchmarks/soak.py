@@ -6,6 +6,7 @@ python -m benchmarks.soak [--seed N] [--runs N] [--commands N]
 import argparse
 import asyncio
 import gc
+import os
 import random
 import sys
 import threading
@@ -26,6 +27,8 @@ GRACE = 0.3
 CHATS = 500
 SESSIONS = 2000
 LONGEST = 900
+SLOWEST_VERDICT = 10.0
+MARK = "SOAK_OF"
 
 # Each behaviour with its weight, and how its run must end unless the chat cancels it.
 BEHAVIOURS = {
@@ -56,7 +59,7 @@ async def in_task(behaviour: str) -> None:
         if behaviour == "deaf":
             with suppress(asyncio.CancelledError):
                 await asyncio.sleep(50)
-            await asyncio.sleep(2 * GRACE)
+            await asyncio.sleep(10 * GRACE)
         await asyncio.sleep(50 if behaviour == "hang" else 0)
 
 
@@ -71,7 +74,7 @@ def in_thread(behaviour: str) -> None:
         if behaviour == "deaf":
             with suppress(BaseException):
                 tracker.sleep_blocking(50)
-            time.sleep(2 * GRACE)
+            time.sleep(10 * GRACE)
         tracker.sleep_blocking(50 if behaviour == "hang" else 0)
 
 
@@ -84,6 +87,7 @@ class Soak:
         self._jobs = self._deal(random.Random(seed), runs, commands)
         self._executing: set[str | None] = set()
         self._started: set[str | None] = set()
+        self._leases: dict[str, Lease] = {}
 
     def _deal(self, dice: random.Random, runs: int, commands: int) -> Iterator[dict[str, Any]]:
         kinds = ["command"] * commands + dice.choices(["task", "thread"], k=runs)
@@ -113,27 +117,39 @@ class Soak:
     async def chat(self, supervisor: Supervisor) -> None:
         for job in self._jobs:
             async with AsyncExitStack() as stack:
-                session = job.pop("session")
+                name, lease = job.pop("session"), None
                 if job.pop("locked"):
-                    session = await stack.enter_async_context(supervisor.lock(session))
-                await self._run(supervisor, session, **job)
+                    lease = await stack.enter_async_context(supervisor.lock(name))
+                    self.faults["two leases on one session"] += name in self._leases
+                    self._leases[name] = lease
+                    stack.callback(self._leases.pop, name, None)
+                await self._run(supervisor, name, lease, **job)
+
+    async def _in_task(self, behaviour: str, name: str, lease: Lease | None) -> None:
+        self.faults["a run in another's lease"] += self._leases.get(name) is not lease
+        await in_task(behaviour)
 
     async def _run(
         self,
         supervisor: Supervisor,
-        session: str | Lease,
+        name: str,
+        lease: Lease | None,
         kind: str,
         behaviour: str,
         cancel_after: float | None,
     ) -> None:
         expected: tuple[str, str | None] = BEHAVIOURS[behaviour][1]
         run: Any
+        session = lease or name
         if kind == "command":
-            run = supervisor.start(Command(["sh", "-c", SCRIPTS[behaviour]]), session=session)
+            env = {**os.environ, MARK: str(os.getpid())}
+            command = Command(["sh", "-c", SCRIPTS[behaviour]], env=env)
+            run = supervisor.start(command, session=session)
             expected = ("failed", "exited") if behaviour == "error" else expected
+        elif kind == "task":
+            run = supervisor.start(self._in_task, behaviour, name, lease, session=session)
         else:
-            agent: Any = in_task if kind == "task" else in_thread
-            run = supervisor.start(agent, behaviour, session=session)
+            run = supervisor.start(in_thread, behaviour, session=session)
         if cancel_after is not None:
             await asyncio.sleep(cancel_after)
             expected = ("cancelled", "requested") if run.cancel() else expected
@@ -143,17 +159,38 @@ class Soak:
             self.faults[f"a {behaviour} {kind} ended as {outcome.state}/{outcome.reason}"] += 1
         if kind == "command" and outcome.liveness != "exited":
             self.faults["a command's exit was not confirmed"] += 1
+        if outcome.state == "timed_out":
+            limit = 2 * LIMIT if behaviour == "pings" else LIMIT
+            self.faults["early verdicts"] += outcome.elapsed < limit
+            self.faults["late verdicts"] += outcome.elapsed > SLOWEST_VERDICT
+            if behaviour == "deaf" and kind != "command":
+                self.faults["a deaf run was not reported live"] += outcome.liveness != "live"
 
 
 def census() -> dict[str, int]:
     gc.collect()
     process = psutil.Process()
+    # One that has left its session and lost its parent is nobody's child, but has our variable.
+    marked = {
+        each
+        for each in psutil.process_iter(["environ"])
+        if (each.info["environ"] or {}).get(MARK) == str(process.pid)
+    }
     return {
         "tasks": len(asyncio.all_tasks()),
         "threads": threading.active_count(),
         "descriptors": process.num_fds(),
-        "processes": len(process.children(recursive=True)),
+        "processes": len(marked.union(process.children(recursive=True))),
     }
+
+
+async def census_at_rest(supervisor: Supervisor, wanted: dict[str, int]) -> dict[str, int]:
+    """The counts, once those in `wanted` are reached and abandoned runs have ended, or in 5 s."""
+    for _ in range(50):
+        if wanted.items() <= census().items() and not supervisor.runs():
+            break
+        await asyncio.sleep(0.1)
+    return census()
 
 
 async def main(seed: int, runs: int, commands: int) -> bool:
@@ -163,12 +200,12 @@ async def main(seed: int, runs: int, commands: int) -> bool:
     )
     async with asyncio.timeout(LONGEST), Supervisor(settings, on_event=soak.on_event) as supervisor:
         await asyncio.gather(*(soak.chat(supervisor) for _ in range(CHATS)))
-    for _ in range(50):
-        if census() == before and not supervisor.runs():
-            break
-        await asyncio.sleep(0.1)
+        # Shutdown must not be what clears up. Only idle threads may wait for it.
+        wanted = {name: count for name, count in before.items() if name != "threads"}
+        at_rest = await census_at_rest(supervisor, wanted)
+        soak.faults["counts that need a shutdown"] += not wanted.items() <= at_rest.items()
+    after = await census_at_rest(supervisor, before)
 
-    after = census()
     soak.faults["runs with no outcome"] += soak.total - len(soak.finished)
     soak.faults["runs with two outcomes"] += soak.finished.total() - len(soak.finished)
     soak.faults["runs still listed"] += len(supervisor.runs())

@@ -151,6 +151,8 @@ class Runner(Entrant):
 
     def _tell(self, look: Look, reading: Reading, now: float) -> None:
         self._told = look.told
+        if self._notify is None and self.engine.events.on_event is None:
+            return
         if look.warn:
             activity = self.activity
             text = messages.idle_warning(activity, look.coming, now)
