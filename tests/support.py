@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import time
+import traceback
 from pathlib import Path
 
 from stallwatch import current
@@ -81,6 +82,15 @@ async def until(condition, patience=30):
         assert time.monotonic() < deadline, "it never happened"
         await asyncio.sleep(0.005)
     return result
+
+
+def a_thread_is_in(function):
+    """Whether some thread has got as far as this function, so that its stack can be tested."""
+    return any(
+        frame.f_code.co_name == function
+        for top in sys._current_frames().values()
+        for frame, _ in traceback.walk_stack(top)
+    )
 
 
 def ending(outcome):

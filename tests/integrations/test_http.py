@@ -15,6 +15,7 @@ from stallwatch import Interrupted, current
 from stallwatch.integrations.http import instrument
 from tests.integrations.driving import IDLE, STEP, until
 from tests.integrations.servers import Http2Server, server_context
+from tests.support import a_thread_is_in
 
 pytestmark = pytest.mark.xdist_group("sdks")  # so that only one worker imports them
 
@@ -373,6 +374,7 @@ async def test_without_the_librarys_decoder_compressed_data_is_progress(bench, t
 
 async def test_the_stack_shows_a_sync_call_that_an_async_agent_put_in_a_thread(bench, connect):
     run = bench.start(asyncio.to_thread, connect("openai").ask, "model:silent")
+    await bench.reach(run, lambda: a_thread_is_in("_receive_response_headers"))
     assert "_receive_response_headers" in (await bench.time_out(run)).stack
 
 

@@ -75,8 +75,7 @@ async def test_an_abandoned_thread_starts_no_new_tool(supervisor, clock):
         for name in ("first", "second"):
             with current().tool(name):
                 tools.append(name)
-                stuck.set()
-                free.wait(60)
+                _ = stuck.set(), free.wait(60)  # One line, as the stack may be read in either.
 
     run = supervisor.start(agent)
     await until(stuck.is_set)
