@@ -80,6 +80,8 @@ def test_memory_is_flat_over_100_000_runs_and_no_timer_is_left():
                 else:
                     await supervisor.run(work, session=str(index))
             await asyncio.sleep(0.01)
+            # The interpreter's cache of attribute names grows by hundreds of blocks, to a bound.
+            (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
             gc.collect()
             return sys.getallocatedblocks()
 
@@ -92,7 +94,7 @@ def test_memory_is_flat_over_100_000_runs_and_no_timer_is_left():
         asyncio.run(main())
     """
     blocks, timers, tasks = json.loads(run_script(source))
-    assert (blocks < 500, timers, tasks) == (True, 0, 1), blocks
+    assert (blocks < 100, timers, tasks) == (True, 0, 1), blocks
 
 
 def test_no_thread_outlives_a_shutdown():
