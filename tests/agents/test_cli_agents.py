@@ -10,7 +10,8 @@ from stallwatch import Limits, Supervisor
 from stallwatch.testing import ManualClock
 from tests.agents import loopback
 from tests.agents.cli_agents import BIN, Agent
-from tests.workers.process.support import is_running, until
+from tests.support import until
+from tests.workers.process.support import is_running
 
 pytestmark = pytest.mark.skipif(not loopback.available(), reason="needs a network namespace")
 every_agent = pytest.mark.parametrize("agent", ["pi", "acp", "opencode"], indirect=True)

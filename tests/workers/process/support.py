@@ -1,16 +1,15 @@
 """What the tests of child processes share."""
 
-import asyncio
 import fcntl
 import sys
 import textwrap
-import time
 from pathlib import Path
 
 import psutil
 import pytest
 
 from stallwatch import Command, Limits
+from tests.support import until
 
 HERE = Path(__file__).parent
 PYTHON = [sys.executable, "-I", "-S"]
@@ -52,13 +51,6 @@ def is_running(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
-
-
-async def until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        await asyncio.sleep(0.01)
 
 
 class Output:

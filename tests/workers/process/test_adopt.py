@@ -13,7 +13,8 @@ import pytest
 
 from stallwatch import Supervisor, current
 from stallwatch._workers.process import AdoptedProcess, table
-from tests.workers.process.support import QUICK, has_survivor, is_running, shape_argv, until
+from tests.support import until
+from tests.workers.process.support import QUICK, has_survivor, is_running, shape_argv
 
 SLEEP = ["sleep", "45"]
 

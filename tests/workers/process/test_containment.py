@@ -15,6 +15,7 @@ import pytest
 from stallwatch import Command, Limits, Supervisor
 from stallwatch._workers.process import launch, table
 from stallwatch.testing import ManualClock
+from tests.support import until
 from tests.workers.process.shapes import SHAPES
 from tests.workers.process.support import (
     QUICK,
@@ -24,7 +25,6 @@ from tests.workers.process.support import (
     linux_only,
     python,
     shape_argv,
-    until,
 )
 
 STATES = {

@@ -12,7 +12,8 @@ from stallwatch import Limits, Supervisor
 from stallwatch._workers.process.protocols.base import MAX_LINE
 from stallwatch._workers.process.tree import wait_until
 from stallwatch.testing import ManualClock
-from tests.workers.process.support import PATIENT, QUICK, Output, fake, python, until
+from tests.support import until
+from tests.workers.process.support import PATIENT, QUICK, Output, fake, python
 
 every_protocol = pytest.mark.parametrize("protocol", ["pi", "acp", "opencode"])
 two_way = pytest.mark.parametrize("protocol", ["pi", "acp"])

@@ -12,7 +12,8 @@ from stallwatch import Command, CommandResult, Limits, Supervisor
 from stallwatch._workers.process import launch, pipes, table
 from stallwatch._workers.process.worker import MAX_STDERR, MAX_TEXT
 from stallwatch.testing import ManualClock
-from tests.workers.process.support import QUICK, Output, python, until
+from tests.support import until
+from tests.workers.process.support import QUICK, Output, python
 
 
 @pytest.fixture(autouse=True, params=["keeper", "fallback"])

@@ -11,6 +11,7 @@ import pytest
 from stallwatch import Command, Limits, Supervisor
 from stallwatch._workers.process import child
 from stallwatch.testing import ManualClock
+from tests.support import until
 from tests.workers.process.support import (
     PATIENT,
     QUICK,
@@ -19,7 +20,6 @@ from tests.workers.process.support import (
     is_running,
     python,
     shape_argv,
-    until,
 )
 
 STUBBORN = """
