@@ -11,7 +11,7 @@ import signal
 import sys
 import tempfile
 from collections import Counter
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 from examples.model_server import ModelServer
@@ -54,14 +54,24 @@ def describe(fault: Fault, verdicts: list[tuple[str, float]], left: int) -> str:
     return text
 
 
+async def clear_up(gateway: asyncio.subprocess.Process, folder: str) -> None:
+    for pid in {gateway.pid, *still_at_work(folder)}:
+        if pid != gateway.pid or gateway.returncode is None:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+    await gateway.wait()
+
+
 async def observe(peer: str, name: str, url: str, starting: asyncio.Lock) -> str:
     fault, verdicts = FAULTS[name], []
-    with tempfile.TemporaryDirectory() as folder:
+    async with AsyncExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
         async with starting:  # Imports are heavy, and would disturb the cells under way.
             argv = ["-m", "benchmarks.faulty", peer, name, folder, url]
             gateway = await asyncio.create_subprocess_exec(
                 sys.executable, *argv, stdout=asyncio.subprocess.PIPE
             )
+            stack.push_async_callback(clear_up, gateway, folder)
             assert gateway.stdout is not None
             applies = json.loads(await gateway.stdout.readline())
             if applies and fault.signal:
@@ -71,26 +81,19 @@ async def observe(peer: str, name: str, url: str, starting: asyncio.Lock) -> str
                         await asyncio.sleep(0.02)
                 await asyncio.sleep(0.05)
                 gateway.send_signal(signal.Signals[fault.signal])
-        try:
-            if not applies:
-                return "does not apply"
-            if fault.signal == "SIGSTOP":
-                await asyncio.sleep(SUSPENSION)
-                gateway.send_signal(signal.SIGCONT)
-            with suppress(TimeoutError):
-                for _ in range(
-                    0 if fault.signal == "SIGKILL" else fault.runs + fault.then_a_healthy_run
-                ):
-                    line = await asyncio.wait_for(gateway.stdout.readline(), PATIENCE)
-                    verdicts.append(json.loads(line))
-            await asyncio.sleep(2 if fault.signal == "SIGKILL" else 0.5)
-            return describe(fault, verdicts, len(still_at_work(folder)))
-        finally:
-            for pid in {gateway.pid, *still_at_work(folder)}:
-                if pid != gateway.pid or gateway.returncode is None:
-                    with suppress(ProcessLookupError):
-                        os.kill(pid, signal.SIGKILL)
-            await gateway.wait()
+        if not applies:
+            return "does not apply"
+        if fault.signal == "SIGSTOP":
+            await asyncio.sleep(SUSPENSION)
+            gateway.send_signal(signal.SIGCONT)
+        with suppress(TimeoutError):
+            for _ in range(
+                0 if fault.signal == "SIGKILL" else fault.runs + fault.then_a_healthy_run
+            ):
+                line = await asyncio.wait_for(gateway.stdout.readline(), PATIENCE)
+                verdicts.append(json.loads(line))
+        await asyncio.sleep(2 if fault.signal == "SIGKILL" else 0.5)
+        return describe(fault, verdicts, len(still_at_work(folder)))
 
 
 async def matrix() -> dict[str, list[str]]:
