@@ -1,17 +1,17 @@
 """Supervise agent calls by inactivity: never stop a working agent, never miss a stuck one."""
 
-from ._config import Settings
-from ._core.activity import Activity
-from ._core.errors import ConfigError, Interrupted
-from ._core.lifecycle import Liveness, Reason, State
-from ._core.limits import Limits
-from ._core.outcome import Event, Outcome, RunError, SessionBusy
-from ._runtime.leases import Lease
-from ._runtime.ledger.record import SessionRecord
-from ._runtime.run import Run
-from ._runtime.supervisor import Supervisor
-from ._runtime.tracker import Tracker, current
-from ._workers.process import Command, CommandResult
+from stallwatch._config import Settings
+from stallwatch._core.activity import Activity
+from stallwatch._core.errors import ConfigError, Interrupted
+from stallwatch._core.lifecycle import Liveness, Reason, State
+from stallwatch._core.limits import Limits
+from stallwatch._core.outcome import Event, Outcome, RunError, SessionBusy
+from stallwatch._runtime.leases import Lease
+from stallwatch._runtime.ledger.record import SessionRecord
+from stallwatch._runtime.run import Run
+from stallwatch._runtime.supervisor import Supervisor
+from stallwatch._tracking.tracker import Tracker, current
+from stallwatch._workers.process import Command, CommandResult
 
 __all__ = [
     "Activity",

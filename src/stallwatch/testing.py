@@ -7,9 +7,8 @@ from collections.abc import Callable
 from contextvars import Context
 from math import inf
 
-from ._core.durations import Duration
-from ._runtime.clock import Clock
-from ._runtime.tracker import seconds_argument
+from stallwatch._core.durations import Duration, seconds_argument
+from stallwatch._system.clock import Clock
 
 __all__ = ["ManualClock"]
 

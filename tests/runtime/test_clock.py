@@ -1,6 +1,6 @@
 import asyncio
 
-from stallwatch._runtime.clock import RealClock
+from stallwatch._system.clock import RealClock
 from tests.support import until
 
 

@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 from stallwatch._store import Row, Ticket, open_store
-from stallwatch._store.sqlite import clock
+from stallwatch._system import machine
 
 TTL = 1000.0
 """Far longer than any test takes, so that only `advance` makes an owner's time run out."""
@@ -87,13 +87,13 @@ class SqliteBackend(Backend):
         self.leases_path = folder / "runs.db-leases"
         super().__init__(str(self.path))
         self.boot, self.uptime, self.wall = "first boot", 0.0, 0.0
-        real = clock.now
+        real = machine.now
 
         def now():
             moment = real()
-            return clock.Moment(self.boot, moment.uptime + self.uptime, moment.wall + self.wall)
+            return machine.Moment(self.boot, moment.uptime + self.uptime, moment.wall + self.wall)
 
-        monkeypatch.setattr(clock, "now", now)
+        monkeypatch.setattr(machine, "now", now)
 
     def advance(self, seconds):
         self.uptime += seconds

@@ -12,7 +12,8 @@ import time
 import pytest
 
 from stallwatch._store import Held, StoreError
-from stallwatch._store.sqlite import clock, connection, database
+from stallwatch._store.sqlite import connection, database
+from stallwatch._system import machine
 from tests.store.fixtures import version_1
 from tests.store.support import TTL, Owner, query, row, ticket
 
@@ -171,8 +172,8 @@ async def test_a_link_to_the_records_shares_their_leases(backend, store, connect
 
 
 async def test_an_exchange_with_nothing_to_do_needs_no_write_lock(backend, owners, monkeypatch):
-    moment = clock.now()
-    monkeypatch.setattr(clock, "now", lambda: moment)
+    moment = machine.now()
+    monkeypatch.setattr(machine, "now", lambda: moment)
     await owners[0].exchange(ticket("a"))
     await owners[0].exchange()
     with locked(backend.leases_path):
@@ -215,7 +216,7 @@ async def test_a_reboot_expires_everyone_and_age_goes_by_the_wall_clock(
 
 
 def test_this_machine_names_its_boot():
-    moment = clock.now()
+    moment = machine.now()
     assert moment.boot
     assert moment.wall == pytest.approx(time.time(), abs=100)
 
@@ -223,7 +224,7 @@ def test_this_machine_names_its_boot():
 async def test_version_1_files_open_whole(backend, store, monkeypatch):
     shutil.copy(version_1.PATH, backend.path)
     shutil.copy(f"{version_1.PATH}-leases", backend.leases_path)
-    monkeypatch.setattr(clock, "now", lambda: version_1.WRITTEN)
+    monkeypatch.setattr(machine, "now", lambda: version_1.WRITTEN)
     assert await store.records.overview() == version_1.ROWS[1:]
     assert await store.records.write([row("run-1")]) == version_1.ROWS[:1]
     assert await store.leases.held() == [Held("chat", True, version_1.WRITTEN.wall)]

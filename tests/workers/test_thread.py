@@ -34,7 +34,7 @@ async def test_threads_are_reused_daemons_that_end_with_the_supervisor(superviso
 
 
 async def test_an_idle_thread_ends_by_itself(supervisor, monkeypatch):
-    monkeypatch.setattr("stallwatch._workers.pool._IDLE_LIFE", 0.001)
+    monkeypatch.setattr("stallwatch._system.pool._IDLE_LIFE", 0.001)
     for _ in range(50):
         thread = (await supervisor.run(threading.current_thread)).value
         await asyncio.sleep(0.001)

@@ -1,5 +1,5 @@
 """The `stallwatch` command. Each module of `commands` is one of its commands."""
 
-from .entry import main
+from stallwatch._cli.entry import main
 
 __all__ = ["main"]

@@ -7,10 +7,10 @@ from functools import partial
 from types import ModuleType
 from typing import Any, NoReturn
 
-from .._core.durations import parse_duration
-from .._core.limits import Limits, parse_count, shown
-from . import exits
-from .text import printable
+from stallwatch._cli import exits
+from stallwatch._cli.text import printable
+from stallwatch._core.durations import parse_duration
+from stallwatch._core.limits import Limits, parse_count, shown
 
 _EXAMPLES = """
     stallwatch run --session 'repo#14' --idle-timeout 10m -- ./agent.sh

@@ -5,8 +5,8 @@ import sys
 from contextlib import suppress
 from typing import Self
 
-from .outlet import Outlet
-from .text import printable
+from stallwatch._cli.outlet import Outlet
+from stallwatch._cli.text import printable
 
 
 def fill_standard_descriptors() -> None:

@@ -7,15 +7,15 @@ from typing import Self
 
 import platformdirs
 
-from .._config import Settings, origins
-from .._core.outcome import Event
-from .._runtime.ledger.ledger import Ledger
-from .._runtime.supervisor import Supervisor
-from .._store import ACTIVE, Row, Store
-from .console import Console
-from .exits import Refusal
-from .signals import Signals
-from .text import quoted, setting_name
+from stallwatch._cli.console import Console
+from stallwatch._cli.exits import Refusal
+from stallwatch._cli.signals import Signals
+from stallwatch._cli.text import quoted, setting_name
+from stallwatch._config import Settings, origins
+from stallwatch._core.outcome import Event
+from stallwatch._runtime.ledger.ledger import Ledger
+from stallwatch._runtime.supervisor import Supervisor
+from stallwatch._store import ACTIVE, Row, Store
 
 _DEFAULT_CONFIG = "config.yaml"
 

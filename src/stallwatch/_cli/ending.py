@@ -10,17 +10,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .._core.durations import format_duration
-from .._core.lifecycle import Liveness, Reason, State
-from .._core.limits import Limits
-from .._core.outcome import Outcome
-from .._core.text import one_line
-from .._workers.process import CommandResult
-from . import exits
-from .arguments import flag
-from .context import Context
-from .relay import Relay
-from .text import exact_duration, quoted, setting_name
+from stallwatch._cli import exits
+from stallwatch._cli.arguments import flag
+from stallwatch._cli.context import Context
+from stallwatch._cli.relay import Relay
+from stallwatch._cli.text import exact_duration, quoted, setting_name
+from stallwatch._core.durations import format_duration
+from stallwatch._core.lifecycle import Liveness, Reason, State
+from stallwatch._core.limits import Limits
+from stallwatch._core.outcome import Outcome
+from stallwatch._core.text import one_line
+from stallwatch._workers.process import CommandResult
 
 _TIMEOUTS = {
     Reason.IDLE: "Timed out after {} with no activity",

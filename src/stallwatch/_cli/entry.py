@@ -5,13 +5,13 @@ import signal
 from argparse import Namespace
 from collections.abc import Sequence
 
-from .._core.errors import ConfigError
-from . import exits, logs
-from .arguments import parse
-from .commands import COMMANDS
-from .console import Console, fill_standard_descriptors
-from .context import Context
-from .signals import Signals
+from stallwatch._cli import exits, logs
+from stallwatch._cli.arguments import parse
+from stallwatch._cli.commands import COMMANDS
+from stallwatch._cli.console import Console, fill_standard_descriptors
+from stallwatch._cli.context import Context
+from stallwatch._cli.signals import Signals
+from stallwatch._core.errors import ConfigError
 
 _LAST_WORDS = 2.0
 """How long a process that was told to stop waits for its output to be read."""

@@ -7,9 +7,9 @@ from typing import Any
 
 import structlog
 
-from .._core.lifecycle import State
-from .._core.text import one_line
-from .text import quoted
+from stallwatch._cli.text import quoted
+from stallwatch._core.lifecycle import State
+from stallwatch._core.text import one_line
 
 # A command words its own run's outcome, and a pause such as Ctrl-Z is no news to who caused it.
 _UNSAID = {*State, "exited_late", "paused", "loop_blocked"}

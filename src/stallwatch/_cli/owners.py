@@ -2,11 +2,11 @@
 
 from enum import StrEnum
 
-from .._runtime.ledger.journal import HEARTBEAT
-from .._runtime.ledger.owner import Place, here, identity
-from .._runtime.ledger.record import details_of
-from .._store import ACTIVE, Row
-from .._workers.process import table
+from stallwatch._runtime.ledger.journal import HEARTBEAT
+from stallwatch._runtime.ledger.owner import Place, here, identity
+from stallwatch._runtime.ledger.record import details_of
+from stallwatch._store import ACTIVE, Row
+from stallwatch._system import process_table
 
 
 class Trouble(StrEnum):
@@ -22,9 +22,9 @@ def trouble_with(row: Row) -> Trouble | None:
     details = details_of(row)
     if Place(*details["place"]) == here():
         owner = identity(details["process"])
-        if table.has_ended(owner):
+        if process_table.has_ended(owner):
             return Trouble.DEAD
-        if (entry := table.find(owner)) is not None and entry.frozen:
+        if (entry := process_table.find(owner)) is not None and entry.frozen:
             return Trouble.FROZEN
     return Trouble.SILENT if row.age > 2 * HEARTBEAT else None
 
@@ -34,7 +34,7 @@ def all_have_ended(row: Row) -> bool:
     details = details_of(row)
     named = details["process"], details.get("agent"), details.get("keeper")
     local = Place(*details["place"]) == here()
-    return local and all(table.has_ended(identity(each)) for each in named if each)
+    return local and all(process_table.has_ended(identity(each)) for each in named if each)
 
 
 def owner_of(row: Row) -> str:

@@ -14,11 +14,12 @@ from asyncio import TimerHandle
 from contextlib import suppress
 from dataclasses import replace
 
-from .._workers.process import Command, ProcessWorker, pipes, table
-from .._workers.process.launch import Launched
-from .._workers.process.worker import STDERR, STDOUT
-from .console import Console, encode
-from .text import without_controls
+from stallwatch._cli.console import Console, encode
+from stallwatch._cli.text import without_controls
+from stallwatch._system import process_table
+from stallwatch._workers.process import Command, ProcessWorker, pipes
+from stallwatch._workers.process.launch import Launched
+from stallwatch._workers.process.worker import STDERR, STDOUT
 
 MOST_BACKLOG = 4 * 1024 * 1024
 
@@ -49,7 +50,7 @@ class Relay(ProcessWorker):
         """Cut the graces of a stop short."""
         if sys.platform != "win32" and not self.stopped:
             if self.keeper is not None:
-                table.send(self.keeper, "SIGUSR2")
+                process_table.send(self.keeper, "SIGUSR2")
             self._signal_group(signal.SIGKILL)
 
     def suspend(self, number: int) -> None:
@@ -62,7 +63,7 @@ class Relay(ProcessWorker):
             self._signal_group(signal.SIGCONT)
 
     def _signal_group(self, number: int) -> None:
-        if sys.platform != "win32" and self.agent and not table.has_ended(self.agent):
+        if sys.platform != "win32" and self.agent and not process_table.has_ended(self.agent):
             with suppress(OSError):
                 os.killpg(self.agent.pid, number)
 

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from math import inf
 from typing import Self
 
-from . import exits
+from stallwatch._cli import exits
 
 _STOPS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
 

@@ -5,15 +5,15 @@ import time
 from collections.abc import Mapping
 from typing import Any, cast
 
-from .._core.limits import Limits
-from .._core.outcome import Event
-from .._runtime.admission import IfBusy
-from .._workers.process import Command
-from .context import Context
-from .ending import Ending
-from .relay import Relay
-from .signals import catching
-from .text import quoted
+from stallwatch._cli.context import Context
+from stallwatch._cli.ending import Ending
+from stallwatch._cli.relay import Relay
+from stallwatch._cli.signals import catching
+from stallwatch._cli.text import quoted
+from stallwatch._core.limits import Limits
+from stallwatch._core.outcome import Event
+from stallwatch._runtime.admission import IfBusy
+from stallwatch._workers.process import Command
 
 # A gateway's config file asks for notices in its chats. Here only a flag does.
 _NOTICES = {"idle_warning": "idle_warning", "still_working": "notify_interval"}

@@ -6,8 +6,8 @@ import shlex
 import unicodedata
 from collections.abc import Sequence
 
-from .._core.durations import format_duration, parse_duration
-from .._core.limits import Origin
+from stallwatch._core.durations import format_duration, parse_duration
+from stallwatch._core.limits import Origin
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

@@ -1,5 +1,5 @@
 """`Settings` and its sources."""
 
-from .settings import Settings, origins, store_location
+from stallwatch._config.settings import Settings, origins, store_location
 
 __all__ = ["Settings", "origins", "store_location"]

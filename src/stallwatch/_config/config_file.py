@@ -6,13 +6,13 @@ from difflib import get_close_matches
 
 from pydantic_settings import BaseSettings
 
-from .._core.errors import ConfigError
-from .._core.limits import Origin
-from . import names
-from .files import read_text
-from .names import SECTION, fold
-from .source import UNSET, Source, Written, describe, warn
-from .yaml_tree import Node, documents
+from stallwatch._config import names
+from stallwatch._config.files import read_text
+from stallwatch._config.names import SECTION, fold
+from stallwatch._config.source import UNSET, Source, Written, describe, warn
+from stallwatch._config.yaml_tree import Node, documents
+from stallwatch._core.errors import ConfigError
+from stallwatch._core.limits import Origin
 
 _STANDARD_TAG = re.compile(r"!|tag:yaml\.org,2002:(?:str|int|float|bool|null)")
 # What a page or a chat puts in place of the spaces that indent, or that follow a key.

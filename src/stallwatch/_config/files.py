@@ -5,7 +5,7 @@ import os
 import re
 import stat
 
-from .._core.errors import ConfigError
+from stallwatch._core.errors import ConfigError
 
 MAX_BYTES = 1_000_000
 

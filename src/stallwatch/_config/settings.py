@@ -16,13 +16,13 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
-from .._core.durations import OFF_WORDS, Duration, parse_duration
-from .._core.errors import ConfigError
-from .._core.limits import Count, Limits, LimitValues, Origin, Seconds, shown
-from .config_file import ConfigFile
-from .names import SECTION
-from .source import Arguments, Entry
-from .variables import DotEnv, Environment
+from stallwatch._config.config_file import ConfigFile
+from stallwatch._config.names import SECTION
+from stallwatch._config.source import Arguments, Entry
+from stallwatch._config.variables import DotEnv, Environment
+from stallwatch._core.durations import OFF_WORDS, Duration, parse_duration
+from stallwatch._core.errors import ConfigError
+from stallwatch._core.limits import Count, Limits, LimitValues, Origin, Seconds, shown
 
 _SWITCH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False

@@ -9,18 +9,16 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
-import structlog
 from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource
 
-from .._core.durations import parse_duration
-from .._core.errors import ConfigError
-from .._core.limits import Origin, shown
-from .._core.text import one_line
-from .names import Target, fold, nearest
-
-log = structlog.get_logger("stallwatch")
+from stallwatch._config.names import Target, fold, nearest
+from stallwatch._core.durations import parse_duration
+from stallwatch._core.errors import ConfigError
+from stallwatch._core.limits import Origin, shown
+from stallwatch._core.text import one_line
+from stallwatch._system.log import log
 
 
 @dataclass(frozen=True)
@@ -125,4 +123,4 @@ def warn(problem: str, origin: Origin, line: int | None, **fields: object) -> No
     """Log `stallwatch.config.<problem>` about one name."""
     facts = {"key": one_line(origin.name), "source": origin.path or origin.kind, "line": line}
     known = {name: fact for name, fact in (facts | fields).items() if fact is not None}
-    log.warning(f"stallwatch.config.{problem}", **known)
+    log("warning", f"config.{problem}", **known)

@@ -10,11 +10,11 @@ from dotenv.parser import parse_stream
 from dotenv.variables import parse_variables
 from pydantic_settings import BaseSettings
 
-from .._core.errors import ConfigError
-from .._core.limits import Origin, shown
-from . import names
-from .files import line_at, read_text
-from .source import UNSET, Source, Written, describe, warn
+from stallwatch._config import names
+from stallwatch._config.files import line_at, read_text
+from stallwatch._config.source import UNSET, Source, Written, describe, warn
+from stallwatch._core.errors import ConfigError
+from stallwatch._core.limits import Origin, shown
 
 _MAX_EXPANSION = 4096
 _ONLY_A_COMMENT = re.compile(r"[^=]*=[ \t]+#")  # Older python-dotenv takes it for the value.

@@ -12,8 +12,8 @@ from typing import Literal
 
 import yaml
 
-from .._core.errors import ConfigError
-from .files import line_at
+from stallwatch._config.files import line_at
+from stallwatch._core.errors import ConfigError
 
 _MAX_DEPTH = 200
 _MAX_NODES = 1_000_000

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from math import inf
 from typing import NamedTuple
 
-from .activity import Reading
-from .lifecycle import Reason
-from .limits import Limits
-from .pauses import Pauses
+from stallwatch._core.activity import Reading
+from stallwatch._core.lifecycle import Reason
+from stallwatch._core.limits import Limits
+from stallwatch._core.pauses import Pauses
 
 _SHORTEST_BACKSTOP = 7200.0
 

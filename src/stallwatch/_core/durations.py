@@ -5,6 +5,8 @@ import re
 from datetime import timedelta
 from typing import TypeAlias
 
+from stallwatch._core.errors import ConfigError
+
 Duration: TypeAlias = float | str | timedelta | None
 
 ACCEPTED = (
@@ -48,6 +50,16 @@ def parse_duration(value: object, *, unit: float = 1.0) -> float | None:
         bare = {60.0: "minutes", 3600.0: "hours"}.get(unit, "seconds")
         raise ValueError(f"expected {ACCEPTED.replace('seconds', bare)}")
     return seconds if seconds > 0 else None
+
+
+def seconds_argument(argument: str, value: Duration) -> float | None:
+    """A duration that a call was given. Here 0 is none at all, so "unlimited" is infinite."""
+    if value == math.inf or (isinstance(value, str) and value.strip().lower() == "unlimited"):
+        return math.inf
+    try:
+        return parse_duration(value)
+    except ValueError as error:
+        raise ConfigError(f"{argument} is {value!r:.80}: {error}") from None
 
 
 def _from_text(text: str, unit: float) -> float:

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, TypedDict, Unpack
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
-from .durations import OFF_WORDS, Duration, parse_duration
-from .errors import ConfigError
-from .text import one_line
+from stallwatch._core.durations import OFF_WORDS, Duration, parse_duration
+from stallwatch._core.errors import ConfigError
+from stallwatch._core.text import one_line
 
 CONFIRM_TIME = 2.0
 """What a stop may take beyond its three waits, to capture the stack and confirm the exit."""

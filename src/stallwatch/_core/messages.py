@@ -7,12 +7,12 @@ from functools import lru_cache
 from math import inf
 from pathlib import PurePath
 
-from .activity import Activity
-from .deadlines import Deadline
-from .durations import format_duration, format_seconds
-from .lifecycle import Liveness, Reason, State
-from .limits import Plan
-from .text import inert
+from stallwatch._core.activity import Activity
+from stallwatch._core.deadlines import Deadline
+from stallwatch._core.durations import format_duration, format_seconds
+from stallwatch._core.lifecycle import Liveness, Reason, State
+from stallwatch._core.limits import Plan
+from stallwatch._core.text import inert
 
 SESSION = "session"
 SLOT = "slot"

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar, cast
 
-from .activity import Activity
-from .lifecycle import Liveness, Reason, State
+from stallwatch._core.activity import Activity
+from stallwatch._core.lifecycle import Liveness, Reason, State
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -9,16 +9,16 @@ from collections.abc import Callable
 from math import inf
 from typing import TYPE_CHECKING, Literal, Protocol
 
-from .._core.deadlines import Deadline
-from .._core.lifecycle import Reason
-from .._core.limits import Plan
-from .._core.messages import SESSION
-from .clock import Timer
+from stallwatch._core.deadlines import Deadline
+from stallwatch._core.lifecycle import Reason
+from stallwatch._core.limits import Plan
+from stallwatch._core.messages import SESSION
+from stallwatch._system.clock import Timer
 
 if TYPE_CHECKING:
-    from .engine import Engine
-    from .ledger.journal import Entry
-    from .ledger.tickets import Claim
+    from stallwatch._runtime.engine import Engine
+    from stallwatch._runtime.ledger.journal import Entry
+    from stallwatch._runtime.ledger.tickets import Claim
 
 IfBusy = Literal["queue", "reject", "replace"]
 

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from .spans import Kind, Span
+from stallwatch._runtime.spans import Kind, Span
 
 if TYPE_CHECKING:
-    from .runner import Runner
+    from stallwatch._runtime.runner import Runner
 
 
 class Tie:

@@ -9,21 +9,21 @@ from functools import lru_cache, partial
 from math import inf
 from typing import TYPE_CHECKING, Any
 
-from .._config import Settings, origins
-from .._core import messages
-from .._core.lifecycle import Liveness, Reason
-from .._core.limits import CONFIRM_TIME, Limits, Plan, chosen
-from .._store import Store
-from .._workers.pool import ThreadPool
-from .admission import Entrant, IfBusy, Line
-from .clock import Clock, RealClock, Timer
-from .events import Callback, Events
-from .pulse import NoPulse, Pulse
+from stallwatch._config import Settings, origins
+from stallwatch._core import messages
+from stallwatch._core.lifecycle import Liveness, Reason
+from stallwatch._core.limits import CONFIRM_TIME, Limits, Plan, chosen
+from stallwatch._runtime.admission import Entrant, IfBusy, Line
+from stallwatch._runtime.events import Callback, Events
+from stallwatch._store import Store
+from stallwatch._system.clock import Clock, RealClock, Timer
+from stallwatch._system.loop_monitor import NoPulse, Pulse
+from stallwatch._system.pool import ThreadPool
 
 if TYPE_CHECKING:
-    from .leases import Holder
-    from .ledger.ledger import Ledger
-    from .runner import Runner
+    from stallwatch._runtime.leases import Holder
+    from stallwatch._runtime.ledger.ledger import Ledger
+    from stallwatch._runtime.runner import Runner
 
 
 class Engine:
@@ -67,7 +67,7 @@ class Engine:
         self.default_plan = self._plan((), False)
         self.ledger: Ledger | None = None
         if store is not None:
-            from .ledger import ledger
+            from stallwatch._runtime.ledger import ledger
 
             self.ledger = ledger.Ledger(self, store)
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from contextvars import Context
 from typing import Any
 
-from .._core.outcome import Event
-from .log import log
+from stallwatch._core.outcome import Event
+from stallwatch._system.log import log
 
 Callback = Callable[..., object]
 

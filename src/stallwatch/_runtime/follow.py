@@ -10,14 +10,14 @@ from math import inf, isfinite
 from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from .._core.lifecycle import Liveness, Reason, State
-from .._core.limits import Plan
-from .._core.text import as_text
-from .log import log
-from .stopping import ThreadHook, call_hook
+from stallwatch._core.lifecycle import Liveness, Reason, State
+from stallwatch._core.limits import Plan
+from stallwatch._core.text import as_text
+from stallwatch._runtime.stopping import ThreadHook, call_hook
+from stallwatch._system.log import log
 
 if TYPE_CHECKING:
-    from .runner import Runner
+    from stallwatch._runtime.runner import Runner
 
 
 class Followable(Protocol):

@@ -3,17 +3,17 @@
 import asyncio
 from typing import TYPE_CHECKING
 
-from .._core import messages
-from .._core.activity import Activity
-from .._core.deadlines import Deadline, silence_ends
-from .._core.lifecycle import TRANSITIONS, Liveness, Reason, State
-from .._core.outcome import Event, SessionBusy
-from .admission import Entrant, Line
-from .log import log
-from .tracker import caller_context
+from stallwatch._core import messages
+from stallwatch._core.activity import Activity
+from stallwatch._core.deadlines import Deadline, silence_ends
+from stallwatch._core.lifecycle import TRANSITIONS, Liveness, Reason, State
+from stallwatch._core.outcome import Event, SessionBusy
+from stallwatch._runtime.admission import Entrant, Line
+from stallwatch._system.log import log
+from stallwatch._tracking.tracker import caller_context
 
 if TYPE_CHECKING:
-    from .engine import Engine
+    from stallwatch._runtime.engine import Engine
 
 
 class Lease:

@@ -3,14 +3,16 @@
 from asyncio import CancelledError
 from typing import TYPE_CHECKING, Any
 
-from .._core.errors import Interrupted
-from .._core.lifecycle import State
-from .._core.messages import setting_name
-from .._core.outcome import Outcome
-from .log import activity_fields, is_logged, log
+from stallwatch._core.activity import Activity
+from stallwatch._core.errors import Interrupted
+from stallwatch._core.lifecycle import State
+from stallwatch._core.messages import setting_name
+from stallwatch._core.outcome import Outcome
+from stallwatch._core.text import one_line
+from stallwatch._system.log import is_logged, log
 
 if TYPE_CHECKING:
-    from .runner import Runner
+    from stallwatch._runtime.runner import Runner
 
 _LEVELS = {State.FAILED: "error", State.CANCELLED: "info"}
 
@@ -84,3 +86,15 @@ def _log_outcome(runner: "Runner", outcome: Outcome[Any]) -> None:
     if outcome.stack and (verdict or left_behind):
         fields["stack"] = outcome.stack
     log(level, outcome.state.value, error=outcome.error, **fields)
+
+
+def activity_fields(activity: Activity) -> dict[str, object]:
+    return {
+        "seconds_since_activity": round(activity.seconds_since_activity, 3),
+        "seconds_since_progress": round(activity.seconds_since_progress, 3),
+        "last_activity_desc": activity.last_activity_desc,
+        "current_tool": activity.current_tool,
+        "api_call_count": activity.api_call_count,
+        "max_iterations": activity.max_iterations,
+        "trail": [one_line(span) for span in activity.trail],
+    }

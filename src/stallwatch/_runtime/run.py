@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, Generic
 
-from .._core import messages
-from .._core.activity import Activity
-from .._core.lifecycle import Liveness, Reason, State
-from .._core.limits import Limits
-from .._core.outcome import Outcome, T_co
-from .runner import Runner
+from stallwatch._core import messages
+from stallwatch._core.activity import Activity
+from stallwatch._core.lifecycle import Liveness, Reason, State
+from stallwatch._core.limits import Limits
+from stallwatch._core.outcome import Outcome, T_co
+from stallwatch._runtime.runner import Runner
 
 
 class Run(Generic[T_co]):

@@ -10,23 +10,23 @@ from collections.abc import Callable, Mapping
 from math import inf
 from typing import TYPE_CHECKING, Any
 
-from .._core import messages
-from .._core.activity import Activity, Reading
-from .._core.deadlines import Deadline, Look, Told, assess, next_deadline
-from .._core.lifecycle import Liveness, Reason, State, Step, is_final, transition
-from .._core.limits import Limits, Plan
-from .._core.outcome import Event, Outcome
-from .._workers.base import Stoppable, Worker
-from .admission import Entrant
-from .children import Tie
-from .follow import Refresh, sample_period
-from .report import build_outcome, log_late_exit
-from .stopping import Stop
-from .tracker import CURRENT, NO_TRACKER, Tracker, caller_context
+from stallwatch._core import messages
+from stallwatch._core.activity import Activity, Reading
+from stallwatch._core.deadlines import Deadline, Look, Told, assess, next_deadline
+from stallwatch._core.lifecycle import Liveness, Reason, State, Step, is_final, transition
+from stallwatch._core.limits import Limits, Plan
+from stallwatch._core.outcome import Event, Outcome
+from stallwatch._runtime.admission import Entrant
+from stallwatch._runtime.children import Tie
+from stallwatch._runtime.follow import Refresh, sample_period
+from stallwatch._runtime.report import build_outcome, log_late_exit
+from stallwatch._runtime.stopping import Stop
+from stallwatch._tracking.tracker import CURRENT, NO_TRACKER, Tracker, caller_context
+from stallwatch._workers.base import Stoppable, Worker
 
 if TYPE_CHECKING:
-    from .engine import Engine
-    from .leases import Holder
+    from stallwatch._runtime.engine import Engine
+    from stallwatch._runtime.leases import Holder
 
 _NOTHING_TOLD = Told()
 _BY_ITSELF = (State.COMPLETED, State.FAILED)

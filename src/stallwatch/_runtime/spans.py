@@ -8,11 +8,11 @@ from inspect import CO_GENERATOR
 from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Protocol
 
-from .._core.durations import format_duration
-from .._core.text import as_text
+from stallwatch._core.durations import format_duration
+from stallwatch._core.text import as_text
 
 if TYPE_CHECKING:
-    from .tracker import Tracker
+    from stallwatch._tracking.tracker import Tracker
 
 _LONGEST_NAME = 1000
 

@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
-from .._core.errors import Interrupted
-from .._core.lifecycle import Liveness, Reason
-from .._workers.base import Stoppable, Worker
-from .clock import Timer
-from .log import log
-from .strays import stray_calls
+from stallwatch._core.errors import Interrupted
+from stallwatch._core.lifecycle import Liveness, Reason
+from stallwatch._runtime.strays import stray_calls
+from stallwatch._system.clock import Timer
+from stallwatch._system.log import log
+from stallwatch._workers.base import Stoppable, Worker
 
 if TYPE_CHECKING:
-    from .._workers.process import AdoptedProcess
-    from .runner import Runner
+    from stallwatch._runtime.runner import Runner
+    from stallwatch._workers.process import AdoptedProcess
 
 Hook = Callable[[], object]
 

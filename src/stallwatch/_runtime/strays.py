@@ -7,13 +7,13 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from .._core.lifecycle import Liveness
-from .._workers.base import Stoppable
-from .._workers.stacks import format_frames, thread_frames
-from .spans import Span
+from stallwatch._core.lifecycle import Liveness
+from stallwatch._runtime.spans import Span
+from stallwatch._system.stacks import format_frames, thread_frames
+from stallwatch._workers.base import Stoppable
 
 if TYPE_CHECKING:
-    from .runner import Runner
+    from stallwatch._runtime.runner import Runner
 
 # Their frames go on from one job to the next, and so say nothing of this one.
 _POOLS = ("threading", "concurrent.futures.", "anyio.")

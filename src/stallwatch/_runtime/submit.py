@@ -7,19 +7,19 @@ from functools import partial
 from types import FunctionType, MappingProxyType
 from typing import Any, TypedDict, get_args
 
-from .._core.lifecycle import Reason
-from .._core.limits import Limits
-from .._core.outcome import Event
-from .._workers.base import Worker
-from .._workers.process import Command, ProcessWorker
-from .._workers.task import TaskWorker
-from .._workers.thread import ThreadWorker
-from .admission import IfBusy
-from .children import Tie
-from .engine import Engine
-from .leases import Holder, Lease
-from .runner import Runner
-from .tracker import CURRENT, NO_TRACKER, Tracker
+from stallwatch._core.lifecycle import Reason
+from stallwatch._core.limits import Limits
+from stallwatch._core.outcome import Event
+from stallwatch._runtime.admission import IfBusy
+from stallwatch._runtime.children import Tie
+from stallwatch._runtime.engine import Engine
+from stallwatch._runtime.leases import Holder, Lease
+from stallwatch._runtime.runner import Runner
+from stallwatch._tracking.tracker import CURRENT, NO_TRACKER, Tracker
+from stallwatch._workers.base import Worker
+from stallwatch._workers.process import Command, ProcessWorker
+from stallwatch._workers.task import TaskWorker
+from stallwatch._workers.thread import ThreadWorker
 
 _IF_BUSY = get_args(IfBusy)
 _NO_METADATA: Mapping[str, Any] = MappingProxyType({})

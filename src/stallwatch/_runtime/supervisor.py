@@ -6,24 +6,30 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mappi
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any, Self, TypeVar, TypeVarTuple, Unpack, overload
 
-from .._config import Settings, store_location
-from .._core.durations import Duration
-from .._core.lifecycle import Reason
-from .._core.limits import CONFIRM_TIME, Limits
-from .._core.outcome import Event, Outcome
-from .._store import open_store
-from .._workers.process import Command, CommandResult
-from .admission import IfBusy
-from .engine import Engine
-from .leases import Holder, Lease
-from .ledger.record import SessionRecord
-from .run import Run, handle
-from .runner import Runner
-from .submit import RunOptions, enclosing_runs, request_lease, session_name, submit
-from .tracker import Tracker, seconds_argument
+from stallwatch._config import Settings, store_location
+from stallwatch._core.durations import Duration, seconds_argument
+from stallwatch._core.lifecycle import Reason
+from stallwatch._core.limits import CONFIRM_TIME, Limits
+from stallwatch._core.outcome import Event, Outcome
+from stallwatch._runtime.admission import IfBusy
+from stallwatch._runtime.engine import Engine
+from stallwatch._runtime.leases import Holder, Lease
+from stallwatch._runtime.ledger.record import SessionRecord
+from stallwatch._runtime.run import Run, handle
+from stallwatch._runtime.runner import Runner
+from stallwatch._runtime.submit import (
+    RunOptions,
+    enclosing_runs,
+    request_lease,
+    session_name,
+    submit,
+)
+from stallwatch._store import open_store
+from stallwatch._tracking.tracker import Tracker
+from stallwatch._workers.process import Command, CommandResult
 
 if TYPE_CHECKING:
-    from ..testing import ManualClock
+    from stallwatch.testing import ManualClock
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")

@@ -12,8 +12,8 @@ from contextlib import AbstractContextManager
 from contextvars import Context
 from typing import Any, Protocol
 
-from .._core.lifecycle import Liveness, Reason
-from .._core.limits import Limits
+from stallwatch._core.lifecycle import Liveness, Reason
+from stallwatch._core.limits import Limits
 
 
 class Signs(Protocol):

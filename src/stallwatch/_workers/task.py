@@ -7,9 +7,9 @@ from collections.abc import Callable
 from contextvars import Context
 from typing import Any
 
-from .._core.lifecycle import Liveness, Reason
-from .base import Host, Worker
-from .stacks import format_frames, task_frames
+from stallwatch._core.lifecycle import Liveness, Reason
+from stallwatch._system.stacks import format_frames, task_frames
+from stallwatch._workers.base import Host, Worker
 
 
 class TaskWorker(Worker):

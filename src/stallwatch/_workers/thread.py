@@ -6,10 +6,10 @@ from collections.abc import Awaitable, Callable
 from contextvars import Context
 from typing import Any
 
-from .base import Host, Stoppable
-from .pool import ThreadPool
-from .stacks import format_frames, thread_frames
-from .task import TaskWorker
+from stallwatch._system.pool import ThreadPool
+from stallwatch._system.stacks import format_frames, thread_frames
+from stallwatch._workers.base import Host, Stoppable
+from stallwatch._workers.task import TaskWorker
 
 
 class ThreadWorker(TaskWorker):

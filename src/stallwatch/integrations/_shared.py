@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import ClassVar
 from weakref import WeakValueDictionary
 
-from stallwatch import Tracker, current
+from stallwatch._tracking.tracker import Tracker, current
 
 STREAMING = "receiving a reply"
 WAITING = "waiting for a reply"
@@ -53,7 +53,7 @@ def leave(span: AbstractContextManager[object], error: BaseException | None = No
     span.__exit__(None if error is None else type(error), error, None)
 
 
-class Ledger:
+class OpenSpans:
     """The spans that integrations have open in one run.
 
     A framework reports a model call, and an instrumented client then reports the request that
@@ -63,7 +63,7 @@ class Ledger:
 
     # Reentrant, because the garbage collector may close a response while the lock is held.
     _lock = threading.RLock()
-    _by_tracker: ClassVar[WeakValueDictionary[int, "Ledger"]] = WeakValueDictionary()
+    _by_tracker: ClassVar[WeakValueDictionary[int, "OpenSpans"]] = WeakValueDictionary()
 
     def __init__(self, tracker: Tracker) -> None:
         self.tracker = tracker
@@ -71,26 +71,26 @@ class Ledger:
         self._model_calls: list[threading.Lock] = []  # each held while a request carries it
 
     @classmethod
-    def of(cls, tracker: Tracker) -> "Ledger":
+    def of(cls, tracker: Tracker) -> "OpenSpans":
         with cls._lock:
-            ledger = cls._by_tracker.get(id(tracker))
-            if ledger is not None:
-                return ledger
-            ledger = cls._by_tracker[id(tracker)] = cls(tracker)
-        # The callback makes the tracker the ledger's owner, so spans whose end hook never comes
+            spans = cls._by_tracker.get(id(tracker))
+            if spans is not None:
+                return spans
+            spans = cls._by_tracker[id(tracker)] = cls(tracker)
+        # The callback makes the tracker the owner of this, so spans whose end hook never comes
         # go when the run does.
-        tracker.on_interrupt(ledger._forget)
-        return ledger
+        tracker.on_interrupt(spans._forget)
+        return spans
 
     @classmethod
-    def find(cls, tracker: Tracker) -> "Ledger | None":
+    def find(cls, tracker: Tracker) -> "OpenSpans | None":
         return cls._by_tracker.get(id(tracker))
 
     @classmethod
     def close_current(cls, key: Hashable, error: BaseException | None = None) -> None:
         """Close a span of the current run's, if there is such a run and such a span."""
-        if (ledger := cls.find(current())) is not None:
-            ledger.close(key, error)
+        if (spans := cls.find(current())) is not None:
+            spans.close(key, error)
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._open

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from stallwatch import Tracker
-from stallwatch.integrations._shared import STREAMING, Ledger, in_run
+from stallwatch._tracking.tracker import Tracker
+from stallwatch.integrations._shared import STREAMING, OpenSpans, in_run
 
 __all__ = ["instrument"]
 
@@ -63,7 +63,7 @@ class _Turn:
     def __init__(self, agent: Any, tracker: Tracker) -> None:
         self._agent = agent
         self._tracker = tracker
-        self._ledger = Ledger.of(tracker)
+        self._spans = OpenSpans.of(tracker)
         self._tools: set[object] = set()
         # `interrupt` and `end` come from different threads. An interrupt that landed after the
         # end would stay set, and stop the agent's next turn.
@@ -105,7 +105,7 @@ class _Turn:
 
     def _close_tools(self) -> None:
         while self._tools:
-            self._ledger.close((self, self._tools.pop()))
+            self._spans.close((self, self._tools.pop()))
 
     def _on_text(self, theirs: Any, text: str | None) -> None:
         self._on_delta(theirs, text)
@@ -125,13 +125,13 @@ class _Turn:
             theirs(*args)
 
     def _on_tool_start(self, theirs: Any, call_id: str, name: str, *args: Any) -> None:
-        self._ledger.open((self, call_id), self._tracker.tool(name))
+        self._spans.open((self, call_id), self._tracker.tool(name))
         self._tools.add(call_id)
         if theirs is not None:
             theirs(call_id, name, *args)
 
     def _on_tool_complete(self, theirs: Any, call_id: str, *args: Any) -> None:
-        self._ledger.close((self, call_id))
+        self._spans.close((self, call_id))
         if theirs is not None:
             theirs(call_id, *args)
 

@@ -3,8 +3,8 @@
 from typing import Any, TypeVar, cast
 from uuid import UUID
 
-from stallwatch import current
-from stallwatch.integrations._shared import Ledger, in_run, needs_extra, report_delta
+from stallwatch._tracking.tracker import current
+from stallwatch.integrations._shared import OpenSpans, in_run, needs_extra, report_delta
 
 with needs_extra("langchain", "langchain-core"):
     from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager, Callbacks
@@ -55,9 +55,9 @@ class _Handler(BaseCallbackHandler):
 
     def on_llm_start(self, *args: Any, run_id: UUID, **kwargs: Any) -> None:
         if tracker := in_run():
-            ledger = Ledger.of(tracker)
-            if run_id not in ledger:
-                ledger.open(run_id, ledger.model_call())
+            spans = OpenSpans.of(tracker)
+            if run_id not in spans:
+                spans.open(run_id, spans.model_call())
 
     on_chat_model_start = on_llm_start
 
@@ -74,21 +74,21 @@ class _Handler(BaseCallbackHandler):
 
     def on_tool_start(self, serialized: Any, *args: Any, run_id: UUID, **kwargs: Any) -> None:
         if tracker := in_run():
-            ledger = Ledger.of(tracker)
-            if run_id not in ledger:
+            spans = OpenSpans.of(tracker)
+            if run_id not in spans:
                 name = (serialized or {}).get("name") or kwargs.get("name") or "tool"
-                ledger.open_in_task(run_id, tracker.tool(name))  # cancelling may call no hook
+                spans.open_in_task(run_id, tracker.tool(name))  # cancelling may call no hook
 
     on_retriever_start = on_tool_start
 
     def on_llm_end(self, *args: Any, run_id: UUID, **kwargs: Any) -> None:
-        Ledger.close_current(run_id)
+        OpenSpans.close_current(run_id)
 
     on_tool_end = on_retriever_end = on_llm_end
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
         # GeneratorExit is a reader that has had enough of a stream.
-        Ledger.close_current(run_id, None if isinstance(error, GeneratorExit) else error)
+        OpenSpans.close_current(run_id, None if isinstance(error, GeneratorExit) else error)
 
     on_tool_error = on_retriever_error = on_llm_error
 

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from stallwatch.integrations._shared import Ledger, in_run, needs_extra
+from stallwatch.integrations._shared import OpenSpans, in_run, needs_extra
 
 with needs_extra("openai-agents", "openai-agents"):
     from agents import RunHooks
@@ -42,19 +42,19 @@ class _Hooks(RunHooksBase[Any, Any]):
 
     def on_llm_start(self, *args: Any, **kwargs: Any) -> Any:
         if tracker := in_run():
-            ledger = Ledger.of(tracker)
-            ledger.open_in_task(asyncio.current_task(), ledger.model_call())
+            spans = OpenSpans.of(tracker)
+            spans.open_in_task(asyncio.current_task(), spans.model_call())
         return self._theirs.on_llm_start(*args, **kwargs)
 
     def on_llm_end(self, *args: Any, **kwargs: Any) -> Any:
-        Ledger.close_current(asyncio.current_task())
+        OpenSpans.close_current(asyncio.current_task())
         return self._theirs.on_llm_end(*args, **kwargs)
 
     def on_tool_start(self, context: Any, agent: Any, tool: Any) -> Any:
         if tracker := in_run():
-            Ledger.of(tracker).open_in_task((id(context), id(tool)), tracker.tool(tool.name))
+            OpenSpans.of(tracker).open_in_task((id(context), id(tool)), tracker.tool(tool.name))
         return self._theirs.on_tool_start(context, agent, tool)
 
     def on_tool_end(self, context: Any, agent: Any, tool: Any, result: Any) -> Any:
-        Ledger.close_current((id(context), id(tool)))
+        OpenSpans.close_current((id(context), id(tool)))
         return self._theirs.on_tool_end(context, agent, tool, result)

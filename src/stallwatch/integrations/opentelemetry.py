@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from stallwatch import Event, Liveness, Outcome
+from stallwatch._core.lifecycle import Liveness
+from stallwatch._core.outcome import Event, Outcome
 from stallwatch.integrations._shared import needs_extra
 
 with needs_extra("opentelemetry", "opentelemetry-api"):

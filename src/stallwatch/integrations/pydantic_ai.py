@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from stallwatch import current
-from stallwatch.integrations._shared import Ledger, in_run, needs_extra, report_delta
+from stallwatch._tracking.tracker import current
+from stallwatch.integrations._shared import OpenSpans, in_run, needs_extra, report_delta
 
 with needs_extra("pydantic-ai", "pydantic-ai"):
     from pydantic_ai import RunContext
@@ -63,7 +63,7 @@ class _Spans(AbstractCapability[Any]):
         request_context: ModelRequestContext,
         handler: WrapModelRequestHandler,
     ) -> ModelResponse:
-        with Ledger.of(current()).model_call():
+        with OpenSpans.of(current()).model_call():
             return await handler(request_context)
 
     async def wrap_tool_execute(

@@ -15,7 +15,7 @@ from stallwatch._core.lifecycle import Reason
 from stallwatch._runtime.ledger import reaper
 from stallwatch._store import open_store
 from stallwatch._store.sqlite.records import SqliteRecords
-from stallwatch._workers.process import table
+from stallwatch._system import process_table
 from tests.support import answer, hang, logged, until
 
 one_store = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
@@ -104,7 +104,7 @@ class Double:
             stopping(*supervisor._engine.runs)
         self.row = await supervisor._engine.ledger.latest("a")
         if stopping:
-            table.send(table.Identity(*self.row.details["agent"]), "SIGKILL")
+            process_table.send(process_table.Identity(*self.row.details["agent"]), "SIGKILL")
         await supervisor.shutdown()
         self.row = dataclasses.replace(self.row, run_id="double", owner="double")
         self.owner, self.agent = self._start(SLEEPER), self._start(STUBBORN)
@@ -122,7 +122,7 @@ class Double:
 
     @staticmethod
     def identity(process, *, earlier_by=0):
-        pid, start = table.identify(process.pid)
+        pid, start = process_table.identify(process.pid)
         return [pid, start - earlier_by]
 
     def _start(self, argv):

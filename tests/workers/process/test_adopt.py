@@ -12,7 +12,8 @@ import psutil
 import pytest
 
 from stallwatch import Supervisor, current
-from stallwatch._workers.process import AdoptedProcess, table
+from stallwatch._system import process_table
+from stallwatch._workers.process import AdoptedProcess
 from tests.support import until
 from tests.workers.process.support import QUICK, has_survivor, is_running, shape_argv
 
@@ -67,10 +68,10 @@ async def test_a_multiprocessing_process_is_stopped_and_keeps_its_status():
     process.close()
 
 
-@pytest.mark.parametrize("procfs", [table.PROCFS, False], ids=["native", "psutil"])
+@pytest.mark.parametrize("procfs", [process_table.PROCFS, False], ids=["native", "psutil"])
 @pytest.mark.parametrize("shape", ["children", "setsid", "ignores_sigterm", "stopped"])
 async def test_a_thread_blocked_on_the_tree_is_freed(shape, procfs, tmp_path, monkeypatch):
-    monkeypatch.setattr(table, "PROCFS", procfs)
+    monkeypatch.setattr(process_table, "PROCFS", procfs)
     lock, up = tmp_path / "lock", []
 
     def agent():
@@ -112,7 +113,7 @@ async def test_what_a_finished_leader_left_in_its_group_is_stopped():
 
 
 async def test_a_group_so_young_that_its_pid_may_have_been_reused_is_left_alone(monkeypatch):
-    monkeypatch.setattr(table, "seconds_between", lambda *_: 3600)
+    monkeypatch.setattr(process_table, "seconds_between", lambda *_: 3600)
     outcome, left = await fail_after_a_leader_has_finished()
     assert is_running(left.pid)
     left.kill()

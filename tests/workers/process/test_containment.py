@@ -13,7 +13,8 @@ import psutil
 import pytest
 
 from stallwatch import Command, Limits, Supervisor
-from stallwatch._workers.process import launch, table
+from stallwatch._system import process_table
+from stallwatch._workers.process import launch
 from stallwatch.testing import ManualClock
 from tests.support import until
 from tests.workers.process.shapes import SHAPES
@@ -162,7 +163,7 @@ class TestWithNoKeeper:
     @pytest.fixture(autouse=True)
     def fallback(self, monkeypatch):
         monkeypatch.setattr(launch, "USE_KEEPER", False)
-        monkeypatch.setattr(table, "PROCFS", False)
+        monkeypatch.setattr(process_table, "PROCFS", False)
 
     @pytest.mark.parametrize("shape", TRACEABLE)
     async def test_what_can_be_traced_is_stopped(self, shape, tmp_path):
@@ -174,7 +175,7 @@ class TestWithNoKeeper:
     async def test_descendants_are_found_on_a_system_with_no_groups(
         self, shape, tmp_path, monkeypatch
     ):
-        monkeypatch.setattr(table, "GROUPS", False)
+        monkeypatch.setattr(process_table, "GROUPS", False)
         outcome = await end_a_tree(shape, "cancel", tmp_path / "lock")
         assert not has_survivor(tmp_path / "lock")
         assert outcome.liveness == "exited"

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from stallwatch import Limits, Supervisor
-from stallwatch._workers.process.protocols.base import MAX_LINE
+from stallwatch._formats.protocols.base import MAX_LINE
 from stallwatch._workers.process.tree import wait_until
 from stallwatch.testing import ManualClock
 from tests.support import until

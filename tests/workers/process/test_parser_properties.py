@@ -6,8 +6,8 @@ import random
 
 import pytest
 
-from stallwatch._workers.process.protocols import PROTOCOLS, base
-from stallwatch._workers.process.protocols.base import Text
+from stallwatch._formats.protocols import PROTOCOLS, base
+from stallwatch._formats.protocols.base import Text
 from stallwatch._workers.process.tail import Tail
 from tests.workers.process.test_parsers import (
     PI_READY,

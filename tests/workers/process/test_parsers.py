@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from stallwatch._workers.process.protocols import PROTOCOLS, base
-from stallwatch._workers.process.protocols.base import (
+from stallwatch._formats.protocols import PROTOCOLS, base
+from stallwatch._formats.protocols.base import (
     Alive,
     Broken,
     Closed,

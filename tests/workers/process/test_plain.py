@@ -9,7 +9,8 @@ import sys
 import pytest
 
 from stallwatch import Command, CommandResult, Limits, Supervisor
-from stallwatch._workers.process import launch, pipes, table
+from stallwatch._system import process_table
+from stallwatch._workers.process import launch, pipes
 from stallwatch._workers.process.worker import MAX_STDERR, MAX_TEXT
 from stallwatch.testing import ManualClock
 from tests.support import until
@@ -20,8 +21,8 @@ from tests.workers.process.support import QUICK, Output, python
 def system(request, monkeypatch):
     if request.param == "fallback":
         monkeypatch.setattr(launch, "USE_KEEPER", False)
-        monkeypatch.setattr(table, "PROCFS", False)
-        monkeypatch.setattr(table, "GROUPS", False)
+        monkeypatch.setattr(process_table, "PROCFS", False)
+        monkeypatch.setattr(process_table, "GROUPS", False)
         monkeypatch.setattr(pipes, "SELECTABLE", False)
 
 

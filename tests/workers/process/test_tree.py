@@ -9,8 +9,8 @@ import sys
 import psutil
 import pytest
 
-from stallwatch._workers.process import table
-from stallwatch._workers.process.table import Identity
+from stallwatch._system import process_table
+from stallwatch._system.process_table import Identity
 from stallwatch._workers.process.tree import stop_tree, tree_of
 from tests.workers.process.support import QUICK, has_survivor, linux_only, shape_argv
 
@@ -69,14 +69,14 @@ def test_another_process_confirms_nothing_if_the_keeper_was_killed(tmp_path):
         assert not has_survivor(tmp_path / "lock")
 
 
-@pytest.mark.parametrize("procfs", [table.PROCFS, False], ids=["native", "psutil"])
+@pytest.mark.parametrize("procfs", [process_table.PROCFS, False], ids=["native", "psutil"])
 def test_a_pid_with_another_start_time_gets_no_signal(procfs, monkeypatch):
-    monkeypatch.setattr(table, "PROCFS", procfs)
+    monkeypatch.setattr(process_table, "PROCFS", procfs)
     argv = ["sh", "-c", "cat; exit 5"]
     with subprocess.Popen(argv, stdin=subprocess.PIPE, start_new_session=True) as stranger:
-        pid, start = table.identify(stranger.pid)
+        pid, start = process_table.identify(stranger.pid)
         earlier = Identity(pid, start - 1)
-        table.send(earlier, "SIGKILL")
+        process_table.send(earlier, "SIGKILL")
         for tree in tree_of(earlier, None), tree_of(earlier, earlier):
             tree.terminate()
             tree.kill()
@@ -91,7 +91,7 @@ def test_a_name_that_looks_like_the_rest_of_its_stat_line_misleads_nothing(tmp_p
     pipe = subprocess.PIPE
     with subprocess.Popen([program, "-c", "echo; read x"], stdin=pipe, stdout=pipe) as process:
         process.stdout.readline()
-        entry = table.look_up(process.pid)
+        entry = process_table.look_up(process.pid)
     assert (entry.ended, entry.parent) == (False, psutil.Process().pid)
 
 

@@ -6,12 +6,12 @@ not be confirmed within the run's stop budget.
 
 from argparse import ArgumentParser, Namespace
 
-from ..._core.lifecycle import Liveness
-from ..._store import ACTIVE, Row
-from ..context import Context
-from ..exits import Refusal
-from ..owners import all_have_ended, owner_of, trouble_with
-from ..text import quoted
+from stallwatch._cli.context import Context
+from stallwatch._cli.exits import Refusal
+from stallwatch._cli.owners import all_have_ended, owner_of, trouble_with
+from stallwatch._cli.text import quoted
+from stallwatch._core.lifecycle import Liveness
+from stallwatch._store import ACTIVE, Row
 
 EXAMPLES = """
     stallwatch cancel 'repo#14'

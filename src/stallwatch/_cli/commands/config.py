@@ -5,11 +5,11 @@ The store's password and the config file's other keys are never shown.
 
 from argparse import ArgumentParser, Namespace
 
-from ..._config import store_location
-from ..._core.limits import Origin
-from ..._store import redact
-from ..context import Context
-from ..text import exact_duration, setting_name, table
+from stallwatch._cli.context import Context
+from stallwatch._cli.text import exact_duration, setting_name, table
+from stallwatch._config import store_location
+from stallwatch._core.limits import Origin
+from stallwatch._store import redact
 
 EXAMPLES = """
     stallwatch config

@@ -7,19 +7,19 @@ agent's own session where the protocol can. Exit statuses are those of `run`.
 import os
 from argparse import ArgumentParser, Namespace
 
-from ..._core.lifecycle import Liveness
-from ..._core.limits import chosen
-from ..._runtime.ledger.record import Details, details_of, limits_of
-from ..._store import ACTIVE
-from ..._workers.process import Command
-from ..._workers.process.protocols import PROTOCOLS
-from .. import exits
-from ..arguments import declare_limits, given_limits
-from ..context import Context
-from ..exits import Refusal
-from ..owners import owner_of
-from ..supervise import check_store, supervise
-from ..text import quoted
+from stallwatch._cli import exits
+from stallwatch._cli.arguments import declare_limits, given_limits
+from stallwatch._cli.context import Context
+from stallwatch._cli.exits import Refusal
+from stallwatch._cli.owners import owner_of
+from stallwatch._cli.supervise import check_store, supervise
+from stallwatch._cli.text import quoted
+from stallwatch._core.lifecycle import Liveness
+from stallwatch._core.limits import chosen
+from stallwatch._formats.protocols import PROTOCOLS
+from stallwatch._runtime.ledger.record import Details, details_of, limits_of
+from stallwatch._store import ACTIVE
+from stallwatch._workers.process import Command
 
 EXAMPLES = """
     stallwatch continue 'repo#14'

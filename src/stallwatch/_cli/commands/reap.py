@@ -9,8 +9,8 @@ import signal
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 
-from .. import logs
-from ..context import Context
+from stallwatch._cli import logs
+from stallwatch._cli.context import Context
 
 EXAMPLES = """
     stallwatch reap

@@ -11,13 +11,13 @@ import threading
 from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace
 from concurrent.futures import Future
 
-from ..._core.limits import shown
-from ..._workers.process import Command
-from ..._workers.process.protocols import PROTOCOLS
-from .. import exits
-from ..arguments import declare_limits, given_limits
-from ..context import Context
-from ..supervise import check_store, supervise
+from stallwatch._cli import exits
+from stallwatch._cli.arguments import declare_limits, given_limits
+from stallwatch._cli.context import Context
+from stallwatch._cli.supervise import check_store, supervise
+from stallwatch._core.limits import shown
+from stallwatch._formats.protocols import PROTOCOLS
+from stallwatch._workers.process import Command
 
 EXAMPLES = """
     stallwatch run --idle-timeout 10m -- make test

@@ -10,14 +10,14 @@ from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from ..._core.lifecycle import Liveness
-from ..._core.text import one_line
-from ..._runtime.ledger.record import IDLE, LOST, SessionRecord, session_records
-from ..._store import ACTIVE, StoreError
-from ..console import Console
-from ..context import Context
-from ..owners import Trouble, trouble_with
-from ..text import cut, table
+from stallwatch._cli.console import Console
+from stallwatch._cli.context import Context
+from stallwatch._cli.owners import Trouble, trouble_with
+from stallwatch._cli.text import cut, table
+from stallwatch._core.lifecycle import Liveness
+from stallwatch._core.text import one_line
+from stallwatch._runtime.ledger.record import IDLE, LOST, SessionRecord, session_records
+from stallwatch._store import ACTIVE, StoreError
 
 EXAMPLES = """
     stallwatch status --watch

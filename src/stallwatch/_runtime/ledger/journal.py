@@ -9,21 +9,21 @@ from contextlib import suppress
 from math import inf
 from typing import TYPE_CHECKING, Any
 
-from ..._core.deadlines import Deadline
-from ..._core.lifecycle import Reason, State
-from ..._core.limits import CONFIRM_TIME, chosen
-from ..._core.messages import SLOT
-from ..._core.text import as_text
-from ..._store import ACTIVE, Records, Row
-from ..._workers.process import ProcessWorker
-from ..admission import Entrant
-from .owner import here, this_process, uptime
-from .pump import Faults, Pump
-from .record import TIMEOUT, Details
+from stallwatch._core.deadlines import Deadline
+from stallwatch._core.lifecycle import Reason, State
+from stallwatch._core.limits import CONFIRM_TIME, chosen
+from stallwatch._core.messages import SLOT
+from stallwatch._core.text import as_text
+from stallwatch._runtime.admission import Entrant
+from stallwatch._runtime.ledger.owner import here, this_process, uptime
+from stallwatch._runtime.ledger.pump import Faults, Pump
+from stallwatch._runtime.ledger.record import TIMEOUT, Details
+from stallwatch._store import ACTIVE, Records, Row
+from stallwatch._workers.process import ProcessWorker
 
 if TYPE_CHECKING:
-    from ..engine import Engine
-    from ..runner import Runner
+    from stallwatch._runtime.engine import Engine
+    from stallwatch._runtime.runner import Runner
 
 PATIENCE = CONFIRM_TIME * 3 / 4
 """The longest that a run's start or outcome waits for the store."""

@@ -5,18 +5,18 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING
 
-from ..._store import ACTIVE, Row, Store, StoreError, Ticket
-from ..admission import Entrant, IfBusy
-from ..log import log
-from .journal import PATIENCE, Entry, Journal
-from .pump import Faults
-from .reaper import reap
-from .record import SessionRecord, details_of, limits_of, session_records
-from .tickets import POLL, Claim, Tickets
+from stallwatch._runtime.admission import Entrant, IfBusy
+from stallwatch._runtime.ledger.journal import PATIENCE, Entry, Journal
+from stallwatch._runtime.ledger.pump import Faults
+from stallwatch._runtime.ledger.reaper import reap
+from stallwatch._runtime.ledger.record import SessionRecord, details_of, limits_of, session_records
+from stallwatch._runtime.ledger.tickets import POLL, Claim, Tickets
+from stallwatch._store import ACTIVE, Row, Store, StoreError, Ticket
+from stallwatch._system.log import log
 
 if TYPE_CHECKING:
-    from ..engine import Engine
-    from ..runner import Runner
+    from stallwatch._runtime.engine import Engine
+    from stallwatch._runtime.runner import Runner
 
 
 class Ledger:

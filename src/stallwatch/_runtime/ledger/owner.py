@@ -5,8 +5,7 @@ import socket
 from contextlib import suppress
 from typing import NamedTuple
 
-from ..._store.sqlite import clock
-from ..._workers.process import table
+from stallwatch._system import machine, process_table
 
 
 class Place(NamedTuple):
@@ -21,17 +20,17 @@ def here() -> Place:
     namespace = ""
     with suppress(OSError):
         namespace = os.readlink("/proc/self/ns/pid")
-    return Place(socket.gethostname(), clock.now().boot, namespace)
+    return Place(socket.gethostname(), machine.now().boot, namespace)
 
 
 def uptime() -> float:
     """Seconds that no step of the wall clock moves, and that stop while the machine sleeps."""
-    return clock.now().uptime
+    return machine.now().uptime
 
 
-def this_process() -> table.Identity:
-    return table.identify(os.getpid()) or table.Identity(os.getpid(), 0.0)
+def this_process() -> process_table.Identity:
+    return process_table.identify(os.getpid()) or process_table.Identity(os.getpid(), 0.0)
 
 
-def identity(stored: list[float]) -> table.Identity:
-    return table.Identity(int(stored[0]), stored[1])
+def identity(stored: list[float]) -> process_table.Identity:
+    return process_table.Identity(int(stored[0]), stored[1])

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextvars import Context
 
-from ..._store import StoreError
-from ..log import log
+from stallwatch._store import StoreError
+from stallwatch._system.log import log
 
 _RETRY_AFTER = 0.25
 

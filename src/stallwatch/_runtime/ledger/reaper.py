@@ -10,15 +10,23 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from ..._core.lifecycle import Liveness
-from ..._store import Row, Store
-from ..._workers.pool import ThreadPool
-from ..._workers.process import table
-from ..._workers.process.tree import stop_tree, tree_of
-from ..log import log
-from .journal import HEARTBEAT, PATIENCE
-from .owner import Place, here, identity, uptime
-from .record import LOST, TIMEOUT, Details, SessionRecord, details_of, limits_of, run_record
+from stallwatch._core.lifecycle import Liveness
+from stallwatch._runtime.ledger.journal import HEARTBEAT, PATIENCE
+from stallwatch._runtime.ledger.owner import Place, here, identity, uptime
+from stallwatch._runtime.ledger.record import (
+    LOST,
+    TIMEOUT,
+    Details,
+    SessionRecord,
+    details_of,
+    limits_of,
+    run_record,
+)
+from stallwatch._store import Row, Store
+from stallwatch._system import process_table
+from stallwatch._system.log import log
+from stallwatch._system.pool import ThreadPool
+from stallwatch._workers.process.tree import stop_tree, tree_of
 
 _FAR_SILENCE = 3600.0
 
@@ -44,11 +52,11 @@ class _Reaper:
         place, owner = Place(*details["place"]), identity(details["process"])
         if place != self._here:
             return await self._consider_far(row, place)
-        if table.has_ended(owner):
+        if process_table.has_ended(owner):
             return await self._end(row, LOST, None, "its owner is dead", local=True)
         if "argv" not in details or not _is_overdue(details):
             return None
-        entry = table.find(owner)
+        entry = process_table.find(owner)
         if entry is None or not entry.frozen:
             # Not visibly stopped, so it may have just thawed, or the store may have been busy.
             # Its time to write counts from a moment when the store can be written.

@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any, NotRequired, TypedDict, cast
 
-from ..._core.lifecycle import Liveness, Reason
-from ..._core.limits import Limits
-from ..._store import ACTIVE, Held, Row
+from stallwatch._core.lifecycle import Liveness, Reason
+from stallwatch._core.limits import Limits
+from stallwatch._store import ACTIVE, Held, Row
 
 TIMEOUT, LOST, IDLE = "timeout", "lost", "idle"
 

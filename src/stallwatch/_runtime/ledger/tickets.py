@@ -12,14 +12,14 @@ from collections.abc import Callable
 from math import inf
 from typing import TYPE_CHECKING
 
-from ..._core.lifecycle import Reason
-from ..._core.messages import SESSION
-from ..._store import Leases, News, Reply, Ticket
-from ..admission import Entrant
-from .pump import Faults, Pump
+from stallwatch._core.lifecycle import Reason
+from stallwatch._core.messages import SESSION
+from stallwatch._runtime.admission import Entrant
+from stallwatch._runtime.ledger.pump import Faults, Pump
+from stallwatch._store import Leases, News, Reply, Ticket
 
 if TYPE_CHECKING:
-    from ..engine import Engine
+    from stallwatch._runtime.engine import Engine
 
 POLL = 0.25
 _EAGER_POLL = 0.01

@@ -6,10 +6,10 @@ from typing import Any
 
 from stallwatch._store.base import DORMANT_LIFE, Held, Reply, Ticket
 from stallwatch._store.codec import to_json
-from stallwatch._store.sqlite import clock
 from stallwatch._store.sqlite.connection import Connection, items
 from stallwatch._store.sqlite.database import Database
 from stallwatch._store.sqlite.lines import changing
+from stallwatch._system import machine
 
 _NOTHING_DUE = """
     SELECT boot, born_uptime FROM owners, meta
@@ -88,7 +88,7 @@ class SqliteLeases:
 
 
 def _nothing_due(db: Connection, owner: str, last: Reply, ttl: float, term: float) -> bool:
-    now = clock.now()
+    now = machine.now()
     meta = db.one(
         _NOTHING_DUE,
         owner=owner,
@@ -98,14 +98,14 @@ def _nothing_due(db: Connection, owner: str, last: Reply, ttl: float, term: floa
         latest=now.uptime + term,
         long_ago=now.uptime - DORMANT_LIFE,
     )
-    return meta is not None and not clock.rebooted(meta[0], meta[1], now)
+    return meta is not None and not machine.rebooted(meta[0], meta[1], now)
 
 
 def _live(db: Connection, columns: str, condition: str, session: str | None) -> list[list[Any]]:
     """`serial` and `columns` of the tickets whose owner's time is not up, the oldest first."""
     meta = db.one("SELECT boot, born_uptime FROM meta")
-    now = clock.now()
-    if meta is None or clock.rebooted(meta[0], meta[1], now):
+    now = machine.now()
+    if meta is None or machine.rebooted(meta[0], meta[1], now):
         return []
     return db.table(
         f"serial, {columns}",

@@ -18,8 +18,8 @@ from typing import Literal
 
 from stallwatch._store.base import DORMANT_LIFE, News, Reply, Ticket
 from stallwatch._store.codec import to_json
-from stallwatch._store.sqlite import clock
 from stallwatch._store.sqlite.connection import Connection, each, fields, items
+from stallwatch._system import machine
 
 # A clock that is set absurdly far ahead must leave the counter room below 2**53.
 _CLOCK_CAP = 2**52
@@ -56,7 +56,7 @@ def changing(db: Connection) -> Iterator["Lines"]:
 class Lines:
     def __init__(self, db: Connection) -> None:
         self._db = db
-        self._now = now = clock.now()
+        self._now = now = machine.now()
         self._news: list[tuple[int, str, str, str]] = []
         self._vacated: list[str] = []
         floor = min(int(now.wall * 1e6), _CLOCK_CAP)
@@ -65,7 +65,7 @@ class Lines:
             db.run("INSERT INTO meta VALUES ('', 0, 0, 0, 0, NULL)")
         self._meta = meta = _Meta(*stored or (now.boot, floor, floor, now.uptime, 0, None))
         meta.counter = max(meta.counter, floor)
-        if clock.rebooted(meta.boot, meta.born_uptime, now):
+        if machine.rebooted(meta.boot, meta.born_uptime, now):
             for table in ("owners", "tickets", "news"):
                 db.run(f"DELETE FROM {table}")
             meta.boot, meta.born_uptime, meta.hold_until = now.boot, now.uptime, None

@@ -5,9 +5,9 @@ from functools import partial
 
 from stallwatch._store.base import ACTIVE, Row
 from stallwatch._store.codec import PAGE, latest_only, pack_row, read_pages, to_json, unpack_rows
-from stallwatch._store.sqlite import clock
 from stallwatch._store.sqlite.connection import Connection, each, fields, items
 from stallwatch._store.sqlite.database import Database
+from stallwatch._system import machine
 
 _TAKES_ALL = "ended_at IS NULL OR excluded.ended_at IS NOT NULL"
 _WRITE = f"""
@@ -58,7 +58,7 @@ class SqliteRecords:
 
         def write(db: Connection) -> list[Row]:
             with db.writing():
-                db.run(_WRITE, rows=packed, **clock.now()._asdict())
+                db.run(_WRITE, rows=packed, **machine.now()._asdict())
                 return list(_select(db, _DIFFERING, endings=endings).values())
 
         return await self._database.call(write)
@@ -69,7 +69,7 @@ class SqliteRecords:
 
         def finish(db: Connection) -> bool:
             with db.writing():
-                return db.run(_FINISH, **run, **ending, **clock.now()._asdict()) == 1
+                return db.run(_FINISH, **run, **ending, **machine.now()._asdict()) == 1
 
         return await self._database.call(finish)
 
@@ -95,7 +95,7 @@ class SqliteRecords:
     async def prune(self, age: float) -> int:
         def prune_some(db: Connection) -> int:
             with db.writing():
-                return db.run(_PRUNE, before=clock.now().wall - age)
+                return db.run(_PRUNE, before=machine.now().wall - age)
 
         total = 0
         while (count := await self._database.call(prune_some)) == PAGE:
@@ -113,8 +113,8 @@ def _select(db: Connection, condition: str, **values: object) -> dict[int, Row]:
         f"runs WHERE {condition}",
         **values,
     )
-    now = clock.now()
+    now = machine.now()
     return unpack_rows(
-        [*row, now.wall - wall if clock.rebooted(boot, uptime, now) else now.uptime - uptime]
+        [*row, now.wall - wall if machine.rebooted(boot, uptime, now) else now.uptime - uptime]
         for *row, boot, uptime, wall in table
     )

@@ -12,8 +12,8 @@ adopted     a tool's own subprocess
 pipes, tail and threads are what these read, keep and wait with.
 """
 
-from .adopted import AdoptedProcess
-from .command import Command, CommandResult
-from .worker import ProcessWorker
+from stallwatch._workers.process.adopted import AdoptedProcess
+from stallwatch._workers.process.command import Command, CommandResult
+from stallwatch._workers.process.worker import ProcessWorker
 
 __all__ = ["AdoptedProcess", "Command", "CommandResult", "ProcessWorker"]

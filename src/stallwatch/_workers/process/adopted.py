@@ -5,13 +5,13 @@ import os
 import time
 from asyncio import TimerHandle
 
-from ..._core.lifecycle import Liveness
-from ..._core.limits import CONFIRM_TIME
-from ..base import Host, Stoppable
-from . import table
-from .table import Identity
-from .threads import start_thread
-from .tree import TracedTree, stop_tree, wait_empty, wait_until
+from stallwatch._core.lifecycle import Liveness
+from stallwatch._core.limits import CONFIRM_TIME
+from stallwatch._system import process_table
+from stallwatch._system.process_table import Identity
+from stallwatch._workers.base import Host, Stoppable
+from stallwatch._workers.process.threads import start_thread
+from stallwatch._workers.process.tree import TracedTree, stop_tree, wait_empty, wait_until
 
 _KINDS = "a subprocess.Popen, or an asyncio, anyio, multiprocessing or psutil process"
 _TOO_SOON_FOR_REUSE = 10.0
@@ -28,7 +28,7 @@ class AdoptedProcess(Stoppable):
         self._host = host
         self._deadline: TimerHandle | None = None
         pid = _pid_of(process)
-        entry = table.look_up(pid)
+        entry = process_table.look_up(pid)
         # Asked after the look: if its owner had not reaped it by now, the pid was still its own.
         if entry is not None and _was_reaped(process):
             entry = None
@@ -40,14 +40,14 @@ class AdoptedProcess(Stoppable):
         if self._root is None:
             return True
         try:
-            entry = table.look_up(self._root.pid)
+            entry = process_table.look_up(self._root.pid)
         except OSError:
             return False
         if entry is not None and entry.identity != self._root:
             return True
         if entry is not None and not entry.ended:
             return False
-        return not (self._leader and table.group_exists(self._root.pid))
+        return not (self._leader and process_table.group_exists(self._root.pid))
 
     def stop(self) -> None:
         if self.stopped or self._deadline is not None:
@@ -64,7 +64,7 @@ class AdoptedProcess(Stoppable):
 
     def _kill(self, root: Identity) -> None:
         """With no thread to be had, this is all that is quick enough."""
-        table.send(root, "SIGKILL")
+        process_table.send(root, "SIGKILL")
         self._host.post(self._conclude, Liveness.UNVERIFIABLE)
 
     def _stop(self, root: Identity, begun: float) -> None:
@@ -90,11 +90,14 @@ class AdoptedProcess(Stoppable):
 def _has_followers(root: Identity) -> bool:
     """Whether the group with this pid is still the one that `root` led, perhaps hours ago."""
     try:
-        members = [entry.identity for entry in table.scan([root]) if entry.group == root.pid]
+        members = [
+            entry.identity for entry in process_table.scan([root]) if entry.group == root.pid
+        ]
     except OSError:
         return False
     return any(
-        0 <= table.seconds_between(root, member) <= _TOO_SOON_FOR_REUSE for member in members
+        0 <= process_table.seconds_between(root, member) <= _TOO_SOON_FOR_REUSE
+        for member in members
     )
 
 

@@ -11,10 +11,10 @@ import time
 from asyncio import AbstractEventLoop
 from typing import Protocol
 
-from ..._core.limits import Limits
-from .launch import Launched, Program, close_pipes, launch
-from .threads import Turns, post, start_thread
-from .tree import stop_tree, wait_empty
+from stallwatch._core.limits import Limits
+from stallwatch._workers.process.launch import Launched, Program, close_pipes, launch
+from stallwatch._workers.process.threads import Turns, post, start_thread
+from stallwatch._workers.process.tree import stop_tree, wait_empty
 
 _LAUNCHES = Turns()
 _LOOP_CHECK = 0.5

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
-from .protocols import PROTOCOLS
+from stallwatch._formats.protocols import PROTOCOLS
 
 
 @dataclass(frozen=True, init=False)

@@ -14,11 +14,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import structlog
-
-from . import keeper, table
-from .table import Identity
-from .tree import KeptTree, TracedTree, Tree, wait_until
+from stallwatch._system import keeper, process_table
+from stallwatch._system.log import log
+from stallwatch._system.process_table import Identity
+from stallwatch._workers.process.tree import KeptTree, TracedTree, Tree, wait_until
 
 USE_KEEPER = sys.platform == "linux"
 _REPORTS_SIZE = 256
@@ -73,8 +72,7 @@ class _NoKeeper(Exception):
 
 @functools.cache
 def _warn_once(why: str) -> None:
-    with contextlib.suppress(Exception):  # A broken log must not fail the run.
-        structlog.get_logger("stallwatch").warning("stallwatch.no_keeper", why=why)
+    log("warning", "no_keeper", why=why)
 
 
 def _python() -> str:
@@ -135,7 +133,7 @@ class _Kept(Launched):
             undo.callback(close_pipes, self.popen)
             undo.callback(self.popen.wait)
             undo.callback(self.release)  # First, so that the keeper does exit.
-            kept_by = table.identify(self.popen.pid)
+            kept_by = process_table.identify(self.popen.pid)
             if self._report() != ["hello"] or kept_by is None:
                 raise _NoKeeper(f"{python} could not run it")
             self._control.sendall(order)
@@ -180,7 +178,7 @@ class _Kept(Launched):
             case ["exited", code]:
                 self.exit_code = int(code)
             case _:  # The keeper was killed, and the agent's status is lost with it.
-                wait_until(lambda: table.has_ended(self.agent), math.inf)
+                wait_until(lambda: process_table.has_ended(self.agent), math.inf)
 
     def release(self) -> None:
         self._control.close()
@@ -205,7 +203,7 @@ class _Direct(Launched):
         # Some systems say nothing about a child that has exited already.
         self.agent = Identity(self.popen.pid, 0)
         try:
-            self.agent = table.identify(self.popen.pid) or self.agent
+            self.agent = process_table.identify(self.popen.pid) or self.agent
         except OSError:
             with self.popen:
                 self.popen.kill()

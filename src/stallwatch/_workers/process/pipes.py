@@ -14,8 +14,8 @@ from asyncio import AbstractEventLoop
 from collections.abc import Callable
 from typing import IO
 
-from ..._core.limits import CONFIRM_TIME
-from .threads import post
+from stallwatch._core.limits import CONFIRM_TIME
+from stallwatch._workers.process.threads import post
 
 SELECTABLE = sys.platform != "win32"
 """Whether an event loop can watch a pipe. Where it cannot, each pipe gets a thread."""

@@ -13,9 +13,9 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from ..._core.limits import CONFIRM_TIME, Limits
-from . import table
-from .table import Entry, Identity
+from stallwatch._core.limits import CONFIRM_TIME, Limits
+from stallwatch._system import process_table
+from stallwatch._system.process_table import Entry, Identity
 
 # How the stop budget's time to confirm is shared out. The last quarter is left to the runner.
 _SLACK = CONFIRM_TIME / 4
@@ -102,7 +102,7 @@ class TracedTree(Tree):
 
     def members(self) -> list[Entry]:
         """The processes that are still running, oldest first. It sends no signal."""
-        everyone = table.scan(self._known)
+        everyone = process_table.scan(self._known)
         owners = {entry.identity.pid: entry.identity for entry in everyone}
         spared = (owners.get(os.getpid()), self._keeper)
         entries = [entry for entry in everyone if entry.identity not in spared]
@@ -128,14 +128,14 @@ class TracedTree(Tree):
         self._leaders = {
             source
             for source in sources
-            if source.pid in led or (source in leaders and table.group_exists(source.pid))
+            if source.pid in led or (source in leaders and process_table.group_exists(source.pid))
         }
         running = [entry for entry in found.values() if not entry.ended]
         return sorted(running, key=lambda entry: (entry.identity.start, entry.identity.pid))
 
     def terminate(self) -> None:
         for entry in self.members():
-            table.send(entry.identity, "SIGTERM", "SIGCONT")
+            process_table.send(entry.identity, "SIGTERM", "SIGCONT")
 
     def kill(self) -> None:
         # A parent killed just after a fork would take the only link to its child with it.
@@ -146,7 +146,7 @@ class TracedTree(Tree):
             if not fresh:
                 break
             for identity in fresh:
-                table.send(identity, "SIGSTOP")
+                process_table.send(identity, "SIGSTOP")
             frozen |= fresh
         self.empty()
 
@@ -156,7 +156,7 @@ class TracedTree(Tree):
             self._kill_groups()
         if self._killing:
             for entry in running:
-                table.send(entry.identity, "SIGKILL")
+                process_table.send(entry.identity, "SIGKILL")
         return not running
 
     def _kill_groups(self) -> None:
@@ -178,7 +178,7 @@ class KeptTree(Tree):
 
     def keeper_ended(self) -> bool | None:
         """None while the keeper runs, then whether it exited by itself."""
-        entry = table.find(self._keeper)
+        entry = process_table.find(self._keeper)
         if entry is not None:
             self._seen, self._lost = True, entry.failed
             if not entry.ended:
@@ -187,14 +187,14 @@ class KeptTree(Tree):
 
     def terminate(self) -> None:
         with contextlib.suppress(OSError):
-            keeper = table.find(self._keeper)
+            keeper = process_table.find(self._keeper)
             if keeper is None or keeper.ended or keeper.frozen:
                 self._traced.terminate()
                 return
         self.order("SIGVTALRM")
 
     def order(self, name: str) -> None:
-        table.send(self._keeper, name)
+        process_table.send(self._keeper, name)
 
     def kill(self) -> None:
         self.order("SIGUSR2")

@@ -9,19 +9,19 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
 from contextvars import Context
 
-from ..._core.errors import Interrupted
-from ..._core.lifecycle import Liveness, Reason
-from ..._core.limits import CONFIRM_TIME
-from ..._core.text import one_line
-from ..base import Host, Worker
-from . import pipes
-from .child import Child
-from .command import Command, CommandResult
-from .launch import Launched, Program
-from .protocols import PROTOCOLS
-from .protocols import base as said
-from .table import Identity
-from .tail import Tail
+from stallwatch._core.errors import Interrupted
+from stallwatch._core.lifecycle import Liveness, Reason
+from stallwatch._core.limits import CONFIRM_TIME
+from stallwatch._core.text import one_line
+from stallwatch._formats.protocols import PROTOCOLS
+from stallwatch._formats.protocols import base as said
+from stallwatch._system.process_table import Identity
+from stallwatch._workers.base import Host, Worker
+from stallwatch._workers.process import pipes
+from stallwatch._workers.process.child import Child
+from stallwatch._workers.process.command import Command, CommandResult
+from stallwatch._workers.process.launch import Launched, Program
+from stallwatch._workers.process.tail import Tail
 
 MAX_TEXT = 8 * 1024 * 1024
 MAX_STDERR = 64 * 1024

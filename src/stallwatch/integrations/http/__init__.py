@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from stallwatch.integrations._shared import in_run
 from stallwatch.integrations.http._exchange import Exchange
-from stallwatch.integrations.http._sockets import Line, watch_pool
+from stallwatch.integrations.http._sockets import SocketHold, watch_pool
 
 __all__ = ["instrument"]
 
@@ -70,10 +70,10 @@ class _Sender:
 class _SyncSender(_Sender):
     def __call__(self, request: Any) -> Any:
         tracker = in_run()
-        line = Line(request, tracker, is_async=False)
+        hold = SocketHold(request, tracker, is_async=False)
         if tracker is None:
             return self._send(request)
-        exchange = Exchange(tracker, line)
+        exchange = Exchange(tracker, hold)
         with exchange.sending():
             response = self._send(request)
         exchange.follow(response, self._library.SyncByteStream)
@@ -83,10 +83,10 @@ class _SyncSender(_Sender):
 class _AsyncSender(_Sender):
     async def __call__(self, request: Any) -> Any:
         tracker = in_run()
-        line = Line(request, tracker, is_async=True)
+        hold = SocketHold(request, tracker, is_async=True)
         if tracker is None:
             return await self._send(request)
-        exchange = Exchange(tracker, line)
+        exchange = Exchange(tracker, hold)
         with exchange.sending():
             response = await self._send(request)
         exchange.follow(response, self._library.AsyncByteStream)

@@ -26,7 +26,7 @@ _LONGEST_EVENT = 1 << 20
 _EVENTS_TO_RECOVER = 3
 
 
-class Reader:
+class ContentReader:
     """Is fed a response's raw chunks, and says which of them brought content."""
 
     def __init__(self, response: Any) -> None:

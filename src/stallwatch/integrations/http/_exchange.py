@@ -5,19 +5,19 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from stallwatch import Tracker
-from stallwatch.integrations._shared import WAITING, CallFailed, Ledger, leave, report_delta
-from stallwatch.integrations.http._content import Reader
-from stallwatch.integrations.http._sockets import Line
+from stallwatch._tracking.tracker import Tracker
+from stallwatch.integrations._shared import WAITING, CallFailed, OpenSpans, leave, report_delta
+from stallwatch.integrations.http._content import ContentReader
+from stallwatch.integrations.http._sockets import SocketHold
 
 
 class Exchange:
     """Lasts from before the request is sent until its response is closed or fails."""
 
-    def __init__(self, tracker: Tracker, line: Line) -> None:
+    def __init__(self, tracker: Tracker, hold: SocketHold) -> None:
         self.tracker = tracker
-        self._line = line
-        self._reader: Reader | None = None
+        self._hold = hold
+        self._reader: ContentReader | None = None
         self._ended = False
 
     @contextmanager
@@ -29,14 +29,14 @@ class Exchange:
         """
         tracker = self.tracker
         tracker.checkpoint()
-        ledger = Ledger.find(tracker)
-        self._carried = ledger.carry() if ledger else None
+        spans = OpenSpans.find(tracker)
+        self._carried = spans.carry() if spans else None
         if self._carried is None:
             self._span = tracker.api_call()
             self._span.__enter__()
         else:
             tracker.keepalive(WAITING)
-        self._unregister = tracker.on_interrupt(self._line.cut)
+        self._unregister = tracker.on_interrupt(self._hold.cut)
         with self.guard():
             yield
 
@@ -56,21 +56,21 @@ class Exchange:
 
     def follow(self, response: Any, stream_type: type) -> None:
         """The headers are in: report the body as it is read."""
-        reader = self._reader = Reader(response)
+        reader = self._reader = ContentReader(response)
         self.tracker.keepalive(WAITING)
         if response.is_closed:  # a mock or a cache gave it whole
             reader.finish()
             self.end()
             return
         if "network_stream" in response.extensions:
-            self._line.hold(response.extensions["network_stream"])
+            self._hold.hold(response.extensions["network_stream"])
         response.stream = _body_type(stream_type)(response.stream, self, reader)
 
     def end(self, error: BaseException | None = None) -> None:
         if self._ended:
             return
         self._ended = True
-        self._line.release()
+        self._hold.release()
         self._unregister()
         if error is None and not (self._reader and self._reader.succeeded):
             error = CallFailed()
@@ -84,7 +84,7 @@ class Exchange:
 class _Body:
     """A response's raw stream, passed on unchanged."""
 
-    def __init__(self, stream: Any, exchange: Exchange, reader: Reader) -> None:
+    def __init__(self, stream: Any, exchange: Exchange, reader: ContentReader) -> None:
         self._stream = stream
         self._exchange = exchange
         self._reader = reader

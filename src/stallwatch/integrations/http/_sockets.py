@@ -15,12 +15,12 @@ import threading
 from contextvars import ContextVar
 from typing import Any
 
-from stallwatch import Tracker
+from stallwatch._tracking.tracker import Tracker
 
-_sending: ContextVar["Line | None"] = ContextVar("stallwatch_sending", default=None)
+_sending: ContextVar["SocketHold | None"] = ContextVar("stallwatch_sending", default=None)
 
 
-class Line:
+class SocketHold:
     """One request's hold on its socket. Creating it attaches it to the request."""
 
     def __init__(self, request: Any, tracker: Tracker | None, *, is_async: bool) -> None:
@@ -40,7 +40,7 @@ class Line:
 
         theirs = request.extensions.get("trace")
         earlier = getattr(theirs, "__self__", None)  # a redirect inherits the extensions
-        self._theirs: Any = earlier._theirs if isinstance(earlier, Line) else theirs
+        self._theirs: Any = earlier._theirs if isinstance(earlier, SocketHold) else theirs
         ours = self._atrace if is_async else self._trace
         request.extensions = {**request.extensions, "trace": ours}
 
@@ -129,9 +129,9 @@ class _Write:
         self._write = stream.write
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        line = _sending.get()
-        if line is not None:
-            line.hold(self._stream)
+        hold = _sending.get()
+        if hold is not None:
+            hold.hold(self._stream)
         return self._write(*args, **kwargs)
 
 

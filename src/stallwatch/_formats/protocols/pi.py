@@ -6,7 +6,7 @@ comes after a failure too: the last assistant message says which it was.
 
 from collections.abc import Iterator
 
-from .base import (
+from stallwatch._formats.protocols.base import (
     Alive,
     Event,
     JsonLines,

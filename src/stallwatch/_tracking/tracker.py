@@ -13,17 +13,17 @@ from math import inf
 from types import FrameType
 from typing import TYPE_CHECKING, Literal
 
-from .._core.activity import Activity, Reading, Wait
-from .._core.durations import Duration, parse_duration
-from .._core.errors import ConfigError, Interrupted
-from .._core.text import as_text
-from .._workers.pool import in_pool_thread
-from .follow import Followable, Follower
-from .spans import Kind, Span, SpanContext, holding_frame, trail_entry
-from .stopping import Hooks, call_hook
+from stallwatch._core.activity import Activity, Reading, Wait
+from stallwatch._core.durations import Duration, seconds_argument
+from stallwatch._core.errors import Interrupted
+from stallwatch._core.text import as_text
+from stallwatch._runtime.follow import Followable, Follower
+from stallwatch._runtime.spans import Kind, Span, SpanContext, holding_frame, trail_entry
+from stallwatch._runtime.stopping import Hooks, call_hook
+from stallwatch._system.pool import in_pool_thread
 
 if TYPE_CHECKING:
-    from .runner import Runner
+    from stallwatch._runtime.runner import Runner
 
 _TRAIL = 8
 _NEVER = (-inf, "")
@@ -159,7 +159,7 @@ class Tracker:
 
     def adopt(self, process: object) -> None:
         """Stop a subprocess, with its descendants, unless the run completes."""
-        from .._workers.process import AdoptedProcess
+        from stallwatch._workers.process import AdoptedProcess
 
         if (runner := self._runner) is None:
             return
@@ -329,13 +329,3 @@ def caller_context() -> Context:
     if CURRENT.get() is not NO_TRACKER:
         context.run(CURRENT.set, NO_TRACKER)
     return context
-
-
-def seconds_argument(argument: str, value: Duration) -> float | None:
-    """A duration that a call was given. Here 0 is none at all, so "unlimited" is infinite."""
-    if value == inf or (isinstance(value, str) and value.strip().lower() == "unlimited"):
-        return inf
-    try:
-        return parse_duration(value)
-    except ValueError as error:
-        raise ConfigError(f"{argument} is {value!r:.80}: {error}") from None

@@ -6,7 +6,7 @@ Three requests go out, one after another: `initialize`; one that opens or reopen
 
 from collections.abc import Iterator
 
-from .base import (
+from stallwatch._formats.protocols.base import (
     Alive,
     Event,
     JsonLines,

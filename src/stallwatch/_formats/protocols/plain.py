@@ -2,7 +2,7 @@
 
 import codecs
 
-from .base import Event, Parser, Send, Settled, Text
+from stallwatch._formats.protocols.base import Event, Parser, Send, Settled, Text
 
 
 class Plain(Parser):

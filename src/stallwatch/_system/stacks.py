@@ -9,7 +9,7 @@ from functools import lru_cache
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import Any
 
-from .._core.text import indented
+from stallwatch._core.text import indented
 
 _SHOWN = 40
 _DEEPEST = 1000

@@ -11,10 +11,10 @@ from asyncio import AbstractEventLoop
 from contextlib import suppress
 from math import inf
 
-from .._core.pauses import Pauses
-from .._workers.stacks import format_frames, thread_frames
-from .clock import Clock, Timer
-from .log import log
+from stallwatch._core.pauses import Pauses
+from stallwatch._system.clock import Clock, Timer
+from stallwatch._system.log import log
+from stallwatch._system.stacks import format_frames, thread_frames
 
 _JITTER = 0.02
 _REPEAT_AFTER = 60.0

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from . import keeper
+from stallwatch._system import keeper
 
 PROCFS = sys.platform == "linux"
 GROUPS = sys.platform != "win32"

@@ -7,7 +7,7 @@ way too, and the work goes on at once. So it is the exit, or a short silence, th
 
 from collections.abc import Iterator
 
-from .base import (
+from stallwatch._formats.protocols.base import (
     Alive,
     Event,
     Finishing,

@@ -1,0 +1,39 @@
+"""The one way to start a thread, and the one way from a thread back to an event loop."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from contextvars import Context
+
+
+class OwnThread(threading.Thread):
+    """A thread of stallwatch's own, as opposed to one that an agent or its gateway started."""
+
+
+def start_thread(name: str, target: Callable[..., object], *args: object) -> threading.Thread:
+    """Start a daemon thread with no context variables. Raises RuntimeError if there is none.
+
+    A thread that is not a daemon would keep the interpreter from exiting for as long as it hung.
+    """
+    run = Context().run
+    thread = OwnThread(target=run, args=(target, *args), name=f"stallwatch-{name}", daemon=True)
+    thread.start()
+    return thread
+
+
+def in_own_thread() -> bool:
+    return isinstance(threading.current_thread(), OwnThread)
+
+
+def on_loop(loop: asyncio.AbstractEventLoop) -> bool:
+    return asyncio._get_running_loop() is loop
+
+
+def post(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: object) -> bool:
+    """Have the loop call this soon, from any thread. False if the loop has been closed."""
+    soon = loop.call_soon if on_loop(loop) else loop.call_soon_threadsafe
+    try:
+        soon(callback, *args, context=Context())
+    except RuntimeError:
+        return False
+    return True
