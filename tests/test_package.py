@@ -20,6 +20,7 @@ def test_the_public_names_are_these():
     names = """
         Activity Command CommandResult ConfigError Event Interrupted Lease Limits Liveness Outcome
         Reason Run RunError SessionBusy SessionRecord Settings State Supervisor Tracker current
+        instrument
     """
     assert stallwatch.__all__ == names.split()
     visible = {name for name in vars(stallwatch) if not name.startswith("_")}

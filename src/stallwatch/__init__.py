@@ -6,6 +6,7 @@ from stallwatch._core.errors import ConfigError, Interrupted
 from stallwatch._core.lifecycle import Liveness, Reason, State
 from stallwatch._core.limits import Limits
 from stallwatch._core.outcome import Event, Outcome, RunError, SessionBusy
+from stallwatch._instrument import instrument
 from stallwatch._runtime.leases import Lease
 from stallwatch._runtime.ledger.record import SessionRecord
 from stallwatch._runtime.run import Run
@@ -34,4 +35,5 @@ __all__ = [
     "Supervisor",
     "Tracker",
     "current",
+    "instrument",
 ]

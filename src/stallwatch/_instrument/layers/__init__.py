@@ -1,0 +1,12 @@
+"""The layers that `instrument()` hooks.
+
+A layer is a module here with a function `install(module, patches)`. It is imported and called
+once the library's `module` has been imported, and again each time that `instrument()` follows an
+undo. It makes every change through `patches`. If it raises, as for a version that lacks what it
+needs, those changes are undone and the library is left alone.
+
+A hook passes straight through outside a run, and does its own work under `contain_faults`.
+"""
+
+# The module to wait for, and the name of the layer that hooks it.
+LAYERS: dict[str, str] = {}
