@@ -15,7 +15,7 @@ def server_context(authority):
     return context
 
 
-class _Handler(Handler):
+class PacedHandler(Handler):
     def setup(self):
         if self.server.tls:
             with contextlib.suppress(OSError):
@@ -56,7 +56,8 @@ class _Handler(Handler):
         self.end_headers()
 
     def write(self, text):
-        data = self.compress(text.encode()) if self.compress else text.encode()
+        data = text.encode() if isinstance(text, str) else text
+        data = self.compress(data) if self.compress else data
         size = self.server.split or len(data)
         for start in range(0, len(data), size):
             self.write_chunk(data[start : start + size])
@@ -94,8 +95,8 @@ class PacedServer(ModelServer):
     encoding = split = tunnel = None
     until_close = False
 
-    def __init__(self, authority=None):
-        super().__init__(handler=_Handler)
+    def __init__(self, authority=None, handler=PacedHandler):
+        super().__init__(handler=handler)
         self.ticks = threading.Semaphore(0)
         self.tls = None
         if authority:

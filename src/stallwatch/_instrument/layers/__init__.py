@@ -9,4 +9,9 @@ A hook passes straight through outside a run, and does its own work under `conta
 """
 
 # The module to wait for, and the name of the layer that hooks it.
-LAYERS: dict[str, str] = {}
+LAYERS: dict[str, str] = {
+    "aiohttp": "aiohttp",
+    "httpx": "httpx",
+    "httpx2": "httpx",
+    "urllib3": "urllib3",
+}

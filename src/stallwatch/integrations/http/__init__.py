@@ -5,9 +5,7 @@ import warnings
 from types import ModuleType
 from typing import Any, TypeVar
 
-from stallwatch.integrations._shared import in_run
-from stallwatch.integrations.http._exchange import Exchange
-from stallwatch.integrations.http._sockets import SocketHold, watch_pool
+from stallwatch.integrations.http._httpx import SEND, ClientSend
 
 __all__ = ["instrument"]
 
@@ -25,24 +23,18 @@ def instrument(client: _Client) -> _Client:
     serve many runs at once, and calls outside any run. Instrumenting it again changes nothing.
     """
     http, library = _find_http_client(client)
-    # Not `send`: the openai SDK reads and retries differently when that is replaced, and the
-    # client's own response hooks, which may read the body, run inside it.
-    send = getattr(http, "_send_single_request", None)
+    send = getattr(http, SEND, None)
     release = f"{library.__name__} {library.__version__}"
     if send is None:
         raise RuntimeError(
-            f"stallwatch cannot instrument {release}, whose clients have no _send_single_request. "
+            f"stallwatch cannot instrument {release}, whose clients have no {SEND}. "
             f"Upgrade stallwatch, or install an earlier {library.__name__}."
         )
     if not hasattr(library.Response, "_get_content_decoder"):
         message = f"With {release}, stallwatch will take compressed pings for progress."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    if not isinstance(send, _Sender):
-        if isinstance(http, library.AsyncClient):
-            http._send_single_request = _AsyncSender(send, library)
-        else:
-            http._send_single_request = _SyncSender(send, library)
-        watch_pool(http)
+    if not isinstance(send, ClientSend):
+        setattr(http, SEND, ClientSend(library, http))
     return client
 
 
@@ -54,40 +46,3 @@ def _find_http_client(client: object) -> tuple[Any, ModuleType]:
                 return candidate, library
     given = f"the class {client.__name__}" if isinstance(client, type) else type(client).__name__
     raise TypeError(f"instrument() takes an openai, anthropic, httpx2 or httpx client, not {given}")
-
-
-class _Sender:
-    """Stands in for one client's method that sends a request and returns at the headers.
-
-    Outside a run it only notes new connections, since a run may be the next to use them.
-    """
-
-    def __init__(self, send: Any, library: ModuleType) -> None:
-        self._send = send
-        self._library = library
-
-
-class _SyncSender(_Sender):
-    def __call__(self, request: Any) -> Any:
-        tracker = in_run()
-        hold = SocketHold(request, tracker, is_async=False)
-        if tracker is None:
-            return self._send(request)
-        exchange = Exchange(tracker, hold)
-        with exchange.sending():
-            response = self._send(request)
-        exchange.follow(response, self._library.SyncByteStream)
-        return response
-
-
-class _AsyncSender(_Sender):
-    async def __call__(self, request: Any) -> Any:
-        tracker = in_run()
-        hold = SocketHold(request, tracker, is_async=True)
-        if tracker is None:
-            return await self._send(request)
-        exchange = Exchange(tracker, hold)
-        with exchange.sending():
-            response = await self._send(request)
-        exchange.follow(response, self._library.AsyncByteStream)
-        return response

@@ -1,137 +1,221 @@
-"""One request and its response, as a span of the run that made it."""
+"""One request and its response, as the run that made it hears them. It knows no HTTP library."""
 
-import functools
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from typing import Protocol
 
+from stallwatch._core.errors import Interrupted
+from stallwatch._formats.model import ReplyReader, is_model_request
+from stallwatch._system.hook_faults import contain_faults, log_hook_fault
+from stallwatch._tracking.role import ROLE, Role
 from stallwatch._tracking.tracker import Tracker
-from stallwatch.integrations._shared import WAITING, CallFailed, OpenSpans, leave, report_delta
-from stallwatch.integrations.http._content import ContentReader
-from stallwatch.integrations.http._sockets import SocketHold
+from stallwatch.integrations._shared import (
+    NO_CONTENT,
+    STREAMING,
+    WAITING,
+    CallFailed,
+    OpenSpans,
+    leave,
+)
+
+CUT = "stallwatch cut this request, because its run was interrupted"
+_OTHER_REQUEST = "an HTTP request"
+_STREAM_TYPES = ("event-stream", "eventstream", "ndjson")
+_UNKNOWN_TYPE = "application/octet-stream"
+
+Header = Callable[[str], str | None]
+Decoder = Callable[[bytes], bytes | Iterable[bytes]]
+
+# The API call that is waiting for its headers here. Its transport may be another hooked library.
+_sending: ContextVar["Exchange | None"] = ContextVar("stallwatch.sending", default=None)
+
+
+class Wire(Protocol):
+    """One library's side of an exchange."""
+
+    def cut(self) -> None:
+        """Make the request's reads and writes fail. Safe from any thread, and never blocks."""
+
+    def release(self) -> None:
+        """The exchange is over, and `cut` must no longer reach its connection."""
+
+    def cut_error(self) -> Exception:
+        """What a cut request raises where it must not raise `Interrupted`."""
+
+    def decoder(self, encoding: str) -> Decoder | None:
+        """A new decoder of the library's own for this Content-Encoding, if it has one."""
+
+
+def open_exchange(
+    tracker: Tracker, method: str, path: str, *, is_call: bool = False
+) -> "Exchange | None":
+    """The exchange for a request, or None if the request is no concern of the run's.
+
+    A model request is an API call, and so is any other if `is_call` says so.
+    """
+    role, is_model = ROLE.get(), is_model_request(method, path)
+    if role is Role.THREAD:
+        if tracker.interrupted or not is_model:
+            return None
+        return Exchange(tracker, is_call=True, raises_interrupted=False)
+    if is_call or is_model:
+        return Exchange(tracker, is_call=True, raises_interrupted=True)
+    if tracker.interrupted:  # It is clean-up.
+        return None
+    return Exchange(tracker, is_call=False, raises_interrupted=role is Role.AGENT)
 
 
 class Exchange:
     """Lasts from before the request is sent until its response is closed or fails."""
 
-    def __init__(self, tracker: Tracker, hold: SocketHold) -> None:
+    def __init__(self, tracker: Tracker, *, is_call: bool, raises_interrupted: bool) -> None:
         self.tracker = tracker
-        self._hold = hold
-        self._reader: ContentReader | None = None
-        self._ended = False
+        self.ended = False
+        self._is_call = is_call
+        self._raises_interrupted = raises_interrupted
+        self._no_progress = NO_CONTENT if is_call else _OTHER_REQUEST
+        self._reader: ReplyReader | None = None
+        self._feed: Callable[[bytes], bool] = bool
+        self._is_undecodable = False
+        self._on_end = ExitStack()
 
     @contextmanager
-    def sending(self) -> Iterator[None]:
+    def sending(self, wire: Wire) -> Iterator[None]:
         """Begin, around the wait for the headers.
 
-        The span belongs to the frame of the `with` block. While that frame runs, a timeout's
-        stack shows it, even in a thread that the agent started.
+        An API call's span belongs to the frame of the `with` block. While that frame runs, a
+        timeout's stack shows it, even in a thread that the agent started.
         """
-        tracker = self.tracker
-        tracker.checkpoint()
-        spans = OpenSpans.find(tracker)
-        self._carried = spans.carry() if spans else None
-        if self._carried is None:
-            self._span = tracker.api_call()
-            self._span.__enter__()
-        else:
-            tracker.keepalive(WAITING)
-        self._unregister = tracker.on_interrupt(self._hold.cut)
-        with self.guard():
-            yield
+        tracker, outer = self.tracker, _sending.get()
+        self._wire = wire
+        is_inner = outer is not None and outer.tracker is tracker and outer._awaits_headers
+        token = _sending.set(self if self._is_call else outer)
+        try:
+            with self.guard():
+                self.check()
+                with contain_faults("http"):
+                    if not self._is_call:
+                        tracker.keepalive(_OTHER_REQUEST)
+                    elif not is_inner and not self._carry_model_call():
+                        self._on_end.enter_context(tracker.api_call())
+                    self._on_end.callback(tracker.on_interrupt(wire.cut))
+                yield
+        finally:
+            with suppress(ValueError):  # The collector closes a coroutine in another context.
+                _sending.reset(token)
+
+    @property
+    def _awaits_headers(self) -> bool:
+        return self._reader is None and not self.ended
+
+    def _carry_model_call(self) -> bool:
+        """If a framework has reported the call that this request carries, do not count it again."""
+        spans = OpenSpans.find(self.tracker)
+        call = spans.carry() if spans else None
+        if call is None:
+            return False
+
+        def give_back(kind: object, error: BaseException | None, traceback: object) -> None:
+            call.release()
+            self.tracker.keepalive(WAITING if error is None else "API call failed")
+
+        self._on_end.push(give_back)
+        self.tracker.keepalive(WAITING)
+        return True
+
+    def cut_error(self) -> BaseException:
+        """An SDK would take the library's own error for a fault of the network, and retry."""
+        return Interrupted() if self._raises_interrupted else self._wire.cut_error()
+
+    def check(self) -> None:
+        """Raise if the request has been cut. To its reader, a cut can look like the body's end."""
+        if self.tracker.interrupted:
+            raise self.cut_error()
 
     @contextmanager
     def guard(self) -> Iterator[None]:
-        """Around I/O: end the exchange if it fails."""
+        """Around the library's I/O."""
         try:
             yield
-        except GeneratorExit:  # the reader has had enough, which is no failure
+        except GeneratorExit:  # The reader has had enough, which is no failure.
             raise
         except BaseException as error:
-            self.end(error)
-            if isinstance(error, Exception):
-                # An SDK would take the cut for a network error, and retry.
-                self.tracker.checkpoint()
+            self.fail(error)
             raise
 
-    def follow(self, response: Any, stream_type: type) -> None:
-        """The headers are in: report the body as it is read."""
-        reader = self._reader = ContentReader(response)
-        self.tracker.keepalive(WAITING)
-        if response.is_closed:  # a mock or a cache gave it whole
-            reader.finish()
-            self.end()
-            return
-        if "network_stream" in response.extensions:
-            self._hold.hold(response.extensions["network_stream"])
-        response.stream = _body_type(stream_type)(response.stream, self, reader)
+    def fail(self, error: BaseException) -> None:
+        """The library's I/O raised `error`. If a cut caused that, raise what a cut raises."""
+        self.end(error)
+        is_ours = isinstance(error, Interrupted) and not self._raises_interrupted
+        if isinstance(error, Exception) or is_ours:
+            self.check()
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        """Around our own work on a response. If that fails, the response goes on unheard."""
+        try:
+            yield
+        except Exception as error:
+            log_hook_fault("http", error)
+            self.end(error)
+
+    def receive(self, status: int, header: Header, *, is_decoded: bool = False) -> None:
+        """The headers are in. `is_decoded` says that `hear` will get decompressed data."""
+        content_type = header("content-type") or ""
+        encoding = "" if is_decoded else (header("content-encoding") or "").strip().lower()
+        decoder = None
+        if encoding not in ("", "identity"):
+            # A download is not worth decompressing twice: only its size matters.
+            if self._is_call or any(kind in content_type.lower() for kind in _STREAM_TYPES):
+                decoder = self._wire.decoder(encoding)
+            if decoder is None:
+                content_type = _UNKNOWN_TYPE
+        reader = self._reader = ReplyReader(status, content_type, known_only=not self._is_call)
+        self._feed = reader.feed if decoder is None else self._decoding(decoder, reader)
+        self.tracker.keepalive(WAITING if self._is_call else _OTHER_REQUEST)
+
+    def _decoding(self, decode: Decoder, reader: ReplyReader) -> Callable[[bytes], bool]:
+        def feed(data: bytes) -> bool:
+            found = False
+            try:
+                decoded = decode(data)
+                for piece in (decoded,) if isinstance(decoded, bytes) else decoded:
+                    found |= reader.feed(piece)
+            except Exception:  # It is for the client's own decoder to report.
+                self._is_undecodable = True
+            return found
+
+        return feed
+
+    def hear(self, data: bytes) -> bool:
+        """Report a piece of the body, and say whether it was progress. Never raises."""
+        try:
+            is_progress = self._feed(data)
+        except Exception as error:
+            log_hook_fault("http", error)
+            is_progress = True  # As for any format that we cannot read.
+        if is_progress:
+            self.tracker.touch(STREAMING)
+        else:
+            self.tracker.keepalive(self._no_progress)
+        return is_progress
+
+    def finish(self) -> None:
+        """The whole body has been heard."""
+        with contain_faults("http"):
+            if not self.ended and self._reader is not None and self._reader.finish():
+                self.tracker.touch(STREAMING)
+        self.end()
 
     def end(self, error: BaseException | None = None) -> None:
-        if self._ended:
+        """Only the first call counts. Never raises."""
+        if self.ended:
             return
-        self._ended = True
-        self._hold.release()
-        self._unregister()
-        if error is None and not (self._reader and self._reader.succeeded):
-            error = CallFailed()
-        if self._carried is None:
-            leave(self._span, error)
-        else:
-            self._carried.release()
-            self.tracker.keepalive(WAITING if error is None else "API call failed")
-
-
-class _Body:
-    """A response's raw stream, passed on unchanged."""
-
-    def __init__(self, stream: Any, exchange: Exchange, reader: ContentReader) -> None:
-        self._stream = stream
-        self._exchange = exchange
-        self._reader = reader
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)  # `Response.elapsed` is kept on the stream
-
-    def _exhaust(self) -> None:
-        self._exchange.tracker.checkpoint()  # a cut can look like the end of the body
-        self._reader.finish()
-
-
-class _SyncBody(_Body):
-    def __iter__(self) -> Iterator[bytes]:
-        tracker, feed = self._exchange.tracker, self._reader.feed
-        with self._exchange.guard():
-            for chunk in self._stream:
-                report_delta(tracker, feed(chunk))
-                yield chunk
-            self._exhaust()
-
-    def close(self) -> None:
-        self._exchange.end()
-        self._stream.close()
-
-
-class _AsyncBody(_Body):
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        tracker, feed = self._exchange.tracker, self._reader.feed
-        chunks = aiter(self._stream)
-        try:
-            with self._exchange.guard():
-                async for chunk in chunks:
-                    report_delta(tracker, feed(chunk))
-                    yield chunk
-                self._exhaust()
-        finally:
-            if isinstance(chunks, AsyncGenerator):
-                await chunks.aclose()
-
-    async def aclose(self) -> None:
-        self._exchange.end()
-        await self._stream.aclose()
-
-
-@functools.cache
-def _body_type(stream_type: type) -> type:
-    """httpx2 and httpx each insist on their own base class."""
-    body = _AsyncBody if hasattr(stream_type, "aclose") else _SyncBody
-    return type(body.__name__, (body, stream_type), {})
+        self.ended = True
+        with contain_faults("http"):
+            self._wire.release()
+            reader = self._reader
+            if error is None and (reader is None or not reader.succeeded or self._is_undecodable):
+                error = CallFailed()
+            leave(self._on_end, error)

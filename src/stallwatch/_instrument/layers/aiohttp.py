@@ -1,0 +1,153 @@
+"""aiohttp's client, and so litellm's and google-genai's async ones."""
+
+import asyncio
+import functools
+from collections import deque
+from types import ModuleType
+from typing import Any
+
+from stallwatch._instrument.patches import Patches
+from stallwatch._system.hook_faults import contain_faults
+from stallwatch._system.threads import post
+from stallwatch.integrations._shared import STREAMING, in_run
+from stallwatch.integrations.http._exchange import CUT, Decoder, Exchange, open_exchange
+
+_pop = deque[bytes].popleft
+
+
+def install(module: ModuleType, patches: Patches) -> None:
+    if not hasattr(module.ClientSession, "_build_url"):
+        raise RuntimeError("stallwatch needs aiohttp 3.8 or later")
+
+    def request(wrapped: Any, session: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if in_run() is None:
+            return wrapped(*args, **kwargs)
+        return _send(module, wrapped, session, args, kwargs)
+
+    patches.wrap(module.ClientSession, "_request", request)
+
+
+async def _send(
+    library: ModuleType, wrapped: Any, session: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    exchange = None
+    if (tracker := in_run()) is not None:
+        with contain_faults("aiohttp"):
+            exchange = open_exchange(tracker, *_target(session, *args, **kwargs))
+    if exchange is None:
+        return await wrapped(*args, **kwargs)
+    wire = _Wire(library, exchange)
+    with exchange.sending(wire):
+        try:
+            response = await wire.wait_for_headers(functools.partial(wrapped, *args, **kwargs))
+        except library.ClientResponseError as error:  # As from `raise_for_status=True`.
+            with exchange.following():
+                exchange.receive(error.status, (error.headers or {}).get)
+            raise
+    with exchange.following():
+        is_decoded = kwargs.get("auto_decompress")
+        wire.follow(response, session.auto_decompress if is_decoded is None else is_decoded)
+    return response
+
+
+def _target(session: Any, method: str, str_or_url: Any, **_: object) -> tuple[str, str]:
+    try:
+        return method, session._build_url(str_or_url).path
+    except (ValueError, TypeError):  # A bad URL is for aiohttp to report.
+        return method, ""
+
+
+class _Wire:
+    """All but `cut` runs on the session's loop."""
+
+    def __init__(self, library: ModuleType, exchange: Exchange) -> None:
+        self._library = library
+        self._exchange = exchange
+        self._loop = asyncio.get_running_loop()
+        self._waiting: asyncio.Timeout | None = None
+        self._response: Any = None
+
+    def cut(self) -> None:
+        post(self._loop, self._cut)
+
+    def _cut(self) -> None:
+        if self._waiting is not None and not self._waiting.expired():
+            self._waiting.reschedule(self._loop.time())
+        elif (response := self._response) is not None and not response.content.is_eof():
+            error = self._exchange.cut_error()
+            response.content.set_exception(error)
+            self._exchange.end(error)
+            response.close()
+
+    def release(self) -> None:
+        self._response = None
+
+    def cut_error(self) -> Exception:
+        error: Exception = self._library.ClientConnectionError(CUT)
+        return error
+
+    def decoder(self, encoding: str) -> Decoder | None:
+        name = {"gzip": "ZLib", "deflate": "ZLib", "br": "Brotli", "zstd": "ZSTD"}.get(encoding)
+        try:
+            kind = getattr(self._library.compression_utils, f"{name}Decompressor")
+            decode: Decoder = (kind(encoding) if name == "ZLib" else kind()).decompress_sync
+        except (AttributeError, RuntimeError):  # It is unknown, or needs a missing package.
+            return None
+        return decode
+
+    async def wait_for_headers(self, send: Any) -> Any:
+        """A cut cancels this wait alone, so it also ends connecting and a wait for the pool."""
+        try:
+            async with asyncio.timeout(None) as self._waiting:
+                return await send()
+        finally:
+            self._waiting = None
+
+    def follow(self, response: Any, is_decoded: bool) -> None:
+        exchange, content = self._exchange, response.content
+        exchange.receive(response.status, response.headers.get, is_decoded=is_decoded)
+        if response.status == 101 or not hasattr(content, "_buffer"):  # A WebSocket, or no body.
+            exchange.finish()
+            return
+        buffer = content._buffer = _Buffer(content._buffer, exchange)
+
+        def connection_released() -> None:
+            error = content.exception()
+            if content.is_eof():
+                buffer.hear_the_rest()
+                exchange.finish()
+            else:
+                # aiohttp sets this very class when the reader has had enough, which is no failure.
+                exchange.end(None if type(error) is self._library.ClientConnectionError else error)
+
+        if response.connection is None:
+            connection_released()
+            return
+        response.connection.add_callback(connection_released)
+        self._response = response
+        if exchange.tracker.interrupted:  # The cut may have come just as the headers did.
+            self._cut()
+
+
+class _Buffer(deque[bytes]):
+    """The pieces of a body that have arrived. Every way of reading takes them from the left."""
+
+    __slots__ = ("_exchange", "_rest_is_progress")
+
+    def __init__(self, pieces: deque[bytes], exchange: Exchange) -> None:
+        super().__init__(pieces)
+        self._exchange = exchange
+        self._rest_is_progress = False
+
+    def popleft(self) -> bytes:
+        piece, exchange = _pop(self), self._exchange
+        if not exchange.ended:
+            exchange.hear(piece)
+        elif self._rest_is_progress:
+            exchange.tracker.touch(STREAMING)
+        return piece
+
+    def hear_the_rest(self) -> None:
+        """The body is complete. An agent that is still reading its content is still working."""
+        if self and not self._exchange.ended:
+            self._rest_is_progress = self._exchange.hear(b"".join(self))

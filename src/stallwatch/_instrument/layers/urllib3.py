@@ -1,0 +1,108 @@
+"""urllib3 2, and so requests and boto3. Each attempt, retry or redirect is one exchange."""
+
+from contextvars import ContextVar
+from types import ModuleType
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from stallwatch._instrument.patches import Patches
+from stallwatch._system.hook_faults import contain_faults
+from stallwatch.integrations._shared import in_run
+from stallwatch.integrations.http._exchange import CUT, Decoder, Exchange, open_exchange
+from stallwatch.integrations.http._http_client import follow
+from stallwatch.integrations.http._sockets import SocketHold
+
+_Args = tuple[Any, ...]
+_Kwargs = dict[str, Any]
+
+# The attempt that this thread is in, until its response has been built.
+_attempt: ContextVar["_Attempt | None"] = ContextVar("stallwatch.urllib3", default=None)
+
+
+class _Attempt(SocketHold):
+    def __init__(self, exchange: Exchange, connection: Any) -> None:
+        super().__init__()
+        self.exchange = exchange
+        self.hold(connection.sock)
+
+    def cut_error(self) -> Exception:
+        # urllib3 turns a socket's error into its own, as for any broken connection.
+        return ConnectionAbortedError(CUT)
+
+    def decoder(self, encoding: str) -> Decoder | None:
+        from urllib3.response import HTTPResponse, _get_decoder
+
+        if all(each.strip() in HTTPResponse.CONTENT_DECODERS for each in encoding.split(",")):
+            return _get_decoder(encoding).decompress
+        return None
+
+
+def install(module: ModuleType, patches: Patches) -> None:
+    if not hasattr(module, "BaseHTTPResponse"):
+        raise RuntimeError("stallwatch needs urllib3 2 or later")
+    patches.wrap(module.HTTPConnectionPool, "_make_request", _make_request)
+    patches.wrap(module.HTTPSConnectionPool, "_prepare_proxy", _prepare_proxy)
+    patches.wrap(module.connection.HTTPConnection, "_new_conn", _new_socket)
+    patches.wrap(module.connection.HTTPConnection, "getresponse", _get_response)
+    patches.wrap(module.HTTPResponse, "__init__", _build_response)
+
+
+def _make_request(wrapped: Any, pool: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    if (tracker := in_run()) is None:
+        return wrapped(*args, **kwargs)
+    attempt = None
+    with contain_faults("urllib3"):
+        connection, method, url = args[:3]
+        if exchange := open_exchange(tracker, method, unquote(urlsplit(url).path)):
+            attempt = _Attempt(exchange, connection)
+    return _send(attempt, wrapped, args, kwargs)
+
+
+def _prepare_proxy(wrapped: Any, pool: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    """Opening a tunnel is a request of its own, before the one that will go through it."""
+    if (tracker := in_run()) is None:
+        return wrapped(*args, **kwargs)
+    attempt = None
+    with contain_faults("urllib3"):
+        if exchange := open_exchange(tracker, "CONNECT", ""):
+            attempt = _Attempt(exchange, args[0])
+    return _send(attempt, wrapped, args, kwargs)
+
+
+def _send(attempt: _Attempt | None, wrapped: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    token = _attempt.set(attempt)
+    try:
+        if attempt is None:
+            return wrapped(*args, **kwargs)
+        with attempt.exchange.sending(attempt):
+            response = wrapped(*args, **kwargs)
+            if _attempt.get() is attempt:  # No response was built: there is no body to wait for.
+                attempt.exchange.end()
+            return response
+    finally:
+        _attempt.reset(token)
+
+
+def _new_socket(wrapped: Any, connection: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    sock = wrapped(*args, **kwargs)
+    if (attempt := _attempt.get()) is not None:
+        with contain_faults("urllib3"):
+            attempt.hold_through_handshake(sock)
+    return sock
+
+
+def _get_response(wrapped: Any, connection: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    if (attempt := _attempt.get()) is not None:
+        with contain_faults("urllib3"):
+            attempt.hold(connection.sock)
+    return wrapped(*args, **kwargs)
+
+
+def _build_response(wrapped: Any, response: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    """Before the constructor, since with `preload_content` that reads the whole body."""
+    if (attempt := _attempt.get()) is not None and kwargs.get("original_response") is not None:
+        _attempt.set(None)
+        attempt.exchange.check()  # A cut can look like the end of the headers.
+        with attempt.exchange.following():
+            follow(kwargs["original_response"], attempt.exchange)
+    return wrapped(*args, **kwargs)
