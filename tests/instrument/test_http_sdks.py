@@ -12,7 +12,11 @@ BOTH = ["openai", "anthropic", "litellm", "genai", "ollama"]
 LIBRARIES = ["requests", "urllib3", "aiohttp"]
 KINDS = [*BOTH, *(f"{name}-async" for name in BOTH), "boto3", *LIBRARIES]
 
-pytestmark = [in_sdk_group, pytest.mark.usefixtures("instrumented")]
+pytestmark = [
+    in_sdk_group,
+    pytest.mark.usefixtures("instrumented"),
+    pytest.mark.filterwarnings("ignore:Inheritance class AiohttpClientSession"),  # google-genai's
+]
 each_client = pytest.mark.parametrize("kind", KINDS)
 
 
