@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from stallwatch._config import Settings, yaml_tree
+from stallwatch._config import Settings, yaml_nodes
 from stallwatch._core.errors import ConfigError
 
 
@@ -15,7 +15,7 @@ def _empty_gateway(tmp_path, monkeypatch):
 @pytest.fixture(params=["libyaml", "python"])
 def either_parser(request, monkeypatch):
     if request.param == "python":
-        monkeypatch.setattr(yaml_tree, "_LOADER", yaml.BaseLoader)
+        monkeypatch.setattr(yaml_nodes, "_LOADER", yaml.BaseLoader)
 
 
 @pytest.fixture

@@ -24,7 +24,8 @@ needs_pipes = pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named 
         pytest.param(lambda text: text.replace("\n", "\r"), id="CR"),
         pytest.param(lambda text: text + "\x1a", id="Ctrl-Z"),
         pytest.param(lambda text: "# one\n\ufeff" + text, id="concatenated"),
-        pytest.param(lambda text: text.encode("cp1252"), id="cp1252"),
+        pytest.param(lambda text: "# café…\n".encode("cp1252") + text.encode(), id="cp1252"),
+        pytest.param(lambda text: "# について\n".encode("cp932") + text.encode(), id="cp932"),
         pytest.param(lambda text: "# 、設定\n".encode("cp932") + text.encode(), id="mixed"),
     ],
 )
@@ -33,6 +34,40 @@ def test_files_read_the_same_however_they_were_saved(load, logs, save):
         idle_timeout=600, retry_hint="Réessayez…", max_iterations=90, kill_wait=1
     )
     assert logs == []
+
+
+@pytest.mark.parametrize(
+    ("config", "dotenv", "key"),
+    [(CONFIG, "", "agent.retry_hint"), ("", "STALLWATCH_RETRY_HINT=É", "STALLWATCH_RETRY_HINT")],
+)
+def test_a_hint_in_a_code_page_gives_a_warning_and_the_default(load, logs, config, dotenv, key):
+    settings = load(config.encode("cp1252"), dotenv.encode("cp1252"))
+    assert settings.retry_hint == Settings().retry_hint
+    assert [(log["event"], log["key"]) for log in logs] == [("stallwatch.config.not_utf8", key)]
+
+
+@pytest.mark.parametrize(
+    ("config", "dotenv", "place"),
+    [
+        ("agent:\n  store: é/SECRET.db", "", "config.yaml, line 2: agent.store"),
+        ("agent:\n  idle_timeout: 30\xa0min", "", "config.yaml, line 2: agent.idle_timeout"),
+        ("", "KEY=SECRETé\nSTALLWATCH_STORE_PREFIX=é", ".env, line 2: STALLWATCH_STORE_PREFIX"),
+    ],
+)
+def test_any_other_value_in_a_code_page_is_refused(refusal, config, dotenv, place):
+    message = refusal(config.encode("cp1252"), dotenv.encode("cp1252"))
+    assert message == f"{place} is not UTF-8: save the file as UTF-8"
+
+
+def test_a_code_page_in_the_gateways_own_values_is_harmless(load, logs):
+    config = "é: é\nagent:\n  name: Zoé\n  idle_timeout: 5  # é".encode("cp1252")
+    assert load(config, "NAME=Zoé".encode("cp1252")).idle_timeout == 5
+    assert logs == []
+
+
+def test_a_key_indented_with_a_code_pages_hard_spaces_is_not_lost_in_silence(load, logs):
+    load("agent:\n\xa0\xa0idle_timeout: 5".encode("cp1252"))
+    assert [log["event"] for log in logs] == ["stallwatch.config.misplaced_key"]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from stallwatch._cli.arguments import flag, parse
+from stallwatch._cli.commands import COMMANDS
 from stallwatch._config import Settings, origins
 from stallwatch._config.settings import SettingValues
 from stallwatch._core.errors import ConfigError
@@ -100,6 +102,39 @@ def test_a_value_replaced_in_a_copy_no_longer_points_at_the_file(load):
     assert origins(changed)["idle_timeout"] == Origin("argument", "idle_timeout")
 
 
+@pytest.mark.parametrize("word", ["none", "Never", "inf", "infinite", "infinity", "∞"])
+def test_the_words_for_off_work_for_counts_and_durations_in_every_source(load, word):
+    settings = load(
+        f"agent: {{max_turns: {word}, gateway_timeout: {word}}}",
+        f"STALLWATCH_MAX_QUEUED={word}\nAGENT_CHECK_INTERVAL_MINUTES={word}",
+        notify_interval=word,
+    )
+    assert len(settings.model_fields_set) == 5
+    assert set(settings.model_dump(exclude_unset=True).values()) == {None}
+
+
+def test_zero_as_an_argument_turns_the_store_off():
+    assert Settings(store=0).store is None
+
+
+class WithCollections(Settings):
+    tools: dict[str, float] | str = ""
+    exempt: tuple[str, ...] = ()
+
+
+def test_a_field_may_take_a_mapping_or_a_list_of_scalars():
+    Path("config.yaml").write_text("agent:\n  tools: {Web-Search: 060}\n  exempt: [poll]")
+    settings = WithCollections.load("config.yaml")
+    assert settings.tools == {"Web-Search": 60}
+    assert settings.exempt == ("poll",)
+
+
+@pytest.mark.parametrize("stronger", [{"b": 2}, "b=2"])
+def test_a_stronger_source_replaces_a_mapping_whole(stronger):
+    Path("config.yaml").write_text("agent:\n  tools: {a: 1}")
+    assert WithCollections.load("config.yaml", tools=stronger).tools == stronger
+
+
 def test_settings_cannot_be_changed():
     with pytest.raises(ValueError, match="frozen"):
         Settings().max_queued = 1
@@ -126,6 +161,8 @@ def test_a_new_field_is_read_from_every_source_with_no_further_code(monkeypatch)
         ("config_hint", "TRUE", True),
         ("retry_hint", "Try /New", "Try /New"),
         ("retry_hint", "off", ""),
+        *(("store", word, None) for word in ("no", "0", "off", "None", "false")),
+        ("store", "./no", "./no"),
     ],
 )
 def test_the_supervisors_own_fields_read_from_text(load, field, written, value):
@@ -146,3 +183,9 @@ def test_the_supervisors_own_fields_read_from_text(load, field, written, value):
 def test_a_bad_argument_is_a_config_error(arguments, message):
     with pytest.raises(ConfigError, match=message):
         Settings(**arguments)
+
+
+@pytest.mark.parametrize("field", ["idle_timeout", "max_iterations"])
+@pytest.mark.parametrize("word", ["none", "∞"])
+def test_the_words_for_off_work_as_flags(field, word):
+    assert getattr(parse(COMMANDS, ["continue", "s", flag(field), word]), field) is None

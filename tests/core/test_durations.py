@@ -4,7 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stallwatch._core.durations import format_duration, format_seconds, parse_duration
+from stallwatch._core.durations import (
+    format_duration,
+    format_seconds,
+    parse_duration,
+    seconds_argument,
+)
+
+FOR_EVER = ["unlimited", "never", "inf", ".inf", " Infinite ", "infinity", "∞"]
 
 
 @pytest.mark.parametrize(
@@ -43,7 +50,7 @@ def test_zero_negatives_and_the_off_words_mean_off(written):
 @pytest.mark.parametrize(
     "written",
     [
-        *("", "true", "nan", "inf", "1:30", "1,800", "1_800", "1 800", "0x10", "1e308", "٣٠"),
+        *("", "true", "nan", "-inf", "1:30", "1,800", "1_800", "1 800", "0x10", "1e308", "٣٠"),
         *("m", "5 parsecs", "1h30", "1m30m", "30m1h", "1h-30m", "--5"),
         *(True, float("nan"), float("inf"), b"30", [30]),
         pytest.param(10**400, id="too large for a float"),
@@ -52,6 +59,21 @@ def test_zero_negatives_and_the_off_words_mean_off(written):
 def test_anything_else_is_refused_with_the_accepted_forms(written):
     with pytest.raises(ValueError, match=r"number of seconds.*1h30m.*unlimited"):
         parse_duration(written)
+
+
+@pytest.mark.parametrize("word", [*FOR_EVER, "none", "No"])
+def test_the_words_for_no_limit_mean_off(word):
+    assert parse_duration(word) is None
+
+
+@pytest.mark.parametrize("word", FOR_EVER)
+def test_where_zero_is_no_time_the_words_for_ever_are_infinite(word):
+    assert seconds_argument("drain", word) == float("inf")
+
+
+@pytest.mark.parametrize("word", ["none", "off", "0"])
+def test_where_zero_is_no_time_the_other_words_are_nothing(word):
+    assert seconds_argument("drain", word) is None
 
 
 def test_a_unit_applies_to_bare_numbers_only():

@@ -7,7 +7,7 @@ from typing import Any
 
 import structlog
 
-from stallwatch._cli.text import quoted
+from stallwatch._cli.text import exact_duration, quoted
 from stallwatch._core.lifecycle import State
 from stallwatch._core.text import one_line
 
@@ -18,6 +18,9 @@ _CONFIG_PROBLEMS = {
     "config.misplaced_key": "is ignored, as it belongs under `agent:`",
     "config.duplicate": "is set twice, and the later value counts",
     "config.not_a_file": "is skipped, as it is not a regular file",
+    "config.not_utf8": "is ignored, as it is not UTF-8",
+    "config.hidden_value": "overrides a different value",
+    "config.late_warning": "never warns, as the idle limit stops the run first",
 }
 
 
@@ -49,9 +52,7 @@ def shown_by(show: Callable[[str], None]) -> Iterator[None]:
 
 def _line(event: str, fields: Mapping[str, Any]) -> str:
     if event in _CONFIG_PROBLEMS:
-        where = fields["source"] + (f", line {fields['line']}" if "line" in fields else "")
-        guess = f"; did you mean {fields['did_you_mean']}?" if "did_you_mean" in fields else "."
-        return f"{where}: {fields['key']} {_CONFIG_PROBLEMS[event]}{guess}"
+        return _config_line(event, fields)
     if event == "reaped":
         session = fields["session"]
         name = f"run {fields['run_id']}" if session is None else quoted(session)
@@ -64,3 +65,25 @@ def _line(event: str, fields: Mapping[str, Any]) -> str:
         return "The store works again."
     facts = (f"{key}={value}" for key, value in fields.items() if key not in ("event", "exception"))
     return one_line(f"{event}: {' '.join(facts)}", 500)
+
+
+def _config_line(event: str, fields: Mapping[str, Any]) -> str:
+    def place(prefix: str = "") -> str:
+        line = fields.get(f"{prefix}line")
+        return str(fields[f"{prefix}source"]) + (f", line {line}" if line else "")
+
+    def setting(prefix: str = "") -> str:
+        key, value = fields[f"{prefix}key"], fields.get(f"{prefix}value")
+        if f"{prefix}value" not in fields:
+            return str(key)
+        text = exact_duration(value) if isinstance(value, float) and value else value
+        return f"{key} ({'off' if value is None else text})"
+
+    end = "."
+    if "did_you_mean" in fields:
+        end = f"; did you mean {fields['did_you_mean']}?"
+    elif "hidden_key" in fields:
+        end = f": {setting('hidden_')} in {place('hidden_')}."
+    elif "idle_timeout" in fields:
+        end = f", after {exact_duration(fields['idle_timeout'])}."
+    return f"{place()}: {setting()} {_CONFIG_PROBLEMS[event]}{end}"

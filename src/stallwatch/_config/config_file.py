@@ -1,108 +1,115 @@
 """The `agent:` section of a gateway's YAML file."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from difflib import get_close_matches
 
-from pydantic_settings import BaseSettings
+from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
-from stallwatch._config import names
-from stallwatch._config.files import read_text
-from stallwatch._config.names import SECTION, fold
-from stallwatch._config.source import UNSET, Source, Written, describe, warn
-from stallwatch._config.yaml_tree import Node, documents
-from stallwatch._core.errors import ConfigError
+from stallwatch._config.entries import UNSET, Entry
+from stallwatch._config.files import UNREADABLE, read_text
+from stallwatch._config.names import SECTION, fold, nearest
+from stallwatch._config.yaml_nodes import documents
 from stallwatch._core.limits import Origin
 
-_STANDARD_TAG = re.compile(r"!|tag:yaml\.org,2002:(?:str|int|float|bool|null)")
+_STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(?:str|int|float|bool|null)")
 # What a page or a chat puts in place of the spaces that indent, or that follow a key.
 _PASTED_SPACES = re.compile(r"(?m)(?:^|(?<=:))[ \xa0]+")
 
 
-class ConfigFile(Source):
+def read_config_file(path: str, known: Collection[str]) -> Iterator[Entry]:
     """Every `agent:` section of every document counts, later keys over earlier ones."""
-
-    def __init__(self, settings_cls: type[BaseSettings], path: str) -> None:
-        super().__init__(settings_cls, names.keys(settings_cls.model_fields))
-        self.path = path
-
-    def read(self) -> Iterator[Written]:
-        text = _PASTED_SPACES.sub(lambda spaces: " " * len(spaces[0]), read_text(self.path))
-        for root in documents(text, self.path):
-            self._expect_mapping(root, "the file", f"`{SECTION}:` with settings under it")
-            pairs = _merged_pairs(root)
-            sections = [(key, value) for key, value in pairs if fold(key.text) == SECTION]
-            for key, section in sections:
-                self._expect_mapping(section, key.text, "indented lines like `idle_timeout: 30m`")
-                yield from self._read_section(key.text, section)
-            self._warn_of_strays(pairs, [section for _, section in sections])
-
-    def _expect_mapping(self, node: Node, name: str, example: str) -> None:
-        if node.kind != "mapping" and not node.is_empty:
-            where = describe(Origin("file", name, self.path), node.line)
-            what = "a list" if node.kind == "list" else "a single value"
-            raise ConfigError(f"{where} is {what}: expected a mapping, such as {example}")
-
-    def _read_section(self, section_name: str, section: Node) -> Iterator[Written]:
-        previous = None
-        for key, value in _merged_pairs(section):
-            name = fold(key.text)
-            origin = Origin("file", f"{section_name}.{key.text}", self.path)
-            if name in self.names:
-                previous = _written(name, value, origin, key.line)
-                yield previous
-                continue
-            if previous and previous.line == key.line and name[:1].isdigit() and value.is_empty:
-                # Between braces, the comma of "1,800" ends the value and starts a key.
-                yield previous._replace(value=f"{previous.value},{key.text}")
-            elif meant := names.nearest(name, self.names):
-                warn("unknown_key", origin, key.line, did_you_mean=f"{SECTION}.{meant}")
-            previous = None
-
-    def _warn_of_strays(self, pairs: list[tuple[Node, Node]], sections: list[Node]) -> None:
-        """Our keys outside the section, where they are unlikely to be the gateway's own."""
-        indent_lost = any(section.is_empty for section in sections)
-        for key, value in pairs:
-            name, origin = fold(key.text), Origin("file", key.text, self.path)
-            bare = name.removeprefix(f"{SECTION}.")
-            if bare in self.names:
-                if indent_lost or bare != name or name.startswith("gateway_"):
-                    warn("misplaced_key", origin, key.line, belongs=f"indented under {SECTION}:")
-            elif (
-                not sections
-                and any(fold(inner.text) in self.names for inner, _ in value.pairs())
-                and get_close_matches(name, [SECTION], cutoff=0.8)
-            ):
-                warn("unknown_key", origin, key.line, did_you_mean=SECTION)
+    text = _PASTED_SPACES.sub(lambda spaces: " " * len(spaces[0]), read_text(path))
+    for root in documents(text, path):
+        _expect_mapping(root, "the file", path, f"`{SECTION}:` with settings under it")
+        sections = [(key, node) for key, node in _pairs(root) if fold(_text(key)) == SECTION]
+        for key, section in sections:
+            _expect_mapping(section, key.value, path, "indented lines like `idle_timeout: 30m`")
+            yield from _read_section(section, f"{key.value}.", path, known)
+        _warn_of_strays(root, [section for _, section in sections], path, known)
 
 
-def _written(name: str, node: Node, origin: Origin, line: int) -> Written:
-    """No field takes a `Node`, so one that is passed on fails with that field's accepted forms."""
-    if node.kind != "text":
-        return Written(name, node, origin, line, f"a {node.kind}")
-    if node.tag is not None and not _STANDARD_TAG.fullmatch(node.tag):
-        return Written(name, node, origin, line, "a value with a custom tag")
-    # A quote left open takes in the lines after it.
-    what = "text of several lines" if node.several_lines else None
-    return Written(name, UNSET if node.is_empty else node.text.strip(), origin, line, what)
+def _expect_mapping(node: Node, name: str, path: str, example: str) -> None:
+    if not isinstance(node, MappingNode) and not _is_empty(node):
+        what = "a list" if isinstance(node, SequenceNode) else "a single value"
+        entry = Entry(name, node, Origin("file", name, path), node.start_mark.line + 1)
+        raise entry.error(f"is {what}: expected a mapping, such as {example}")
 
 
-def _merged_pairs(mapping: Node) -> list[tuple[Node, Node]]:
-    """A mapping's own pairs, after those that it takes from `<<` and does not override."""
+def _read_section(section: Node, prefix: str, path: str, known: Collection[str]) -> Iterator[Entry]:
+    previous = None
+    for key, node in _pairs(section):
+        entry = _entry(key, node, path, prefix)
+        is_digits = entry.name[:1].isdigit() and _is_empty(node)
+        if entry.name in known:
+            yield entry
+        elif previous and previous.line == entry.line and is_digits:
+            # Between braces, the comma of "1,800" ends the value and starts a key.
+            yield previous._replace(value=f"{previous.value},{key.value}")
+        elif meant := nearest(entry.name, known):
+            entry.warn("unknown_key", did_you_mean=f"{SECTION}.{meant}")
+        previous = entry if entry.name in known else None
+
+
+def _warn_of_strays(root: Node, sections: list[Node], path: str, known: Collection[str]) -> None:
+    """Our keys outside the section, where they are unlikely to be the gateway's own."""
+    indent_lost = any(map(_is_empty, sections))
+    for key, node in _pairs(root):
+        entry = _entry(key, node, path)
+        bare = entry.name.removeprefix(f"{SECTION}.").lstrip(UNREADABLE)
+        holds_ours = any(fold(_text(inner)) in known for inner, _ in _pairs(node))
+        if bare in known:
+            if indent_lost or bare != entry.name or bare.startswith("gateway_"):
+                entry.warn("misplaced_key", belongs=f"indented under {SECTION}:")
+        elif not sections and holds_ours and get_close_matches(bare, [SECTION], cutoff=0.8):
+            entry.warn("unknown_key", did_you_mean=SECTION)
+
+
+def _entry(key: Node, node: Node, path: str, prefix: str = "") -> Entry:
+    value, shown = _scalar(node), None
+    if isinstance(node, MappingNode):
+        value, shown = {_scalar(name): _scalar(item) for name, item in _pairs(node)}, "a mapping"
+    elif isinstance(node, SequenceNode):
+        value, shown = [_scalar(item) for item in node.value], "a list"
+    elif not isinstance(value, str):
+        shown = "a value with a custom tag"
+    elif _is_empty(node):
+        value = UNSET
+    elif node.end_mark.line > node.start_mark.line:  # A quote left open takes in the next lines.
+        shown = "text of several lines"
+    origin = Origin("file", prefix + _text(key), path)
+    return Entry(fold(_text(key)), value, origin, key.start_mark.line + 1, shown)
+
+
+def _scalar(node: Node) -> object:
+    """Text. Anything else becomes an object that every field refuses in its own words."""
+    is_text = isinstance(node, ScalarNode) and _STANDARD_TAG.fullmatch(node.tag)
+    return node.value.strip() if is_text else object()
+
+
+def _text(node: Node) -> str:
+    return node.value if isinstance(node, ScalarNode) else ""
+
+
+def _is_empty(node: Node) -> bool:
+    return isinstance(node, ScalarNode) and node.value.strip().lower() in ("", "~", "null")
+
+
+def _pairs(mapping: Node) -> list[tuple[Node, Node]]:
+    """A mapping's own pairs, after those that it takes from `<<` and does not override.
+
+    PyYAML's own merge would not tell an override from a key that was written twice.
+    """
     pairs: list[tuple[Node, Node]] = []
     taken: set[str] = set()
-    seen: set[Node] = set()
     pending = [mapping]  # A stack, since a chain of merges can be longer than Python recurses.
     while pending:
-        if (node := pending.pop()) in seen:
-            continue
-        seen.add(node)
-        own = []
-        for key, value in node.pairs():
-            if key.text == "<<":
-                pending += reversed(value.children) if value.kind == "list" else [value]
-            elif fold(key.text) not in taken:
+        node, own = pending.pop(), []
+        for key, value in node.value if isinstance(node, MappingNode) else ():
+            if key.value == "<<":
+                pending += reversed(value.value) if isinstance(value, SequenceNode) else [value]
+            elif fold(_text(key)) not in taken:
                 own.append((key, value))
-        taken.update(fold(key.text) for key, _ in own)
+        taken.update(fold(_text(key)) for key, _ in own)
         pairs += reversed(own)
     return pairs[::-1]

@@ -1,40 +1,33 @@
 """A supervisor's settings, and where each came from."""
 
+import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Self, Unpack
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    PrivateAttr,
-    ValidatorFunctionWrapHandler,
-    model_validator,
-)
-from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
+from pydantic_settings import BaseSettings, InitSettingsSource, SettingsConfigDict
 
-from stallwatch._config.config_file import ConfigFile
-from stallwatch._config.names import SECTION
-from stallwatch._config.source import Arguments, Entry
-from stallwatch._config.variables import DotEnv, Environment
+from stallwatch._config import names
+from stallwatch._config.config_file import read_config_file
+from stallwatch._config.entries import Entry, by_field
+from stallwatch._config.variables import read_dotenv, read_environment
 from stallwatch._core.durations import OFF_WORDS, Duration, parse_duration
 from stallwatch._core.errors import ConfigError
 from stallwatch._core.limits import Count, Limits, LimitValues, Origin, Seconds, shown
 
-_SWITCH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
-    ("false", "no", "off", "0"), False
-)
+_ON, _OFF = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
 # pydantic-settings asks the class for its sources, so `load` cannot hand it the path directly.
 _loading: ContextVar[str | None] = ContextVar("stallwatch_config_path", default=None)
 
 
 def _parse_switch(value: object) -> bool:
-    if isinstance(value, str | int) and (word := str(value).strip().lower()) in _SWITCH:
-        return _SWITCH[word]
+    if isinstance(value, str | int) and (word := str(value).strip().lower()) in _ON + _OFF:
+        return word in _ON
     raise ValueError("expected true, yes, on or 1, or false, no, off or 0")
 
 
@@ -49,11 +42,11 @@ def _parse_hint(value: object) -> str:
 def _parse_store(value: object) -> str | None:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
-    if value is None or value is False:
+    if value in (None, 0):
         return None
     if not isinstance(value, str):
         raise ValueError("expected the path of a SQLite file, a redis:// URL, or off for none")
-    return None if value.strip().lower() in {"", "none", *OFF_WORDS} else value
+    return None if value.strip().lower() in {"", "0", *OFF_WORDS} else value
 
 
 def _parse_lease(value: object) -> float:
@@ -91,7 +84,8 @@ class Settings(Limits, BaseSettings):
     `Settings.load(path, ...)` also reads a config file. Both raise `ConfigError`.
     """
 
-    model_config = SettingsConfigDict(frozen=True, extra="forbid")
+    # With `case_sensitive`, variables reach us as they were written. Their case is still ignored.
+    model_config = SettingsConfigDict(frozen=True, extra="forbid", case_sensitive=True)
 
     max_concurrent: Count = None
     max_queued: Count = 10_000
@@ -110,12 +104,13 @@ class Settings(Limits, BaseSettings):
 
     def __init__(self, /, **arguments: Unpack[SettingValues]) -> None:
         try:
-            checked: dict[str, Any] = Arguments(type(self), arguments)()
+            checked: dict[str, Any] = _check_arguments(type(self), arguments)
             super().__init__(**checked)
         except ConfigError as error:
             message = str(error)
         else:
             self._provenance.path = _loading.get()
+            _warn_of_late_warning(self)
             return
         # Raised afresh, because the parsers' exceptions and frames hold the text of files that
         # are full of a gateway's secrets, and error reporters print both.
@@ -139,28 +134,60 @@ class Settings(Limits, BaseSettings):
     def settings_customise_sources(
         cls,
         settings_cls: type[BaseSettings],
-        init_settings: PydanticBaseSettingsSource,
-        env_settings: PydanticBaseSettingsSource,
-        dotenv_settings: PydanticBaseSettingsSource,
-        file_secret_settings: PydanticBaseSettingsSource,
-    ) -> tuple[PydanticBaseSettingsSource, ...]:
-        """pydantic-settings' hook: the sources, strongest first."""
-        sources = (init_settings, Environment(cls))
-        if (path := _loading.get()) is None:
-            return sources
-        dotenv = os.path.join(os.path.dirname(path), ".env")
-        return (*sources, DotEnv(cls, dotenv), ConfigFile(cls, path))
+        init_settings: Any,
+        env_settings: Any,
+        dotenv_settings: Any,
+        file_secret_settings: Any,
+    ) -> tuple[Any, ...]:
+        """pydantic-settings' hook: the sources that it merges, strongest first."""
+        keys, variables = names.keys(cls.model_fields), names.variables(cls.model_fields)
+        found = [by_field(cls, variables, read_environment(env_settings.env_vars, variables))]
+        if (path := _loading.get()) is not None:
+            dotenv = os.path.join(os.path.dirname(path), ".env")
+            found.append(by_field(cls, variables, read_dotenv(dotenv, variables)))
+            found.append(by_field(cls, keys, read_config_file(path, keys)))
+            for name, entry in (found[1] | found[0]).items():
+                if name in found[2] and name not in init_settings.init_kwargs:
+                    _warn_if_hidden(found[2][name], by=entry)
+        return init_settings, *(InitSettingsSource(cls, entries) for entries in found)
 
     @model_validator(mode="wrap")
     @classmethod
-    def _keep_origins(cls, merged: object, validate: ValidatorFunctionWrapHandler) -> Self:
+    def _keep_origins(cls, merged: object, validate: Callable[[object], Self]) -> Self:
         entries = {}
         if isinstance(merged, dict):
             entries = {name: entry for name, entry in merged.items() if isinstance(entry, Entry)}
             merged = merged | {name: entry.value for name, entry in entries.items()}
-        settings: Self = validate(merged)
+        settings = validate(merged)
         settings._provenance.entries.update(entries)
         return settings
+
+
+def _check_arguments(model: type[Settings], arguments: Mapping[str, object]) -> dict[str, Entry]:
+    fields = {name: names.Target(name) for name in model.model_fields}
+    for name in arguments:
+        if name not in fields:
+            meant = names.nearest(names.fold(name), fields)
+            help = f"did you mean {meant}?" if meant else f"it has {', '.join(fields)}"
+            raise ConfigError(f"Settings has no field {shown(name)}; {help}")
+    entries = (Entry(name, value, Origin("argument", name)) for name, value in arguments.items())
+    return by_field(model, fields, entries)
+
+
+def _warn_if_hidden(hidden: Entry, *, by: Entry) -> None:
+    new, old = by.value, hidden.value
+    if new == old or (isinstance(new, float) and isinstance(old, float) and math.isclose(new, old)):
+        return
+    # Text is left out, as a URL may have a password.
+    are_numbers = all(isinstance(value, int | float | None) for value in (new, old))
+    values = {"value": new, "hidden_value": old} if are_numbers else {}
+    by.warn("hidden_value", **hidden.place("hidden_"), **values)
+
+
+def _warn_of_late_warning(settings: Settings) -> None:
+    entry, limit = settings._provenance.entries.get("idle_warning"), settings.idle_timeout
+    if entry and limit and (settings.idle_warning or 0) >= limit:
+        entry.warn("late_warning", value=entry.value, idle_timeout=limit)
 
 
 def origins(settings: Settings) -> Mapping[str, Origin]:
@@ -172,7 +199,7 @@ def origins(settings: Settings) -> Mapping[str, Origin]:
             return entries[name].origin
         if name in settings.model_fields_set:  # By `model_copy(update=...)`.
             return Origin("argument", name)
-        return Origin("default", name if path is None else f"{SECTION}.{name}", path)
+        return Origin("default", name if path is None else f"{names.SECTION}.{name}", path)
 
     return {name: origin(name) for name in type(settings).model_fields}
 

@@ -13,7 +13,9 @@ ACCEPTED = (
     "a number of seconds, a duration such as 90s, 30m, 1h30m or 1.5 hours, "
     "or 0, off, false or unlimited for no limit"
 )
-OFF_WORDS = frozenset({"off", "false", "unlimited"})
+# ".inf" is how YAML writes infinity.
+_FOR_EVER = frozenset({"unlimited", "never", "inf", ".inf", "infinite", "infinity", "∞"})
+OFF_WORDS = _FOR_EVER | {"off", "false", "no", "none"}
 
 _LARGEST = 1e300  # So that a limit derived from a duration is finite too.
 _UNITS = {
@@ -53,8 +55,8 @@ def parse_duration(value: object, *, unit: float = 1.0) -> float | None:
 
 
 def seconds_argument(argument: str, value: Duration) -> float | None:
-    """A duration that a call was given. Here 0 is none at all, so "unlimited" is infinite."""
-    if value == math.inf or (isinstance(value, str) and value.strip().lower() == "unlimited"):
+    """A duration that a call was given. Here 0 is none at all, and "never" is infinite."""
+    if value == math.inf or (isinstance(value, str) and value.strip().lower() in _FOR_EVER):
         return math.inf
     try:
         return parse_duration(value)
