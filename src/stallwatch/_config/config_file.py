@@ -55,14 +55,17 @@ def _warn_of_strays(root: Node, sections: list[Node], path: str, known: Collecti
     """Our keys outside the section, where they are unlikely to be the gateway's own."""
     indent_lost = any(map(_is_empty, sections))
     for key, node in _pairs(root):
-        entry = _entry(key, node, path)
-        bare = entry.name.removeprefix(f"{SECTION}.").lstrip(UNREADABLE)
-        holds_ours = any(fold(_text(inner)) in known for inner, _ in _pairs(node))
+        name = fold(_text(key))
+        bare = name.removeprefix(f"{SECTION}.").lstrip(UNREADABLE)
         if bare in known:
-            if indent_lost or bare != entry.name or bare.startswith("gateway_"):
-                entry.warn("misplaced_key", belongs=f"indented under {SECTION}:")
-        elif not sections and holds_ours and get_close_matches(bare, [SECTION], cutoff=0.8):
-            entry.warn("unknown_key", did_you_mean=SECTION)
+            if indent_lost or bare != name or name.startswith("gateway_"):
+                _entry(key, node, path).warn("misplaced_key", belongs=f"indented under {SECTION}:")
+        elif (
+            not sections
+            and get_close_matches(name, [SECTION], cutoff=0.8)
+            and any(fold(_text(inner)) in known for inner, _ in _pairs(node))
+        ):
+            _entry(key, node, path).warn("unknown_key", did_you_mean=SECTION)
 
 
 def _entry(key: Node, node: Node, path: str, prefix: str = "") -> Entry:
@@ -102,10 +105,14 @@ def _pairs(mapping: Node) -> list[tuple[Node, Node]]:
     """
     pairs: list[tuple[Node, Node]] = []
     taken: set[str] = set()
+    seen: set[Node] = set()
     pending = [mapping]  # A stack, since a chain of merges can be longer than Python recurses.
     while pending:
-        node, own = pending.pop(), []
-        for key, value in node.value if isinstance(node, MappingNode) else ():
+        if (node := pending.pop()) in seen or not isinstance(node, MappingNode):
+            continue
+        seen.add(node)
+        own = []
+        for key, value in node.value:
             if key.value == "<<":
                 pending += reversed(value.value) if isinstance(value, SequenceNode) else [value]
             elif fold(_text(key)) not in taken:

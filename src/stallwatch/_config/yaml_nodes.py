@@ -31,28 +31,27 @@ class _Composer(yaml.composer.Composer, yaml.resolver.BaseResolver):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event, size_before = self.peek_event(), self.size
-
-        def refuse(why: str) -> NoReturn:
-            raise ConfigError(f"{self.path}, line {event.start_mark.line + 1}: {why}")
-
         if not isinstance(event, yaml.AliasEvent):
             self.anchors.pop(event.anchor, None)  # YAML lets a name be used again; PyYAML does not.
             self.size += 1
         elif event.anchor not in self.anchors:
-            refuse("not valid YAML: an alias (*) with no anchor (&) before it")
+            self.refuse(event, "not valid YAML: an alias (*) with no anchor (&) before it")
         elif self.anchors[event.anchor] not in self.sizes:
-            refuse("an alias refers to something that contains it")
+            self.refuse(event, "an alias refers to something that contains it")
         else:
             self.size += self.sizes[self.anchors[event.anchor]]
         if self.size > _MAX_NODES:
-            refuse(f"aliases expand to more than {_MAX_NODES:,} values")
+            self.refuse(event, f"aliases expand to more than {_MAX_NODES:,} values")
         if self.depth == _MAX_DEPTH and isinstance(event, yaml.CollectionStartEvent):
-            refuse(f"nested more than {_MAX_DEPTH} levels deep")
+            self.refuse(event, f"nested more than {_MAX_DEPTH} levels deep")
         self.depth += 1
         node = super().compose_node(parent, index)
         self.depth -= 1
         self.sizes[node] = self.size - size_before
         return node
+
+    def refuse(self, event: Any, why: str) -> NoReturn:
+        raise ConfigError(f"{self.path}, line {event.start_mark.line + 1}: {why}")
 
 
 def documents(text: str, path: str) -> list[Any]:
