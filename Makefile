@@ -30,6 +30,7 @@ lint: $(VENV)/.tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict src
+	$(BIN)/lint-imports --no-cache --no-logo
 
 format: $(VENV)/.tests
 	$(BIN)/ruff check --fix .

@@ -6,6 +6,7 @@ import structlog.testing
 
 from stallwatch import Settings, Supervisor
 from stallwatch.testing import ManualClock
+from tests.inside import Inside
 from tests.support import new_loop
 
 
@@ -33,6 +34,11 @@ def _none_of_the_developers_settings(monkeypatch):
 def logs():
     with structlog.testing.capture_logs() as captured:
         yield captured
+
+
+@pytest.fixture
+def inside(monkeypatch):
+    return Inside(monkeypatch)
 
 
 @pytest.fixture

@@ -5,10 +5,11 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 import stallwatch
 from tests.support import ROOT, run_script
 
-LAYERS = ["_core", "_config", "_workers", "_store", "_runtime", "_cli"]
 SOURCE = ROOT / "src" / "stallwatch"
 
 
@@ -22,7 +23,7 @@ def test_the_public_names_are_these():
         Reason Run RunError SessionBusy SessionRecord Settings State Supervisor Tracker current
     """
     assert stallwatch.__all__ == names.split()
-    visible = {name for name in vars(stallwatch) if not name.startswith("_")}
+    visible = {name for name in dir(stallwatch) if not name.startswith("_")}
     assert visible - {"integrations", "testing"} == set(stallwatch.__all__)
 
 
@@ -36,14 +37,56 @@ def test_importing_starts_nothing_and_reads_no_setting(monkeypatch):
     assert run_script(source) == "1 False set()\n"
 
 
-def test_each_package_imports_only_those_before_it():
-    for index, layer in enumerate(LAYERS):
-        for path in (SOURCE / layer).rglob("*.py"):
-            nodes = ast.walk(ast.parse(path.read_text()))
-            imported = {
-                n.module.split(".")[0] for n in nodes if getattr(n, "level", 0) and n.module
-            }
-            assert not imported & set(LAYERS[index + 1 :]), path
+def test_reporting_activity_loads_none_of_the_heavy_libraries():
+    source = """
+import sys
+from stallwatch import Interrupted, Tracker, current
+with current().tool("build", quiet_for="1h"):
+    current().touch()
+print({"pydantic", "structlog", "yaml", "anyio", "psutil"} & set(sys.modules))
+"""
+    assert subprocess.check_output([sys.executable, "-c", source], text=True) == "set()\n"
+
+
+def test_a_name_that_is_not_ours_is_an_attribute_error():
+    with pytest.raises(AttributeError, match="Superviser"):
+        _ = stallwatch.Superviser
+
+
+@pytest.mark.parametrize(
+    ("plumbing", "home"),
+    [(r"Thread\(target|call_soon_threadsafe", "threads.py"), (r"get_logger\(", "log.py")],
+)
+def test_threads_posts_and_the_log_each_have_one_way_in(plumbing, home):
+    users = [path for path in SOURCE.rglob("*.py") if re.search(plumbing, path.read_text())]
+    assert users == [SOURCE / "_system" / home]
+
+
+def test_no_module_uses_the_private_members_of_another():
+    """A member that no module of ours defines is an outside library's, and is not counted."""
+    defined, used = {}, {}
+    for path in SOURCE.rglob("*.py"):
+        ours, theirs = defined.setdefault(path, set()), used.setdefault(path, set())
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+                ours.add(node.name)
+            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                ours.add(node.id)
+            elif isinstance(node, ast.Attribute):
+                is_own = isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self"
+                (ours if is_own else theirs).add(node.attr)
+            elif isinstance(node, ast.ImportFrom):
+                theirs.update(alias.name for alias in node.names)
+    private = {name for names in defined.values() for name in names if re.match("_[^_]", name)}
+    private -= {"_replace", "_asdict", "_make"}  # These are public members of a named tuple.
+    wrap_libraries = {"integrations", "_instrument"}  # Whose members may be named like ours.
+    found = {
+        (path.name, name)
+        for path in used
+        for name in (used[path] - defined[path]) & private
+        if wrap_libraries.isdisjoint(path.parts)
+    }
+    assert found == set()
 
 
 def test_the_public_types_hold():

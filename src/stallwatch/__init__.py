@@ -1,17 +1,49 @@
 """Supervise agent calls by inactivity: never stop a working agent, never miss a stuck one."""
 
-from stallwatch._config import Settings
-from stallwatch._core.activity import Activity
-from stallwatch._core.errors import ConfigError, Interrupted
-from stallwatch._core.lifecycle import Liveness, Reason, State
-from stallwatch._core.limits import Limits
-from stallwatch._core.outcome import Event, Outcome, RunError, SessionBusy
-from stallwatch._runtime.leases import Lease
-from stallwatch._runtime.ledger.record import SessionRecord
-from stallwatch._runtime.run import Run
-from stallwatch._runtime.supervisor import Supervisor
-from stallwatch._tracking.tracker import Tracker, current
-from stallwatch._workers.process import Command, CommandResult
+import importlib as _importlib
+import typing as _typing
+
+# A name is imported when it is first used, so that `current` costs a tool library no pydantic.
+if _typing.TYPE_CHECKING:
+    from stallwatch._config import Settings
+    from stallwatch._core.activity import Activity
+    from stallwatch._core.errors import ConfigError, Interrupted
+    from stallwatch._core.lifecycle import Liveness, Reason, State
+    from stallwatch._core.limits import Limits
+    from stallwatch._core.outcome import Event, Outcome, RunError, SessionBusy
+    from stallwatch._sessions.lock import Lease
+    from stallwatch._sharing.record import SessionRecord
+    from stallwatch._supervisor.run import Run
+    from stallwatch._supervisor.supervisor import Supervisor
+    from stallwatch._tracking.tracker import Tracker, current
+    from stallwatch._workers.process.command import Command, CommandResult
+else:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _HOMES.items():
+            if name in names.split():
+                value = getattr(_importlib.import_module(f"{__name__}.{module}"), name)
+                return globals().setdefault(name, value)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
+
+_HOMES = {
+    "_config": "Settings",
+    "_core.activity": "Activity",
+    "_core.errors": "ConfigError Interrupted",
+    "_core.lifecycle": "Liveness Reason State",
+    "_core.limits": "Limits",
+    "_core.outcome": "Event Outcome RunError SessionBusy",
+    "_sessions.lock": "Lease",
+    "_sharing.record": "SessionRecord",
+    "_supervisor.run": "Run",
+    "_supervisor.supervisor": "Supervisor",
+    "_tracking.tracker": "Tracker current",
+    "_workers.process.command": "Command CommandResult",
+}
 
 __all__ = [
     "Activity",

@@ -5,9 +5,7 @@ import signal
 import sqlite3
 import time
 from contextlib import closing
-from unittest import mock
 
-from stallwatch._runtime.ledger import reaper
 from tests.cli.support import until
 from tests.support import started
 from tests.support import until as eventually
@@ -42,7 +40,7 @@ def test_cancel_returns_once_the_run_has_stopped(cli):
     assert cli("cancel", "s").out == "Nothing is running in s; its last run ended as cancelled.\n"
 
 
-def test_cancel_says_so_if_the_owner_is_frozen_and_reaps_it_if_dead(cli):
+def test_cancel_says_so_if_the_owner_is_frozen_and_reaps_it_if_dead(cli, inside):
     owner, pid = cli.hanging("s", *NO_WAITS)
     freeze(owner)
     line = cli.refusal(1, "cancel", "s")
@@ -53,8 +51,8 @@ def test_cancel_says_so_if_the_owner_is_frozen_and_reaps_it_if_dead(cli):
     owner.wait()
     until(lambda: not is_running(pid))
     # The tree of a dead owner has usually gone before anyone could see how it went.
-    with mock.patch.object(reaper, "_stop", return_value=False):
-        assert "Reaped s as lost" in cli("cancel", "s").err
+    inside.around_the_reapers_stop(lambda stop: False)
+    assert "Reaped s as lost" in cli("cancel", "s").err
     said = "Nothing is known to be running in s; its last run ended as lost.\n"
     assert until(lambda: cli("cancel", "s") == (0, said, ""))
 
@@ -67,26 +65,26 @@ async def test_cancel_does_not_call_an_abandoned_agent_stopped(cli, make):
     assert "may still be running" in line
 
 
-def test_ctrl_c_does_not_cut_short_the_reaping_that_comes_first(cli):
-    def interrupted(details):
+def test_ctrl_c_does_not_cut_short_the_reaping_that_comes_first(cli, inside):
+    def interrupted(stop):
         os.kill(os.getpid(), signal.SIGINT)
         time.sleep(0.2)  # For a command that does not wait to show it.
-        return stop(details)
+        return stop()
 
-    stop = reaper._stop
     owner, pid = cli.hanging("s")
     freeze(owner)
-    with mock.patch.multiple(reaper, uptime=lambda: 1e12, _stop=interrupted):
-        result = cli("cancel", "s")
+    inside.set_reapers_uptime(lambda _: 1e12)
+    inside.around_the_reapers_stop(interrupted)
+    result = cli("cancel", "s")
     assert (result.status, is_running(pid)) == (130, False)
     assert "Reaped s as timeout" in result.err
 
 
-def test_reap_stops_a_frozen_owners_silent_command_and_the_owner_agrees(cli):
+def test_reap_stops_a_frozen_owners_silent_command_and_the_owner_agrees(cli, inside):
     owner, pid = cli.hanging("s")
     freeze(owner)
-    with mock.patch.object(reaper, "uptime", return_value=1e12):
-        assert cli("reap").out.startswith("Reaped s as timeout: its owner is frozen")
+    inside.set_reapers_uptime(lambda _: 1e12)
+    assert cli("reap").out.startswith("Reaped s as timeout: its owner is frozen")
     assert not is_running(pid)
     owner.send_signal(signal.SIGCONT)
     assert owner.wait(30) == 124
@@ -116,7 +114,7 @@ def test_a_run_on_redis_can_be_seen_cancelled_and_continued(cli, redis_server):
     assert "timeout (idle)" in cli("status").out
 
 
-def test_a_fault_of_the_system_is_one_line_and_does_not_end_the_daemon(cli, monkeypatch):
+def test_a_fault_of_the_system_is_one_line_and_does_not_end_the_daemon(cli, monkeypatch, inside):
     def here():
         if len(scans) == 2:
             os.kill(os.getpid(), signal.SIGTERM)
@@ -124,7 +122,8 @@ def test_a_fault_of_the_system_is_one_line_and_does_not_end_the_daemon(cli, monk
         raise OSError(errno.EMFILE, "Too many open files")
 
     scans = []
-    monkeypatch.setattr(reaper, "here", here)
+    cli.hanging("s")
+    inside.instead_of_the_reapers_look_at_an_owner(here)
     monkeypatch.setenv("AGENT_CHECK_INTERVAL_MINUTES", "0.0002")
     assert "Too many open files" in cli.refusal(1, "reap")
     assert "Too many open files (trying again)" in cli.refusal(0, "reap", "--watch")

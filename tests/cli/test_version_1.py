@@ -84,8 +84,8 @@ def test_continue_finds_the_command_and_its_limits(cli, monkeypatch):
     [(answer, version_1.TASK), (Command(["true"]), version_1.COMMAND)],
     ids=["task", "command"],
 )
-async def test_each_of_its_keys_is_still_written(agent, old):
+async def test_each_of_its_keys_is_still_written(agent, old, inside):
     async with Supervisor() as supervisor:
         await supervisor.run(agent, session="new")
-        row = await supervisor._engine.ledger.latest("new")
+        row = await inside.row(supervisor, "new")
     assert row.details.keys() >= old.keys()

@@ -33,8 +33,8 @@ async def test_threads_are_reused_daemons_that_end_with_the_supervisor(superviso
     await until(lambda: not thread.is_alive(), patience=5)
 
 
-async def test_an_idle_thread_ends_by_itself(supervisor, monkeypatch):
-    monkeypatch.setattr("stallwatch._system.pool._IDLE_LIFE", 0.001)
+async def test_an_idle_thread_ends_by_itself(supervisor, inside):
+    inside.end_idle_threads_after(0.001)
     for _ in range(50):
         thread = (await supervisor.run(threading.current_thread)).value
         await asyncio.sleep(0.001)

@@ -1,4 +1,4 @@
-"""What a command works with: the settings, the store and a supervisor."""
+"""What a command works with: the settings, the store and a supervisor's engine."""
 
 import asyncio
 import os
@@ -13,9 +13,10 @@ from stallwatch._cli.signals import Signals
 from stallwatch._cli.text import quoted, setting_name
 from stallwatch._config import Settings, origins
 from stallwatch._core.outcome import Event
-from stallwatch._runtime.ledger.ledger import Ledger
-from stallwatch._runtime.supervisor import Supervisor
+from stallwatch._sharing.sharing import Sharing
 from stallwatch._store import ACTIVE, Row, Store
+from stallwatch._supervisor.engine import Engine, configured_store
+from stallwatch._system.services import Services
 
 _DEFAULT_CONFIG = "config.yaml"
 
@@ -34,33 +35,32 @@ class Context:
             store = os.path.join(folder, "stallwatch.db")
             self.settings = self.settings.model_copy(update={"store": store})
         self.on_event: Callable[[Event], None] = lambda event: None
-        self._supervisor: Supervisor | None = None
+        self._engine: Engine | None = None
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        if self._supervisor is not None:
-            await self._supervisor.shutdown()
+        if self._engine is not None:
+            await self._engine.shutdown(0.0)
 
     @property
-    def supervisor(self) -> Supervisor:
-        self._supervisor = self._supervisor or Supervisor(
-            self.settings, on_event=lambda event: self.on_event(event)
-        )
-        return self._supervisor
+    def engine(self) -> Engine:
+        if self._engine is None:
+            store = configured_store(self.settings)
+            self._engine = Engine(Services(), self.settings, store, lambda e: self.on_event(e))
+        return self._engine
+
+    @property
+    def sharing(self) -> Sharing:
+        if (sharing := self.engine.sharing) is None:
+            setting = setting_name(self.origins["store"])
+            raise Refusal(f"There are no records, as {setting} turns the store off.")
+        return sharing
 
     @property
     def store(self) -> Store:
-        if (store := self.supervisor._store) is None:
-            raise self._no_store()
-        return store
-
-    @property
-    def ledger(self) -> Ledger:
-        if (ledger := self.supervisor._bind().ledger) is None:
-            raise self._no_store()
-        return ledger
+        return self.sharing.store
 
     async def last_run(self, session: str) -> Row | None:
         """The session's record, reaped first if that is due. Other sessions are left alone."""
@@ -69,7 +69,7 @@ class Context:
             return row
         # This process must not exit between the SIGTERM and the SIGKILL of a run.
         with self.signals.handled_by(lambda _: None):
-            await self.ledger.reap_one(row)
+            await self.sharing.reap_one(row)
         if self.signals.received:
             raise asyncio.CancelledError
         return await self.store.records.latest(session)
@@ -82,7 +82,3 @@ class Context:
         config = [] if self._config is None else ["--config", self._config]
         name = [] if session is None else ["--", session] if session[:1] == "-" else [session]
         return " ".join(map(quoted, ["stallwatch", *words, *config, *name]))
-
-    def _no_store(self) -> Refusal:
-        setting = setting_name(self.origins["store"])
-        return Refusal(f"There are no records, as {setting} turns the store off.")

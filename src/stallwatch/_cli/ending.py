@@ -20,7 +20,7 @@ from stallwatch._core.lifecycle import Liveness, Reason, State
 from stallwatch._core.limits import Limits
 from stallwatch._core.outcome import Outcome
 from stallwatch._core.text import one_line
-from stallwatch._workers.process import CommandResult
+from stallwatch._workers.process.command import CommandResult
 
 _TIMEOUTS = {
     Reason.IDLE: "Timed out after {} with no activity",
@@ -61,7 +61,7 @@ class Ending:
 
     def _failed(self) -> int:
         error, result = self.outcome.error, self.outcome.partial
-        if self.relay.agent is None:
+        if self.relay.worker.agent is None:
             return self._not_started(error)
         code = result.exit_code if result and self.outcome.reason is Reason.EXITED else 0
         if not self.relay.is_plain or code is None:
@@ -73,7 +73,7 @@ class Ending:
         return exits.signalled(-code) if code < 0 else code or exits.FAILED
 
     def _not_started(self, error: BaseException | None) -> int:
-        if isinstance(error, OSError) and error.filename == self.relay.command.argv[0]:
+        if isinstance(error, OSError) and error.filename == self.relay.worker.command.argv[0]:
             self._say(f"Cannot run {self._program}: {error.strerror}.")
             return exits.NOT_FOUND if error.errno == errno.ENOENT else exits.CANNOT_EXECUTE
         self._say(f"Cannot start {self._program}: {error}")
@@ -103,7 +103,7 @@ class Ending:
             replaced = reason is Reason.SUPERSEDED
             self._say("Replaced by a newer run." if replaced else "Cancelled by another process.")
             status = exits.signalled(signal.SIGTERM)
-        if self.relay.agent is not None and reason is not Reason.SUPERSEDED:
+        if self.relay.worker.agent is not None and reason is not Reason.SUPERSEDED:
             self._suggest("To continue")
         return status
 
@@ -142,7 +142,7 @@ class Ending:
 
     @property
     def _program(self) -> str:
-        return quoted(self.relay.command.argv[0])
+        return quoted(self.relay.worker.command.argv[0])
 
 
 def _twice(seconds: float) -> str:

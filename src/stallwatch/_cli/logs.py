@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import structlog
@@ -10,6 +10,7 @@ import structlog
 from stallwatch._cli.text import exact_duration, quoted
 from stallwatch._core.lifecycle import State
 from stallwatch._core.text import one_line
+from stallwatch._system.threads import on_loop, post
 
 # A command words its own run's outcome, and a pause such as Ctrl-Z is no news to who caused it.
 _UNSAID = {*State, "exited_late", "paused", "loop_blocked"}
@@ -32,11 +33,10 @@ def shown_by(show: Callable[[str], None]) -> Iterator[None]:
         event = str(fields["event"]).removeprefix("stallwatch.")
         if event in _UNSAID:
             pass
-        elif asyncio._get_running_loop() is loop:
+        elif on_loop(loop):
             show(_line(event, fields))
         else:
-            with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(show, _line(event, fields))
+            post(loop, show, _line(event, fields))
         raise structlog.DropEvent
 
     before = structlog.get_config() if structlog.is_configured() else None

@@ -7,9 +7,9 @@ import asyncio
 import os
 import queue
 import select
-import threading
 from collections.abc import Callable
-from contextlib import suppress
+
+from stallwatch._system.threads import post, start_thread
 
 _LARGEST_CHUNK = 256 * 1024
 
@@ -33,7 +33,7 @@ class Outlet:
         # One chunk is with the thread at a time. The rest is joined here, since a million
         # one-byte chunks would take far more memory than `backlog` says.
         self._waiting = bytearray()
-        threading.Thread(target=self._serve, name="stallwatch-output", daemon=True).start()
+        start_thread("output", self._serve)
 
     def write(self, data: bytes) -> None:
         if not data or self.error is not None:
@@ -68,8 +68,7 @@ class Outlet:
                 self._write_all(memoryview(chunk))
             except OSError as caught:
                 error = caught
-            with suppress(RuntimeError):  # The loop has closed.
-                self._loop.call_soon_threadsafe(self._written, len(chunk), error)
+            post(self._loop, self._written, len(chunk), error)
 
     def _write_all(self, rest: memoryview) -> None:
         while rest:

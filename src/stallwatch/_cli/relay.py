@@ -10,47 +10,35 @@ writes count as its output, where the system counts them.
 import os
 import signal
 import sys
-from asyncio import TimerHandle
 from contextlib import suppress
 from dataclasses import replace
 
 from stallwatch._cli.console import Console, encode
 from stallwatch._cli.text import without_controls
 from stallwatch._system import process_table
-from stallwatch._workers.process import Command, ProcessWorker, pipes
-from stallwatch._workers.process.launch import Launched
-from stallwatch._workers.process.worker import STDERR, STDOUT
+from stallwatch._workers.process.command import Command
+from stallwatch._workers.process.worker import STDERR, STDOUT, ProcessWorker
 
 MOST_BACKLOG = 4 * 1024 * 1024
 
 
-class Relay(ProcessWorker):
+class Relay:
     def __init__(self, command: Command, console: Console) -> None:
         self.is_plain = command.protocol == "plain"
         if not self.is_plain:
             command = replace(command, on_output=self._show_text)
         shares_input = self.is_plain and command.prompt is None and not _in_background()
-        super().__init__(command, tap=self._pass_on, inherit_stdin=shares_input)
+        self.worker = ProcessWorker(command, tap=self._pass_on, inherit_stdin=shares_input)
         self._outlets = {STDOUT: console.out, STDERR: console.err}
-        self._pipes: dict[int, tuple[pipes.Reader, int]] = {}
-        self._held: set[int] = set()
-        self._cut_off = False
+        console.out.on_change = console.err.on_change = self._regulate
+        self._cut_off = self._vouching = False
         self._writes: int | None = None
-        self._timer: TimerHandle | None = None
-
-    def launched(self, process: Launched) -> None:
-        super().launched(process)
-        ends = {STDOUT: process.popen.stdout, STDERR: process.popen.stderr}
-        for (stream, pipe), reader in zip(ends.items(), self._readers, strict=True):
-            assert pipe is not None
-            self._pipes[stream] = reader, pipe.fileno()
-            self._outlets[stream].on_change = self._regulate
 
     def kill(self) -> None:
         """Cut the graces of a stop short."""
-        if sys.platform != "win32" and not self.stopped:
-            if self.keeper is not None:
-                process_table.send(self.keeper, "SIGUSR2")
+        if sys.platform != "win32" and not self.worker.stopped:
+            if self.worker.keeper is not None:
+                process_table.send(self.worker.keeper, "SIGUSR2")
             self._signal_group(signal.SIGKILL)
 
     def suspend(self, number: int) -> None:
@@ -63,9 +51,10 @@ class Relay(ProcessWorker):
             self._signal_group(signal.SIGCONT)
 
     def _signal_group(self, number: int) -> None:
-        if sys.platform != "win32" and self.agent and not process_table.has_ended(self.agent):
+        agent = self.worker.agent
+        if sys.platform != "win32" and agent and not process_table.has_ended(agent):
             with suppress(OSError):
-                os.killpg(self.agent.pid, number)
+                os.killpg(agent.pid, number)
 
     def _pass_on(self, stream: int, data: bytes) -> None:
         if self.is_plain or stream == STDERR:
@@ -76,37 +65,32 @@ class Relay(ProcessWorker):
         outlet.write(encode(without_controls(text) if outlet.is_terminal else text))
 
     def _regulate(self) -> None:
-        for stream, (reader, descriptor) in self._pipes.items():
+        for stream, reader in self.worker.readers.items():
             outlet = self._outlets[stream]
-            if not reader.open:
-                self._held.discard(stream)
-            elif outlet.error is not None and self.is_plain:
-                self._held.discard(stream)
+            if reader.open and outlet.error is not None and self.is_plain:
                 self._cut_off = True
                 reader.close()  # So the child gets its SIGPIPE, and `| head` ends.
-            elif stream in self._held and outlet.backlog <= MOST_BACKLOG // 2:
-                self._held.remove(stream)
-                self._host.loop.add_reader(descriptor, reader.flush, lambda: None)
-            elif outlet.backlog > MOST_BACKLOG and stream not in self._held and pipes.SELECTABLE:
-                self._held.add(stream)
-                self._host.loop.remove_reader(descriptor)
-        if (self._held or self._cut_off) and self._timer is None:
+            most = MOST_BACKLOG // 2 if self in reader.holders else MOST_BACKLOG
+            reader.hold(self, reader.open and outlet.backlog > most)
+        if not self._vouching:
             self._vouch()
 
     def _vouch(self) -> None:
         """Report the activity that our own reader keeps from showing."""
-        self._timer = None
-        if self._stopping or self.agent is None or not (self._held or self._cut_off):
+        worker = self.worker
+        held = any(self in reader.holders for reader in worker.readers.values())
+        self._vouching = (held or self._cut_off) and not worker.stopping
+        if not self._vouching or worker.agent is None:
             return
-        tracker, limits = self._host.tracker, self._host.limits
-        if self._held:
+        tracker, host = worker.reporter.tracker, worker.host
+        if held:
             tracker.touch("waiting for its output to be read")
         else:
-            before, self._writes = self._writes, _count_writes(self.agent.pid)
+            before, self._writes = self._writes, _count_writes(worker.agent.pid)
             if before not in (None, self._writes):
                 tracker.touch("writing to a closed output")
-        shortest = min(limits.idle_timeout or 4.0, limits.progress_timeout or 4.0, 4.0)
-        self._timer = self._host.loop.call_later(shortest / 4, self._vouch)
+        period = min(host.plan.shortest_silence or 4.0, 4.0) / 4
+        host.services.clock.call_later(period, self._vouch)
 
 
 def _count_writes(pid: int) -> int:

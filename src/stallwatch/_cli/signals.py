@@ -11,6 +11,7 @@ from math import inf
 from typing import Self
 
 from stallwatch._cli import exits
+from stallwatch._system.threads import post
 
 _STOPS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
 
@@ -60,7 +61,7 @@ def catching(name: str, handler: Callable[[int], object]) -> Iterator[None]:
         return
     before = signal.getsignal(number)
     if sys.platform == "win32":
-        signal.signal(number, lambda *_: loop.call_soon_threadsafe(handler, number))
+        signal.signal(number, lambda *_: post(loop, handler, number))
     else:
         loop.add_signal_handler(number, handler, number)
     try:

@@ -3,29 +3,24 @@
 import signal
 import time
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 from stallwatch._cli.context import Context
 from stallwatch._cli.ending import Ending
 from stallwatch._cli.relay import Relay
 from stallwatch._cli.signals import catching
 from stallwatch._cli.text import quoted
+from stallwatch._core.lifecycle import Reason
 from stallwatch._core.limits import Limits
 from stallwatch._core.outcome import Event
-from stallwatch._runtime.admission import IfBusy
-from stallwatch._workers.process import Command
+from stallwatch._sessions.waiter import IfBusy
+from stallwatch._workers.process.command import Command
 
 # A gateway's config file asks for notices in its chats. Here only a flag does.
 _NOTICES = {"idle_warning": "idle_warning", "still_working": "notify_interval"}
 
 _ECHO = 0.25
 """A second SIGINT this soon is the same Ctrl-C, passed on by a wrapper."""
-
-
-async def check_store(context: Context) -> None:
-    """Raises `StoreError`. The library would run without a record, or wait for the store."""
-    await context.store.records.write([])
-    await context.store.leases.drop(context.supervisor._bind().name)  # It has no ticket yet.
 
 
 async def supervise(
@@ -48,16 +43,11 @@ async def supervise(
             console.say(event.message)
 
     context.on_event = tell
-    run = context.supervisor.start(
-        cast(Command, relay),
-        session=session,
-        limits=Limits(**{**kept, **flags}),
-        metadata=metadata,
-        if_busy=if_busy,
-    )
+    limits = Limits(**{**kept, **flags})
+    run = context.engine.submit(relay.worker, session, limits, None, if_busy, None, metadata).run
 
     def stop(number: int) -> None:
-        run.cancel()
+        run.end(Reason.REQUESTED)
         if number == signal.SIGINT and time.monotonic() - context.signals.received_at > _ECHO:
             relay.kill()
 
@@ -65,4 +55,4 @@ async def supervise(
         outcome = await run.wait()
     if not relay.is_plain and console.out.mid_line:
         console.out.write(b"\n")
-    return Ending(context, relay, outcome, run.limits, flags, kept).report()
+    return Ending(context, relay, outcome, run.plan.limits, flags, kept).report()

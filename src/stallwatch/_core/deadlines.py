@@ -2,7 +2,7 @@
 
 Progress and keep-alives only ever move a deadline later, so the poll loop can sleep until the
 earliest one without hearing of them. What can move one earlier (a wait that opens or closes, a
-quiet tool or a child that ends) wakes the poll loop.
+quiet tool or a child that ends) is told to the poll loop.
 """
 
 from collections.abc import Iterator
@@ -27,55 +27,63 @@ class Deadline(NamedTuple):
     """What a wait is for."""
 
 
-class Told(NamedTuple):
+class NoticesSent(NamedTuple):
     """What the person in the chat has already heard."""
 
     warned_at: float = -inf
     notices: int = 0
 
 
-class Look(NamedTuple):
+class Assessment(NamedTuple):
     """The result of one look at a run."""
 
     verdict: Deadline | None = None
     warn: bool = False
     notice: bool = False
-    told: Told = Told()
+    sent: NoticesSent = NoticesSent()
     coming: Deadline | None = None
     """The verdict that the run will get if nothing more happens."""
     again_at: float = inf
 
 
-def assess(limits: Limits, reading: Reading, pauses: Pauses, told: Told, now: float) -> Look:
+def assess(
+    limits: Limits, reading: Reading, pauses: Pauses, sent: NoticesSent, now: float
+) -> Assessment:
     """Give a verdict, or else what to tell the person and when to look again."""
     first = next_deadline(limits, reading, pauses)
     if first is not None and first.at <= now:
-        return Look(verdict=first)
+        return Assessment(verdict=first)
     again_at = min(inf if first is None else first.at, now + (limits.poll_interval or inf))
     warn = notice = False
 
     if limits.idle_warning and not reading.waits and not reading.has_children:
-        if told.warned_at <= reading.alive_at:
+        if sent.warned_at <= reading.alive_at:
             due = _warning_due(limits.idle_warning, limits.idle_timeout, reading, pauses)
             warn = due <= now
-            told = told._replace(warned_at=now) if warn else told
-        if told.warned_at > reading.alive_at:
+            sent = sent._replace(warned_at=now) if warn else sent
+        if sent.warned_at > reading.alive_at:
             # This silence has had its warning, but the next could begin right now.
             due = now + limits.idle_warning
         again_at = min(again_at, due)
 
     if (interval := limits.notify_interval) and not reading.waits:
         origin = reading.started + reading.waited
-        notice = origin + (told.notices + 1) * interval <= now
+        notice = origin + (sent.notices + 1) * interval <= now
         if notice:  # Those that were missed are skipped, not sent in a burst.
-            told = told._replace(notices=max(told.notices + 1, int((now - origin) / interval)))
-        again_at = min(again_at, origin + (told.notices + 1) * interval)
+            sent = sent._replace(notices=max(sent.notices + 1, int((now - origin) / interval)))
+        again_at = min(again_at, origin + (sent.notices + 1) * interval)
 
-    return Look(None, warn, notice, told, first, again_at)
+    return Assessment(None, warn, notice, sent, first, again_at)
 
 
 def next_deadline(limits: Limits, reading: Reading, pauses: Pauses) -> Deadline | None:
     return min(_deadlines(limits, reading, pauses), key=lambda each: each.at, default=None)
+
+
+def deadline_of(reason: Reason, limits: Limits, at: float, subject: str = "") -> Deadline:
+    """The deadline at `at` of the limit that `reason` is named after."""
+    field = None if reason is Reason.WAIT else f"{reason}_timeout"
+    return Deadline(at, reason, getattr(limits, field or "idle_timeout") or 0.0, field, subject)
 
 
 def silence_ends(since: float, limit: float, pauses: Pauses) -> float:

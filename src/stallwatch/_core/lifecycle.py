@@ -97,7 +97,3 @@ def transition(state: State, event: Step | Reason) -> State | None:
     """The state that `event` leads to, or None if it does not apply in `state`."""
     row = TRANSITIONS.get(state)
     return None if row is None else row.get(event)
-
-
-def is_final(state: State) -> bool:
-    return state not in TRANSITIONS

@@ -133,8 +133,6 @@ def chosen(limits: Limits) -> dict[str, Any]:
 class Plan:
     """The limits of a run after merging, and where each came from. Runs share these."""
 
-    __slots__ = ("first_look", "limits", "origins", "shortest_silence")
-
     def __init__(
         self,
         settings: Limits,
@@ -142,7 +140,10 @@ class Plan:
         overrides: Mapping[str, Any],
         *,
         handshake: bool,
+        retry_hint: str = "",
+        config_hint: bool = True,
     ) -> None:
+        self.retry_hint, self.config_hint = retry_hint, config_hint
         values: dict[str, Any] = {"startup_timeout": HANDSHAKE_TIMEOUT} if handshake else {}
         limits = self.limits = Limits(**(values | chosen(settings) | dict(overrides)))
         self.origins = {**origins, **{field: Origin("argument", field) for field in overrides}}
@@ -156,6 +157,7 @@ class Plan:
             limits.total_timeout,
             limits.poll_interval,
         )
+        """After progress, nothing but the limit of a wait falls due sooner than this."""
 
 
 def _least(*durations: float | None) -> float | None:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from math import inf
 from pathlib import PurePath
 
-from stallwatch._core.activity import Activity
+from stallwatch._core.activity import Activity, Reading
 from stallwatch._core.deadlines import Deadline
 from stallwatch._core.durations import format_duration, format_seconds
 from stallwatch._core.lifecycle import Liveness, Reason, State
@@ -46,30 +46,22 @@ _LEFT_BEHIND = {
 _WORTH_A_RETRY = {State.TIMED_OUT, State.FAILED}
 
 
-class Messages:
-    """Writes the messages of one supervisor."""
-
-    def __init__(self, retry_hint: str, config_hint: bool) -> None:
-        self._retry_hint = retry_hint
-        self._config_hint = config_hint
-
-    def ending(
-        self,
-        state: State,
-        reason: Reason,
-        verdict: Deadline | None,
-        activity: Activity,
-        liveness: Liveness,
-        plan: Plan,
-    ) -> str:
-        """The message of a run that did not complete. Only a timeout has a verdict."""
-        lines = [_ENDINGS[reason]] if verdict is None else _diagnosis(verdict, activity)
-        lines.append(_LEFT_BEHIND.get(liveness, ""))
-        if verdict is not None and verdict.field is not None and self._config_hint:
-            lines.append(_how_to_raise(reason, verdict.limit, verdict.field, plan))
-        if state in _WORTH_A_RETRY:
-            lines.append(self._retry_hint)
-        return "\n".join(line for line in lines if line)
+def ending(
+    state: State,
+    reason: Reason,
+    verdict: Deadline | None,
+    activity: Activity,
+    liveness: Liveness,
+    plan: Plan,
+) -> str:
+    """The message of a run that did not complete. Only a timeout has a verdict."""
+    lines = [_ENDINGS[reason]] if verdict is None else _diagnosis(verdict, activity)
+    lines.append(_LEFT_BEHIND.get(liveness, ""))
+    if verdict is not None and verdict.field is not None and plan.config_hint:
+        lines.append(_how_to_raise(reason, verdict.limit, verdict.field, plan))
+    if state in _WORTH_A_RETRY:
+        lines.append(plan.retry_hint)
+    return "\n".join(line for line in lines if line)
 
 
 def setting_name(field: str, plan: Plan) -> str:
@@ -110,7 +102,9 @@ def summary(
     return f"{state.replace('_', ' ')} after {format_duration(age)}{_brackets(notes)}"
 
 
-def paused_summary(age: float, activity: Activity, waiting_for: str) -> str:
+def paused_summary(age: float, activity: Activity, reading: Reading) -> str:
+    """One line on a run whose clocks a wait or a child run has stopped."""
+    waiting_for = reading.waits[0].description if reading.waits else "a child run"
     subject = _quoted(waiting_for) if inert(waiting_for) else "an answer"
     facts = [*_iteration(activity), f"waiting for {subject}"]
     return f"running for {format_duration(age)}{_brackets(facts)}"

@@ -1,19 +1,27 @@
-"""The supervisor's source of time, and its timers."""
+"""The one interface to time: what time it is, and timers."""
 
 import heapq
 import itertools
 import time
-from asyncio import AbstractEventLoop, TimerHandle
+from asyncio import AbstractEventLoop, Event, TimerHandle
 from collections.abc import Callable
 from contextvars import Context
 from math import inf
-from typing import Protocol
 
 _AT_ONCE = 50
 
 
-class Timer(Protocol):
-    def cancel(self) -> None: ...
+class Timer:
+    __slots__ = ("_clock", "callback")
+
+    def __init__(self, clock: "Clock", callback: Callable[[], object]) -> None:
+        self._clock = clock
+        self.callback: Callable[[], object] | None = callback
+
+    def cancel(self) -> None:
+        if self.callback is not None:
+            self.callback = None
+            self._clock._dropped()
 
 
 class Clock:
@@ -27,38 +35,42 @@ class Clock:
     """Safe from any thread. All else belongs to the loop."""
 
     def __init__(self) -> None:
-        self._heap: list[tuple[float, int, _Timer]] = []
+        self._heap: list[tuple[float, int, Timer]] = []
         self._order = itertools.count()
         self._pending = 0
 
     def call_at(self, when: float, callback: Callable[[], object]) -> Timer:
-        timer = _Timer(self, callback)
+        timer = Timer(self, callback)
         heapq.heappush(self._heap, (when, next(self._order), timer))
         self._pending += 1
-        self._wake_by(when)
+        self.wake_by(when)
         return timer
 
-    def expect(self, done: Callable[[], bool], patience: float, linger: float = 0.0) -> None:
-        """Say that a thread is at work, for a clock that could outrun it.
+    def call_later(self, delay: float, callback: Callable[[], object]) -> Timer:
+        return self.call_at(self.now() + delay, callback)
 
-        Such a clock stands still until `done()`, or for `patience` real seconds if that is less,
-        and then for `linger` more.
-        """
+    async def sleep(self, seconds: float) -> None:
+        woken = Event()
+        timer = self.call_later(seconds, woken.set)
+        try:
+            await woken.wait()
+        finally:
+            timer.cancel()
 
-    def _wake_by(self, when: float) -> None:
+    def wake_by(self, when: float) -> None:
         """A timer has been set."""
 
-    def _rest(self) -> None:
+    def rest(self) -> None:
         """No timer is left."""
 
-    def _next_due(self) -> float:
+    def next_due(self) -> float:
         heap = self._heap
         while heap and heap[0][2].callback is None:
             heapq.heappop(heap)
         return heap[0][0] if heap else inf
 
-    def _fire_next(self) -> None:
-        """Call only after `_next_due`."""
+    def fire_next(self) -> None:
+        """Call only after `next_due`."""
         timer = heapq.heappop(self._heap)[2]
         callback = timer.callback
         timer.cancel()
@@ -69,26 +81,13 @@ class Clock:
         self._pending -= 1
         if not self._pending:
             self._heap.clear()
-            self._rest()
+            self.rest()
         elif len(self._heap) > 2 * self._pending + 64:
             self._heap[:] = [each for each in self._heap if each[2].callback is not None]
             heapq.heapify(self._heap)
 
 
-class _Timer:
-    __slots__ = ("_clock", "callback")
-
-    def __init__(self, clock: Clock, callback: Callable[[], object]) -> None:
-        self._clock = clock
-        self.callback: Callable[[], object] | None = callback
-
-    def cancel(self) -> None:
-        if self.callback is not None:
-            self.callback = None
-            self._clock._dropped()
-
-
-class RealClock(Clock):
+class LoopClock(Clock):
     """Keeps one timer of the loop's, for the earliest of its own."""
 
     def __init__(self, loop: AbstractEventLoop) -> None:
@@ -99,7 +98,7 @@ class RealClock(Clock):
         self._alarm: TimerHandle | None = None
         self._alarm_at = inf
 
-    def _wake_by(self, when: float) -> None:
+    def wake_by(self, when: float) -> None:
         if when < self._alarm_at:
             if self._alarm is not None:
                 self._alarm.cancel()
@@ -110,7 +109,7 @@ class RealClock(Clock):
             self._alarm = self._loop.call_later(delay, self._ring, context=self._context)
             self._alarm_at = when
 
-    def _rest(self) -> None:
+    def rest(self) -> None:
         if self._alarm is not None:
             self._alarm.cancel()
             self._alarm, self._alarm_at = None, inf
@@ -122,9 +121,9 @@ class RealClock(Clock):
             # A few at a time: when thousands fall due, the loop still serves its sockets, and
             # each verdict is delivered without waiting for all the others.
             for _ in range(_AT_ONCE):
-                if self._next_due() > now:
+                if self.next_due() > now:
                     break
-                self._fire_next()
+                self.fire_next()
         finally:
             self._alarm_at = inf
-            self._wake_by(self._next_due())
+            self.wake_by(self.next_due())

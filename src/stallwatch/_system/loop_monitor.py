@@ -15,34 +15,16 @@ from stallwatch._core.pauses import Pauses
 from stallwatch._system.clock import Clock, Timer
 from stallwatch._system.log import log
 from stallwatch._system.stacks import format_frames, thread_frames
+from stallwatch._system.threads import start_thread
 
 _JITTER = 0.02
 _REPEAT_AFTER = 60.0
 
 
-class NoPulse:
-    """For a manual clock, whose time never passes unseen."""
-
-    def __init__(self, clock: Clock) -> None:
+class LoopMonitor:
+    def __init__(self, clock: Clock, loop: AbstractEventLoop) -> None:
         self.pauses = Pauses()
         self._clock = clock
-
-    def now(self) -> float:
-        return self._clock.now()
-
-    def hold(self, limit: float | None) -> None:
-        """Beat often enough for a silence of `limit`, until the matching `release`."""
-
-    def release(self, limit: float | None) -> None:
-        """Undo one `hold`."""
-
-    def close(self) -> None:
-        """End the watching thread."""
-
-
-class Pulse(NoPulse):
-    def __init__(self, clock: Clock, loop: AbstractEventLoop) -> None:
-        super().__init__(clock)
         self._holds: dict[float, int] = {}
         self._timer: Timer | None = None
         self._period = inf
@@ -64,6 +46,7 @@ class Pulse(NoPulse):
         return now
 
     def hold(self, limit: float | None) -> None:
+        """Beat often enough for a silence of `limit`, until the matching `release`."""
         if limit is not None:
             self._holds[limit] = self._holds.get(limit, 0) + 1
             if _period_for(limit) < self._period:
@@ -117,11 +100,9 @@ class _Watcher:
         with self._handover:
             self.patience = patience
             if self._thread is None:
-                thread = threading.Thread(target=self._run, name="stallwatch-pulse", daemon=True)
                 self._asleep_for = patience
                 with suppress(RuntimeError):  # Out of threads: only the stack in the log is lost.
-                    thread.start()
-                    self._thread = thread
+                    self._thread = start_thread("monitor", self._run)
             elif patience < self._asleep_for:
                 self._asleep_for = patience
                 self._wake.set()

@@ -1,7 +1,9 @@
-"""The time as every process on this machine sees it."""
+"""Which machine this is, and the time as every process on it sees it."""
 
 import contextlib
 import functools
+import os
+import socket
 import sys
 import time
 from typing import NamedTuple
@@ -17,6 +19,21 @@ class Moment(NamedTuple):
 
 def now() -> Moment:
     return Moment(_boot(), _uptime(), time.time())
+
+
+class Place(NamedTuple):
+    """Within one of these, pids, start times and uptimes mean the same to everyone."""
+
+    host: str
+    boot: str
+    namespace: str
+
+
+def here() -> Place:
+    namespace = ""
+    with contextlib.suppress(OSError):
+        namespace = os.readlink("/proc/self/ns/pid")
+    return Place(socket.gethostname(), now().boot, namespace)
 
 
 if sys.platform == "win32":

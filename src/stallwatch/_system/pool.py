@@ -1,74 +1,65 @@
-"""Reusable daemon threads, as many as are needed.
-
-A bounded pool would let hung agents starve healthy ones, and a thread that is not a daemon would
-keep the interpreter from exiting.
-"""
+"""Reusable threads, as many as are needed: with a bound, hung agents would starve healthy ones."""
 
 import threading
 from collections.abc import Callable
 
-_IDLE_LIFE = 10.0
+from stallwatch._system.threads import start_thread
 
-Job = tuple[Callable[[], None], Callable[[], None]]
+IDLE_LIFE = 10.0
+
+Job = tuple[Callable[[], object], Callable[[], object]]
+
+
+class _Inbox:
+    """Where one thread finds its next job. `handed` is released when there is one, or None."""
+
+    def __init__(self, job: Job) -> None:
+        self.job: Job | None = job
+        self.handed = threading.Lock()
+        self.handed.acquire()
 
 
 class ThreadPool:
     def __init__(self) -> None:
-        # Whoever removes a thread from here decides what it does next: `submit` gives it a job,
-        # `close` or the thread itself ends it. A dict's pop is atomic, so only one of them can.
-        self._idle: dict[_PoolThread, bool] = {}
+        # Whoever removes an inbox from here decides what its thread does next: `submit` gives it
+        # a job, and `close` or the thread itself ends it. A dict's pop is atomic, so only one can.
+        self._idle: dict[_Inbox, bool] = {}
         self._closed = False
 
-    def submit(self, work: Callable[[], None], report: Callable[[], None]) -> None:
+    def submit(self, work: Callable[[], object], report: Callable[[], object]) -> None:
         """Call `work` and then `report` in a thread. Neither may raise.
 
         The thread is offered for reuse between the two, so that a caller who hears `report` and
         submits again finds it. Raises RuntimeError if the system has no thread to give.
         """
         try:
-            thread, _ = self._idle.popitem()
+            inbox, _ = self._idle.popitem()
         except KeyError:
-            _PoolThread(self, (work, report)).start()
+            start_thread("worker", self._serve, _Inbox((work, report)))
         else:
-            thread.hand((work, report))
+            inbox.job = (work, report)
+            inbox.handed.release()
 
     def close(self) -> None:
         """End the idle threads now, and the others when their work returns."""
         self._closed = True
-        for thread in list(self._idle):
-            if self._idle.pop(thread, False):
-                thread.hand(None)
+        for inbox in list(self._idle):
+            if self._idle.pop(inbox, False):
+                inbox.handed.release()
 
-
-class _PoolThread(threading.Thread):
-    def __init__(self, pool: ThreadPool, job: Job) -> None:
-        super().__init__(name="stallwatch-worker", daemon=True)
-        self._pool = pool
-        self._job: Job | None = job
-        self._handed = threading.Lock()
-        self._handed.acquire()
-
-    def hand(self, job: Job | None) -> None:
-        self._job = job
-        self._handed.release()
-
-    def run(self) -> None:
-        while self._do_job():
+    def _serve(self, inbox: _Inbox) -> None:
+        while self._do_job(inbox):
             # `_closed` is read after this thread became idle, so `close` cannot have missed both.
-            if not self._handed.acquire(timeout=0 if self._pool._closed else _IDLE_LIFE):
-                if self._pool._idle.pop(self, False):
+            if not inbox.handed.acquire(timeout=0 if self._closed else IDLE_LIFE):
+                if self._idle.pop(inbox, False):
                     return
-                self._handed.acquire()
+                inbox.handed.acquire()
 
-    def _do_job(self) -> bool:
-        job, self._job = self._job, None
+    def _do_job(self, inbox: _Inbox) -> bool:
+        job, inbox.job = inbox.job, None
         if job is None:
             return False
         job[0]()
-        self._pool._idle[self] = True
+        self._idle[inbox] = True
         job[1]()
         return True
-
-
-def in_pool_thread() -> bool:
-    return isinstance(threading.current_thread(), _PoolThread)

@@ -25,7 +25,7 @@ class Identity(NamedTuple):
     """In the system's own units. It means something only beside another start time."""
 
 
-class Entry(NamedTuple):
+class Process(NamedTuple):
     identity: Identity
     parent: int
     group: int
@@ -37,7 +37,7 @@ class Entry(NamedTuple):
     """It is a zombie whose status is known, and is not 0."""
 
 
-def look_up(pid: int) -> Entry | None:
+def look_up(pid: int) -> Process | None:
     return _from_procfs(pid) if PROCFS else _from_psutil(pid)
 
 
@@ -46,7 +46,7 @@ def identify(pid: int) -> Identity | None:
     return None if entry is None else entry.identity
 
 
-def find(identity: Identity) -> Entry | None:
+def find(identity: Identity) -> Process | None:
     entry = look_up(identity.pid)
     return entry if entry is not None and entry.identity == identity else None
 
@@ -71,7 +71,7 @@ def seconds_between(earlier: Identity, later: Identity) -> float:
     return (later.start - earlier.start) / (os.sysconf("SC_CLK_TCK") if PROCFS else 1)
 
 
-def scan(known: Iterable[Identity]) -> list[Entry]:
+def scan(known: Iterable[Identity]) -> list[Process]:
     """At least the processes related to these. It takes milliseconds: keep it off the loop."""
     pids = keeper.pids() if PROCFS else _pids_from_psutil(known)
     return [entry for pid in pids if (entry := look_up(pid)) is not None]
@@ -114,13 +114,13 @@ def send(identity: Identity, *names: str) -> None:
                 process.kill()
 
 
-def _from_procfs(pid: int) -> Entry | None:
+def _from_procfs(pid: int) -> Process | None:
     try:
         stat = keeper.Stat(pid)
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return None  # Any other error, such as having no descriptor left, says nothing about it.
     ended = stat.state in "ZX" and stat.threads <= 1  # A main thread can end before the rest.
-    return Entry(
+    return Process(
         Identity(pid, stat.start),
         stat.parent,
         stat.group,
@@ -131,7 +131,7 @@ def _from_procfs(pid: int) -> Entry | None:
     )
 
 
-def _from_psutil(pid: int) -> Entry | None:
+def _from_psutil(pid: int) -> Process | None:
     import psutil
 
     try:
@@ -142,7 +142,7 @@ def _from_psutil(pid: int) -> Entry | None:
             if sys.platform != "win32":
                 with contextlib.suppress(OSError):
                     group, session = os.getpgid(pid), os.getsid(pid)
-            return Entry(
+            return Process(
                 Identity(pid, process.create_time()),
                 process.ppid(),
                 group,

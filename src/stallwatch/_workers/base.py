@@ -1,62 +1,49 @@
-"""What the runner and a worker know of each other.
+"""What a run and its worker know of each other.
 
-The runner calls `start` once. As soon as the run has a final state, whichever that is, it calls
-`stop` once, and it builds the outcome when `stopped` is true. It may skip `stop` if that is true
-already. Everything happens on the event loop unless it says otherwise, and nothing may block it.
+The run calls `start` once. As soon as it has a final state, whichever that is, it calls `stop`
+once, and it builds the outcome when `stopped` is true. It may skip `stop` if that is true already.
+Everything happens on the event loop unless it says otherwise, and nothing may block it.
 """
 
 from abc import ABC, abstractmethod
-from asyncio import AbstractEventLoop
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from contextvars import Context
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from stallwatch._core.lifecycle import Liveness, Reason
-from stallwatch._core.limits import Limits
-
-
-class Signs(Protocol):
-    """The part of the tracker that a worker reports to on its agent's behalf."""
-
-    def touch(self, description: str = "") -> None: ...
-    def keepalive(self, description: str = "") -> None: ...
-    def ready(self) -> None: ...
-    def api_call(self, name: str = "") -> AbstractContextManager[object]: ...
-    def tool(self, name: str) -> AbstractContextManager[object]: ...
+from stallwatch._core.limits import Plan
+from stallwatch._system.process_table import Identity
+from stallwatch._system.services import Services
 
 
 class Host(Protocol):
-    """The runner, as its worker sees it."""
+    """A run, as its worker and its other parts see it."""
 
-    @property
-    def loop(self) -> AbstractEventLoop: ...
+    id: str
+    plan: Plan
+    services: Services
+    context: Context
+    """That of whoever started the run, with no current tracker: for the gateway's callbacks."""
 
-    @property
-    def limits(self) -> Limits: ...
+    def finished(self, reason: Reason | None) -> None:
+        """The agent has ended by itself: None if it completed, else `ERROR` or `EXITED`.
 
-    @property
-    def tracker(self) -> Signs:
-        """Entering a span on it raises `Interrupted` once the run has been interrupted."""
-
-    def settle(self, reason: Reason | None) -> bool:
-        """The agent has finished by itself: None if it completed, else `ERROR` or `EXITED`.
-
-        Safe from any thread. False, and ignored, if the run already has a final state. On the
-        loop, `Worker.stop` is called before this returns.
+        Safe from any thread. A final state that the run has already stands.
         """
 
     def changed(self) -> None:
-        """The worker's `stopped` or `liveness` has changed. Call it for a late exit too."""
+        """A part's `stopped` or `liveness` has changed. Call it for a late exit too."""
 
-    def call_out(self, callback: Callable[..., object], *args: object) -> None:
-        """Call a gateway's callback soon, in order, under the rules for events."""
 
-    def post(self, callback: Callable[..., object], *args: object) -> bool:
-        """Call back on the loop, from any thread. False if the loop is closed."""
+class ProgramFacts(NamedTuple):
+    """What another process needs in order to stop an agent's program, or to run it again."""
 
-    def expect_thread(self, begun: Callable[[], bool]) -> None:
-        """A thread was handed the agent. A manual clock lets it begin before time moves."""
+    argv: tuple[str, ...]
+    protocol: str
+    cwd: str | None
+    prompt: str | None
+    agent_session_id: str | None
+    agent: Identity | None
+    keeper: Identity | None
 
 
 class Stoppable(ABC):
@@ -65,10 +52,7 @@ class Stoppable(ABC):
     __slots__ = ("liveness", "stopped")
 
     abandonable = False
-    """Whether this cannot be forced, so that the runner gives up on it after `interrupt_grace`."""
-
-    patience = 0.5
-    """The real seconds that a manual clock allows for the stop, before its time moves on."""
+    """Whether this cannot be forced, so that the run gives up on it after `interrupt_grace`."""
 
     def __init__(self) -> None:
         self.liveness = Liveness.LIVE
@@ -86,7 +70,7 @@ class Worker(Stoppable):
     __slots__ = ("error", "value")
 
     handshake = False
-    """Whether only `Signs.ready` ends the run's `starting` state."""
+    """Whether only `Tracker.ready` ends the run's `starting` state."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -101,3 +85,7 @@ class Worker(Stoppable):
     @abstractmethod
     def stack(self) -> str:
         """Where the agent is now. Called from any thread, before `stop`; quick, never raises."""
+
+    def program(self) -> ProgramFacts | None:
+        """None unless the agent is a process of its own."""
+        return None

@@ -6,66 +6,61 @@ from collections.abc import Awaitable, Callable
 from contextvars import Context
 from typing import Any
 
-from stallwatch._system.pool import ThreadPool
 from stallwatch._system.stacks import format_frames, thread_frames
-from stallwatch._workers.base import Host, Stoppable
+from stallwatch._workers.base import Host
 from stallwatch._workers.task import TaskWorker
 
 
 class ThreadWorker(TaskWorker):
-    __slots__ = ("_context", "_pool", "_thread_id")
+    __slots__ = ("_context", "thread_id")
 
-    patience = Stoppable.patience
-
-    def __init__(self, agent: Callable[..., Any], args: tuple[Any, ...], pool: ThreadPool) -> None:
+    def __init__(self, agent: Callable[..., Any], args: tuple[Any, ...]) -> None:
         super().__init__(agent, args)
-        self._pool = pool
-        self._thread_id: int | None = None
+        self.thread_id: int | None = None
+        """None until the agent begins, and 0 once it has returned."""
 
     def start(self, host: Host, context: Context) -> None:
-        self._host = host
+        self.host = host
         self._context = context
         try:
-            self._pool.submit(self._work, self._report)
+            host.services.pool.submit(self._work, self._report)
         except RuntimeError as error:
             self.error = error
-            self._finish()
-        else:
-            host.expect_thread(lambda: self._thread_id is not None or self.stopped)
+            self.finish()
 
     def stack(self) -> str:
-        if not (thread_id := self._thread_id):
+        if not (thread_id := self.thread_id):
             return super().stack()
         frames = thread_frames(thread_id)
         ours = [i for i, frame in enumerate(frames) if frame.f_code is ThreadWorker._work.__code__]
         return format_frames(frames[ours[0] + 1 :]) if ours else ""
 
     def _work(self) -> None:
-        self._thread_id = threading.get_ident()
+        self.thread_id = threading.get_ident()
         try:
-            if not self._stopping:
-                self.value = self._context.run(self._agent, *self._args)
+            if not self.stopping:
+                self.value = self._context.run(self.agent, *self.args)
         except BaseException as error:
             self.error = error
-        self._thread_id = 0
+        self.thread_id = 0
 
     def _report(self) -> None:
         if inspect.isawaitable(self.value):
             awaitable, self.value = self.value, None
-            if not self._host.post(self._await, awaitable):
+            if not self.host.services.post(self._await, awaitable):
                 _discard(awaitable)
         else:
-            self._finish()
+            self.finish()
 
     def _await(self, awaitable: Awaitable[Any]) -> None:
-        if self._stopping:
+        if self.stopping:
             _discard(awaitable)
-            self._finish()
+            self.finish()
             return
-        self._agent, self._args = lambda: awaitable, ()
-        super().start(self._host, self._context)
-        assert self._task is not None
-        self._task.add_done_callback(lambda task: _discard(awaitable) if task.cancelled() else None)
+        self.agent, self.args = lambda: awaitable, ()
+        super().start(self.host, self._context)
+        assert self.task is not None
+        self.task.add_done_callback(lambda task: _discard(awaitable) if task.cancelled() else None)
 
 
 def _discard(awaitable: Awaitable[Any]) -> None:

@@ -13,7 +13,7 @@ import pytest
 
 from stallwatch import Supervisor, current
 from stallwatch._system import process_table
-from stallwatch._workers.process import AdoptedProcess
+from stallwatch._workers.process.adopted import AdoptedProcess
 from tests.support import until
 from tests.workers.process.support import QUICK, has_survivor, is_running, shape_argv
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from stallwatch._workers.process import Command, CommandResult
+from stallwatch import Command, CommandResult
 
 
 @pytest.mark.parametrize(

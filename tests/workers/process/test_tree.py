@@ -16,9 +16,10 @@ from tests.workers.process.support import QUICK, has_survivor, linux_only, shape
 
 OWNER = """
 import asyncio, json, os, sys
-from unittest.mock import MagicMock
-from stallwatch import Command, Limits
-from stallwatch._workers.process import ProcessWorker
+from stallwatch import Command, Settings
+from stallwatch._supervisor.engine import Engine
+from stallwatch._system.services import Services
+from stallwatch._workers.process.worker import ProcessWorker
 
 async def main(mode, *argv):
     if mode == "pass":
@@ -26,12 +27,9 @@ async def main(mode, *argv):
     else:
         tell = lambda *_: print(json.dumps([worker.agent, worker.keeper]), flush=True)
         worker = ProcessWorker(Command(argv), tap=tell)
-    done = asyncio.Event()
-    host = MagicMock(loop=asyncio.get_running_loop(), limits=Limits(), changed=done.set)
-    host.settle = lambda reason: worker.stop() or True
-    worker.start(host, None)
-    await done.wait()
-    return worker.value.exit_code
+    engine = Engine(Services(), Settings(), None, None)
+    engine.observers = ()  # The log would join the program's output.
+    return (await engine.submit(worker).run.wait()).partial.exit_code
 
 sys.exit(asyncio.run(main(*sys.argv[1:])))
 """

@@ -8,9 +8,9 @@ from argparse import ArgumentParser, Namespace
 
 from stallwatch._cli.context import Context
 from stallwatch._cli.exits import Refusal
-from stallwatch._cli.owners import all_have_ended, owner_of, trouble_with
 from stallwatch._cli.text import quoted
 from stallwatch._core.lifecycle import Liveness
+from stallwatch._sharing.owners import all_have_ended, owner_of, trouble_with
 from stallwatch._store import ACTIVE, Row
 
 EXAMPLES = """
@@ -28,7 +28,7 @@ async def execute(args: Namespace, context: Context) -> int:
     tickets = await context.store.leases.cancel(session)
     if before is None and not tickets:
         raise context.unknown(session)
-    gone = not tickets or await context.ledger.wait_gone(session, tickets)
+    gone = not tickets or await context.sharing.wait_gone(session, tickets)
     row = await context.last_run(session)
     # A run that has begun since the line emptied was not asked to stop.
     if row is not None and gone and row.state == ACTIVE and not _is_same(row, before):

@@ -11,15 +11,15 @@ from stallwatch._cli import exits
 from stallwatch._cli.arguments import declare_limits, given_limits
 from stallwatch._cli.context import Context
 from stallwatch._cli.exits import Refusal
-from stallwatch._cli.owners import owner_of
-from stallwatch._cli.supervise import check_store, supervise
+from stallwatch._cli.supervise import supervise
 from stallwatch._cli.text import quoted
 from stallwatch._core.lifecycle import Liveness
 from stallwatch._core.limits import chosen
 from stallwatch._formats.protocols import PROTOCOLS
-from stallwatch._runtime.ledger.record import Details, details_of, limits_of
+from stallwatch._sharing.owners import owner_of
+from stallwatch._sharing.record import Details, details_of, limits_of
 from stallwatch._store import ACTIVE
-from stallwatch._workers.process import Command
+from stallwatch._workers.process.command import Command
 
 EXAMPLES = """
     stallwatch continue 'repo#14'
@@ -37,7 +37,7 @@ def declare(parser: ArgumentParser) -> None:
 
 async def execute(args: Namespace, context: Context) -> int:
     session, name = args.session, quoted(args.session)
-    await check_store(context)
+    await context.sharing.check()
     if (row := await context.last_run(session)) is None:
         raise context.unknown(session)
     if row.state == ACTIVE:

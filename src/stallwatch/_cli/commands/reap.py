@@ -36,7 +36,7 @@ async def execute(args: Namespace, context: Context) -> int:
         if args.watch:
             await _watch(context, stopped)
         else:
-            await context.ledger.reap()
+            await context.sharing.reap()
     return 0 if signals.received in (0, signal.SIGTERM) else signals.status
 
 
@@ -44,7 +44,7 @@ async def _watch(context: Context, stopped: asyncio.Event) -> None:
     period, failing = context.settings.poll_interval or _DEFAULT_PERIOD, False
     while not stopped.is_set():
         try:
-            await context.ledger.reap()
+            await context.sharing.reap()
         except OSError as error:
             if not failing:
                 context.console.say(f"{error} (trying again)")

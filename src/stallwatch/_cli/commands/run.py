@@ -7,17 +7,17 @@ fails, 126 or 127 if the program cannot be run, and 130 on Ctrl-C.
 import asyncio
 import os
 import re
-import threading
 from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace
 from concurrent.futures import Future
 
 from stallwatch._cli import exits
 from stallwatch._cli.arguments import declare_limits, given_limits
 from stallwatch._cli.context import Context
-from stallwatch._cli.supervise import check_store, supervise
+from stallwatch._cli.supervise import supervise
 from stallwatch._core.limits import shown
 from stallwatch._formats.protocols import PROTOCOLS
-from stallwatch._workers.process import Command
+from stallwatch._system.threads import start_thread
+from stallwatch._workers.process.command import Command
 
 EXAMPLES = """
     stallwatch run --idle-timeout 10m -- make test
@@ -56,7 +56,7 @@ async def execute(args: Namespace, context: Context) -> int:
     if not argv or not argv[0]:
         raise exits.Refusal("Name a program to run, as in: stallwatch run -- make test")
     if context.settings.store is not None:
-        await check_store(context)
+        await context.sharing.check()  # The library would run without a record, or wait.
         if args.session is not None:
             await context.last_run(args.session)  # A dead owner need not be waited for.
     prompt = args.prompt
@@ -88,7 +88,7 @@ async def _prompt_from_input(protocol: str) -> str | None:
                 prompt.set_exception(exits.Refusal(f"Cannot read a prompt: {error.strerror}."))
 
     # Not the loop's executor, whose thread would keep the process alive after Ctrl-C.
-    threading.Thread(target=read, name="stallwatch-input", daemon=True).start()
+    start_thread("input", read)
     return (await asyncio.wrap_future(prompt)).decode(errors="replace")
 
 

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from stallwatch._cli.console import Console
 from stallwatch._cli.context import Context
-from stallwatch._cli.owners import Trouble, trouble_with
 from stallwatch._cli.text import cut, table
 from stallwatch._core.lifecycle import Liveness
 from stallwatch._core.text import one_line
-from stallwatch._runtime.ledger.record import IDLE, LOST, SessionRecord, session_records
+from stallwatch._sharing.owners import Trouble, trouble_with
+from stallwatch._sharing.record import IDLE, LOST, SessionRecord, session_records
 from stallwatch._store import ACTIVE, StoreError
 
 EXAMPLES = """

@@ -15,6 +15,7 @@ from stallwatch._store.base import StoreError
 from stallwatch._store.codec import UNREADABLE
 from stallwatch._store.sqlite.connection import Connection, Refused
 from stallwatch._store.sqlite.schema import Schema
+from stallwatch._system.threads import start_thread
 
 T = TypeVar("T")
 _Job = tuple[Callable[[Connection], Any], Future[Any]]
@@ -50,10 +51,8 @@ class Database:
     def _jobs(self) -> "queue.SimpleQueue[_Job | None]":
         if self._worker is None:
             jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-            name = f"stallwatch-{self._schema.kind}"
-            thread = threading.Thread(target=self._serve, args=(jobs,), name=name, daemon=True)
             try:
-                thread.start()
+                thread = start_thread(self._schema.kind, self._serve, jobs)
             except RuntimeError as error:
                 raise self._error(str(error)) from error
             self._worker = thread, jobs

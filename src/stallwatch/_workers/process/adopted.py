@@ -3,14 +3,14 @@
 import math
 import os
 import time
-from asyncio import TimerHandle
 
 from stallwatch._core.lifecycle import Liveness
 from stallwatch._core.limits import CONFIRM_TIME
 from stallwatch._system import process_table
+from stallwatch._system.clock import Timer
 from stallwatch._system.process_table import Identity
+from stallwatch._system.threads import start_thread
 from stallwatch._workers.base import Host, Stoppable
-from stallwatch._workers.process.threads import start_thread
 from stallwatch._workers.process.tree import TracedTree, stop_tree, wait_empty, wait_until
 
 _KINDS = "a subprocess.Popen, or an asyncio, anyio, multiprocessing or psutil process"
@@ -26,7 +26,7 @@ class AdoptedProcess(Stoppable):
     def __init__(self, process: object, host: Host) -> None:
         super().__init__()
         self._host = host
-        self._deadline: TimerHandle | None = None
+        self._deadline: Timer | None = None
         pid = _pid_of(process)
         entry = process_table.look_up(pid)
         # Asked after the look: if its owner had not reaped it by now, the pid was still its own.
@@ -55,29 +55,27 @@ class AdoptedProcess(Stoppable):
         if self._root is None or self.gone():
             self._conclude(Liveness.EXITED)
             return
-        host = self._host
-        self._deadline = host.loop.call_later(
-            host.limits.stop_budget - CONFIRM_TIME / 8, self._conclude, Liveness.UNVERIFIABLE
+        services, patience = self._host.services, self._host.plan.limits.stop_budget
+        self._deadline = services.real_clock.call_later(
+            patience - CONFIRM_TIME / 8, lambda: self._conclude(Liveness.UNVERIFIABLE)
         )
-        root, begun = self._root, time.monotonic()
-        start_thread("stallwatch-stop", lambda: self._stop(root, begun), lambda _: self._kill(root))
-
-    def _kill(self, root: Identity) -> None:
-        """With no thread to be had, this is all that is quick enough."""
-        process_table.send(root, "SIGKILL")
-        self._host.post(self._conclude, Liveness.UNVERIFIABLE)
+        try:
+            start_thread("stop", self._stop, self._root, time.monotonic())
+        except RuntimeError:  # With no thread to be had, this is all that is quick enough.
+            process_table.send(self._root, "SIGKILL")
+            services.post(self._conclude, Liveness.UNVERIFIABLE)
 
     def _stop(self, root: Identity, begun: float) -> None:
         leads = self._leader and _has_followers(root)
         tree = TracedTree(root, leader=leads)
-        if not stop_tree(tree, self._host.limits, begun):
-            self._host.post(self._conclude, Liveness.UNVERIFIABLE)
+        if not stop_tree(tree, self._host.plan.limits, begun):
+            self._host.services.post(self._conclude, Liveness.UNVERIFIABLE)
             wait_empty(tree, math.inf)
         if self._leader and not leads and not self.gone():
             # The group may be a stranger's, so it gets no signal; or the root's, so it is no exit.
-            self._host.post(self._conclude, Liveness.UNVERIFIABLE)
+            self._host.services.post(self._conclude, Liveness.UNVERIFIABLE)
             wait_until(self.gone, math.inf)
-        self._host.post(self._conclude, Liveness.EXITED)
+        self._host.services.post(self._conclude, Liveness.EXITED)
 
     def _conclude(self, liveness: Liveness) -> None:
         if self._deadline is not None:
@@ -85,6 +83,18 @@ class AdoptedProcess(Stoppable):
         if liveness is not self.liveness:
             self.stopped, self.liveness = True, liveness
             self._host.changed()
+
+
+class Adoptions(list[AdoptedProcess]):
+    """Those of one run. It drops the ones that have gone, as a long run can adopt thousands."""
+
+    _prune_at = 16
+
+    def add(self, process: AdoptedProcess) -> None:
+        if len(self) >= self._prune_at:
+            self[:] = [each for each in self if not each.gone()]
+            self._prune_at = 2 * len(self) + 16
+        self.append(process)
 
 
 def _has_followers(root: Identity) -> bool:

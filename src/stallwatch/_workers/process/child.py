@@ -5,20 +5,58 @@ waits on for a late exit. Another only waits for the agent's own exit. Neither n
 stop finishes even if the loop is blocked, and one begins by itself if the loop is closed.
 """
 
+import contextlib
 import math
+import os
 import threading
 import time
 from asyncio import AbstractEventLoop
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from stallwatch._core.limits import Limits
+from stallwatch._system.threads import post, start_thread
 from stallwatch._workers.process.launch import Launched, Program, close_pipes, launch
-from stallwatch._workers.process.threads import Turns, post, start_thread
 from stallwatch._workers.process.tree import stop_tree, wait_empty
 
-_LAUNCHES = Turns()
 _LOOP_CHECK = 0.5
 """How often a waiting thread looks whether the loop has been closed under it."""
+
+
+class _Throttle:
+    """Lets about one thread for each core launch a program at a time.
+
+    A hundred interpreters that start together starve the loop for a second. A turn lapses after
+    `LAPSE` seconds, so that one launch stuck on a dead file system holds up no other.
+    """
+
+    LAPSE = 0.25
+
+    def __init__(self) -> None:
+        self.at_once = max(os.cpu_count() or 1, 2)
+        self._freed = threading.Condition()
+        self._taken: dict[object, float] = {}
+
+    @contextlib.contextmanager
+    def take(self, give_up: Callable[[], bool]) -> Iterator[None]:
+        turn = object()
+        with self._freed:
+            while self._in_use() >= self.at_once and not give_up():
+                self._freed.wait(self.LAPSE)
+            self._taken[turn] = time.monotonic()
+        try:
+            yield
+        finally:
+            with self._freed:
+                del self._taken[turn]
+                self._freed.notify()
+
+    def _in_use(self) -> int:
+        since = time.monotonic() - self.LAPSE
+        return sum(taken > since for taken in self._taken.values())
+
+
+_LAUNCHES = _Throttle()
 
 
 class Listener(Protocol):
@@ -45,12 +83,14 @@ class Child:
         self._begun: float | None = None
         self._signal_at = math.inf
         self._launched = threading.Event()
-        self._watcher = threading.Thread(target=self._watch, name="stallwatch-exit", daemon=True)
         self.released = threading.Event()
         """Set by the listener once it has let go of the pipes."""
 
     def start(self) -> None:
-        start_thread("stallwatch-child", self._mind, self._failed)
+        try:
+            start_thread("child", self._mind)
+        except RuntimeError as error:
+            self._failed(error)
 
     def stop(self, patience: float) -> None:
         """Give the agent `patience` seconds to exit by itself, then signal what is left."""
@@ -73,7 +113,7 @@ class Child:
     def _mind(self) -> None:
         # Both threads exist before the agent does, so nothing that starts can lack its stop.
         try:
-            self._watcher.start()
+            watcher = start_thread("exit", self._watch)
             with _LAUNCHES.take(give_up=lambda: self._begun is not None):
                 if self._begun is not None or self._loop.is_closed():
                     raise ChildProcessError("it was stopped before it started")
@@ -92,7 +132,7 @@ class Child:
         if not stop_tree(tree, self._limits, self._begun):
             post(self._loop, self._listener.overdue)
             wait_empty(tree, math.inf)
-        self._watcher.join()
+        watcher.join()
         process.release()
         post(self._loop, self._listener.ended, tree.confirmed())
         while not self.released.wait(_LOOP_CHECK):

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import IO
 
 from stallwatch._core.limits import CONFIRM_TIME
-from stallwatch._workers.process.threads import post
+from stallwatch._system.threads import post, start_thread
 
 SELECTABLE = sys.platform != "win32"
 """Whether an event loop can watch a pipe. Where it cannot, each pipe gets a thread."""
@@ -24,7 +24,7 @@ _CHUNK = 64 * 1024
 _LARGEST_PIPE = 1024 * 1024
 
 
-class Reader(ABC):
+class PipeReader(ABC):
     """Gives `receive` each chunk on the loop, and an empty one at the end."""
 
     def __init__(
@@ -32,6 +32,17 @@ class Reader(ABC):
     ) -> None:
         self._loop, self._pipe, self._receive = loop, pipe, receive
         self.open = True
+        self.holders: set[object] = set()
+
+    def hold(self, holder: object, held: bool) -> None:
+        """While anyone holds it the pipe is not read, so the agent's writes soon block."""
+        was_held = bool(self.holders)
+        (self.holders.add if held else self.holders.discard)(holder)
+        if self.open and was_held != bool(self.holders):
+            self._set_reading(was_held)
+
+    @abstractmethod
+    def _set_reading(self, reading: bool) -> None: ...
 
     @abstractmethod
     def flush(self, then: Callable[[], None]) -> None:
@@ -41,7 +52,7 @@ class Reader(ABC):
     def close(self) -> None: ...
 
 
-class Writer(ABC):
+class PipeWriter(ABC):
     """Takes any amount at once. What the agent does not read is dropped when it exits."""
 
     @abstractmethod
@@ -55,21 +66,29 @@ class Writer(ABC):
     def close(self) -> None: ...
 
 
-def reader(loop: AbstractEventLoop, pipe: IO[bytes], receive: Callable[[bytes], None]) -> Reader:
+def reader(
+    loop: AbstractEventLoop, pipe: IO[bytes], receive: Callable[[bytes], None]
+) -> PipeReader:
     return (_LoopReader if SELECTABLE else _ThreadReader)(loop, pipe, receive)
 
 
-def writer(loop: AbstractEventLoop, pipe: IO[bytes]) -> Writer:
+def writer(loop: AbstractEventLoop, pipe: IO[bytes]) -> PipeWriter:
     return _LoopWriter(loop, pipe) if SELECTABLE else _ThreadWriter(pipe)
 
 
-class _LoopReader(Reader):
+class _LoopReader(PipeReader):
     def __init__(
         self, loop: AbstractEventLoop, pipe: IO[bytes], receive: Callable[[bytes], None]
     ) -> None:
         super().__init__(loop, pipe, receive)
         os.set_blocking(pipe.fileno(), False)
         loop.add_reader(pipe.fileno(), self._read)
+
+    def _set_reading(self, reading: bool) -> None:
+        if reading:
+            self._loop.add_reader(self._pipe.fileno(), self._read)
+        else:
+            self._loop.remove_reader(self._pipe.fileno())
 
     def _read(self) -> int:
         if not self.open:
@@ -98,7 +117,7 @@ class _LoopReader(Reader):
             self._pipe.close()
 
 
-class _LoopWriter(Writer):
+class _LoopWriter(PipeWriter):
     def __init__(self, loop: AbstractEventLoop, pipe: IO[bytes]) -> None:
         self._loop, self._pipe = loop, pipe
         self._unsent = bytearray()
@@ -139,7 +158,7 @@ class _LoopWriter(Writer):
             self._unsent.clear()
 
 
-class _ThreadReader(Reader):
+class _ThreadReader(PipeReader):
     """The thread owns the pipe, and reads a chunk only when the loop has taken the last one."""
 
     def __init__(
@@ -147,17 +166,22 @@ class _ThreadReader(Reader):
     ) -> None:
         super().__init__(loop, pipe, receive)
         self._taken = threading.Semaphore(0)
+        self._wanted = threading.Event()
+        self._wanted.set()
         self._waiting: list[Callable[[], None]] = []
-        threading.Thread(target=self._pump, name="stallwatch-pipe", daemon=True).start()
+        start_thread("pipe", self._serve)
 
-    def _pump(self) -> None:
+    def _serve(self) -> None:
         with self._pipe, contextlib.suppress(OSError, ValueError):
             while self.open and (data := self._pipe.read(_CHUNK)):
                 post(self._loop, self._deliver, data)
-                while not self._taken.acquire(timeout=1):
+                while not (self._wanted.wait(1) and self._taken.acquire(timeout=1)):
                     if self._loop.is_closed():
                         return
         post(self._loop, self._deliver, b"")
+
+    def _set_reading(self, reading: bool) -> None:
+        (self._wanted.set if reading else self._wanted.clear)()
 
     def _deliver(self, data: bytes) -> None:
         self._taken.release()
@@ -170,6 +194,7 @@ class _ThreadReader(Reader):
     def flush(self, then: Callable[[], None]) -> None:
         # A blocked read cannot tell an empty pipe from a slow thread, so it gets a moment.
         self._waiting.append(then)
+        self._wanted.set()
         if self.open:
             self._loop.call_later(CONFIRM_TIME / 8, self._flushed)
         else:
@@ -181,15 +206,16 @@ class _ThreadReader(Reader):
 
     def close(self) -> None:
         self.open = False
+        self._wanted.set()
 
 
-class _ThreadWriter(Writer):
+class _ThreadWriter(PipeWriter):
     def __init__(self, pipe: IO[bytes]) -> None:
         self._pipe = pipe
         self._unsent: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        threading.Thread(target=self._pump, name="stallwatch-pipe", daemon=True).start()
+        start_thread("pipe", self._serve)
 
-    def _pump(self) -> None:
+    def _serve(self) -> None:
         with contextlib.suppress(OSError, ValueError), self._pipe:
             while (data := self._unsent.get()) is not None:
                 rest = memoryview(data)

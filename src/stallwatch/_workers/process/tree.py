@@ -15,7 +15,7 @@ from collections.abc import Callable
 
 from stallwatch._core.limits import CONFIRM_TIME, Limits
 from stallwatch._system import process_table
-from stallwatch._system.process_table import Entry, Identity
+from stallwatch._system.process_table import Identity, Process
 
 # How the stop budget's time to confirm is shared out. The last quarter is left to the runner.
 _SLACK = CONFIRM_TIME / 4
@@ -100,7 +100,7 @@ class TracedTree(Tree):
         self._leaders = {root} if leader else set()
         self._killing = False
 
-    def members(self) -> list[Entry]:
+    def members(self) -> list[Process]:
         """The processes that are still running, oldest first. It sends no signal."""
         everyone = process_table.scan(self._known)
         owners = {entry.identity.pid: entry.identity for entry in everyone}
@@ -108,7 +108,7 @@ class TracedTree(Tree):
         entries = [entry for entry in everyone if entry.identity not in spared]
         # The id of a group is not given to a new process until the group is empty.
         leaders = {one for one in self._leaders if owners.get(one.pid, one) == one}
-        related: dict[int, list[Entry]] = {}
+        related: dict[int, list[Process]] = {}
         for entry in entries:
             for pid in {entry.parent, entry.group, entry.session}:
                 related.setdefault(pid, []).append(entry)

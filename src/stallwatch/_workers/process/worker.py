@@ -4,23 +4,26 @@ import functools
 import os
 import signal
 import subprocess
-from asyncio import TimerHandle
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from contextvars import Context
+from math import inf
 
-from stallwatch._core.errors import Interrupted
 from stallwatch._core.lifecycle import Liveness, Reason
 from stallwatch._core.limits import CONFIRM_TIME
 from stallwatch._core.text import one_line
 from stallwatch._formats.protocols import PROTOCOLS
 from stallwatch._formats.protocols import base as said
+from stallwatch._system.clock import Timer
 from stallwatch._system.process_table import Identity
-from stallwatch._workers.base import Host, Worker
+from stallwatch._tracking.tracker import current
+from stallwatch._workers.base import Host, ProgramFacts, Worker
 from stallwatch._workers.process import pipes
 from stallwatch._workers.process.child import Child
 from stallwatch._workers.process.command import Command, CommandResult
 from stallwatch._workers.process.launch import Launched, Program
+from stallwatch._workers.process.on_output import MOST_UNSENT, OutputSender
+from stallwatch._workers.process.reporter import Reporter
 from stallwatch._workers.process.tail import Tail
 
 MAX_TEXT = 8 * 1024 * 1024
@@ -53,20 +56,22 @@ class ProcessWorker(Worker):
         self._name = one_line(os.path.basename(command.argv[0]))
         self._tap, self._inherit_stdin = tap, inherit_stdin
         self._text, self._stderr = Tail(MAX_TEXT), Tail(MAX_STDERR)
-        self._spans: dict[str | None, AbstractContextManager[object]] = {}
-        self._doing = ""
+        self._output: OutputSender | None = None
         self._child: Child | None = None
         self._process: Launched | None = None
-        self._stdin: pipes.Writer | None = None
-        self._readers: list[pipes.Reader] = []
-        self._finishing: TimerHandle | None = None
-        self._last_lines: TimerHandle | None = None
-        self._deadline: TimerHandle | None = None
-        self._settled = self._stopping = self._aborted = self._awaiting_pipes = False
+        self._stdin: pipes.PipeWriter | None = None
+        self.readers: dict[int, pipes.PipeReader] = {}
+        self._finishing: Timer | None = None
+        self._last_lines: Timer | None = None
+        self._deadline: Timer | None = None
+        self._stop_by = inf
+        self._settled = self.stopping = self._aborted = self._awaiting_pipes = False
 
     def start(self, host: Host, context: Context) -> None:
-        self._host = host
-        command = self.command
+        self.host, self._clock, command = host, host.services.real_clock, self.command
+        self.reporter = Reporter(context.run(current))
+        if command.on_output is not None:
+            self._output = OutputSender(host, command.on_output, self._output_sent)
         cwd = command.cwd or "."
         with suppress(OSError):  # The gateway's own directory may have been removed.
             cwd = os.path.abspath(cwd)
@@ -76,9 +81,12 @@ class ProcessWorker(Worker):
             env["PWD"] = cwd  # opencode believes it, and would work in the gateway's directory.
         stdin = None if self._inherit_stdin else subprocess.PIPE
         program = Program([*command.argv, *self._parser.arguments()], command.cwd, env, stdin)
-        self._child = Child(program, host.limits, host.loop, self)
+        self._child = Child(program, host.plan.limits, host.services.loop, self)
         self._child.start()
-        host.expect_thread(lambda: self.agent is not None or self._stopping)
+
+    def program(self) -> ProgramFacts:
+        command, found = self.command, (self.agent_session_id, self.agent, self.keeper)
+        return ProgramFacts(command.argv, command.protocol, command.cwd, command.prompt, *found)
 
     def stack(self) -> str:
         if self.agent is None:
@@ -88,19 +96,23 @@ class ProcessWorker(Worker):
         return "\n".join([f"{heading}, whose standard error ends:", *lines]) if lines else heading
 
     def stop(self) -> None:
-        if self._stopping or self.stopped:
+        if self.reporter.tracker.interrupted:  # So whatever it reported as a failure came too late.
+            self.error = None
+        if self.stopping or self.stopped:
             return
-        self._stopping = True
-        self._cancel_finishing()
-        self._cancel_last_lines()
+        self.stopping = True
+        _cancel(self._finishing)
+        _cancel(self._last_lines)
+        self._finishing = self._last_lines = None
+        if self._output is not None and self.readers:  # The agent's answer to an abort is to come.
+            self.readers[STDOUT].hold(self._output, False)
         if self._child is None:
             self._conclude(Liveness.EXITED)
             return
-        limits = self._host.limits
+        limits = self.host.plan.limits
         # The threads give their verdict before this, unless a system call has them stuck.
-        self._deadline = self._host.loop.call_later(
-            limits.stop_budget - CONFIRM_TIME / 8, self.overdue
-        )
+        self._stop_by = self._clock.now() + limits.stop_budget - CONFIRM_TIME / 8
+        self._set_deadline(self._stop_by, self.overdue)
         if self._settled:
             self._finish_input()
             self._child.stop(limits.terminate_grace)
@@ -118,34 +130,34 @@ class ProcessWorker(Worker):
 
     def launched(self, process: Launched) -> None:
         self._process, self.agent, self.keeper = process, process.agent, process.keeper
-        loop, popen = self._host.loop, process.popen
+        loop, popen = self.host.services.loop, process.popen
         if popen.stdin is not None:
             self._stdin = pipes.writer(loop, popen.stdin)
         for stream, pipe in (STDOUT, popen.stdout), (STDERR, popen.stderr):
             if pipe is not None:
                 receive = functools.partial(self._receive, stream)
-                self._readers.append(pipes.reader(loop, pipe, receive))
-        if not self._stopping:
+                self.readers[stream] = pipes.reader(loop, pipe, receive)
+        if not self.stopping:
             self._apply(self._parser.begin())
 
     def exited(self) -> None:
         self._flush(self._await_last_lines)
 
     def overdue(self) -> None:
-        if not self.stopped:
+        if self.liveness is Liveness.LIVE:
             self._conclude(Liveness.UNVERIFIABLE)
 
     def ended(self, confirmed: bool) -> None:
         self._flush(functools.partial(self._judge_end, confirmed))
 
     def close(self) -> None:
-        for pipe in self._stdin, *self._readers:
+        for pipe in self._stdin, *self.readers.values():
             if pipe is not None:
                 pipe.close()
         if self._child is not None:
             self._child.released.set()
         # These refer back to the worker, whose buffers should not wait for the collector.
-        self._child, self._readers = None, []
+        self._child, self.readers = None, {}
 
     # The agent's output.
 
@@ -156,29 +168,28 @@ class ProcessWorker(Worker):
             elif self._awaiting_pipes:
                 self._judge_end(True)
             return
-        if self.stopped:
+        if self.liveness is not Liveness.LIVE:
             return
         if self._tap is not None:
             self._tap(stream, data)
-        tracker = self._host.tracker
+        tracker = self.reporter.tracker
         if stream == STDERR:
             self._stderr.add(data)
-            if not self._stopping:
+            if not self.stopping:
                 sign = tracker.touch if self._parser.stderr_is_progress else tracker.keepalive
                 sign("writing to standard error")
         else:
-            if not self._stopping:
-                tracker.keepalive(self._doing)
+            if not self.stopping:
+                self.reporter.wrote()
             self._apply(self._parser.feed(data))
 
     def _apply(self, events: Iterable[said.Event]) -> None:
         for event in events:
-            self._cancel_finishing()
+            _cancel(self._finishing)
+            self._finishing = None
             match event:
                 case said.Text(text):
-                    self._text.add(text.encode())
-                    if self.command.on_output is not None:
-                        self._host.call_out(self.command.on_output, text)
+                    self._send_output(text)
                 case said.Send(data, last) if self._stdin is not None:
                     self._stdin.write(data)
                     if last:
@@ -189,58 +200,43 @@ class ProcessWorker(Worker):
                     self._settle(error)
                 case said.Broken(error):
                     self._fail(Reason.ERROR, self._failure(error))
-            if not self._stopping:
-                with suppress(Interrupted):
-                    self._track(event)
+                case said.Finishing() if not self.stopping:
+                    self._finishing = self._after_a_moment(self._settle_if_silent)
+            if not self.stopping:
+                self.reporter.report(event)
 
-    def _track(self, event: said.Event) -> None:
-        tracker = self._host.tracker
-        match event:
-            case said.Text():
-                self._doing = "writing output"
-                tracker.touch(self._doing)
-            case said.Progress(description):
-                self._doing = description
-                tracker.touch(description)
-            case said.Alive(description):
-                self._doing = description
-                tracker.keepalive(description)
-            case said.Ready():
-                tracker.ready()
-            case said.Opened(key, name):
-                span = tracker.api_call() if key is None else tracker.tool(name)
-                span.__enter__()
-                self._spans[key], self._doing = span, ""  # The tracker names an open span.
-            case said.Closed(key, failed) if key in self._spans:
-                error = RuntimeError("the call failed") if failed else None
-                self._spans.pop(key).__exit__(type(error) if error else None, error, None)
-            case said.Finishing():
-                self._finishing = self._after_a_moment(self._settle_if_silent)
+    def _send_output(self, text: str) -> None:
+        self._text.add(text.encode())
+        if self._output is not None:
+            self._output.send(text)
+            if self._output.unsent > MOST_UNSENT and not self.stopping:
+                self.readers[STDOUT].hold(self._output, True)
 
-    def _after_a_moment(self, callback: Callable[[], None]) -> TimerHandle:
+    def _output_sent(self) -> None:
+        if self.readers and self._output is not None and not self._output.unsent:
+            self.readers[STDOUT].hold(self._output, False)
+        if self.liveness is not Liveness.LIVE and not (self._output and self._output.busy):
+            self._end_stop()
+
+    def _after_a_moment(self, callback: Callable[[], None]) -> Timer:
         """Long enough for a line that is on its way, and well short of any verdict on silence."""
-        limits = self._host.limits
+        limits = self.host.plan.limits
         grace = max(limits.terminate_grace, CONFIRM_TIME)
         silences = (grace, limits.idle_timeout, limits.progress_timeout)
         moment = min(seconds for seconds in silences if seconds is not None) / 4
-        return self._host.loop.call_later(moment, callback)
+        return self._clock.call_later(moment, callback)
 
     def _settle_if_silent(self) -> None:
         # After it has been blocked, uvloop runs its timers before it reads what has arrived.
         timer = self._finishing
         self._flush(lambda: self._settle(None) if self._finishing is timer else None)
 
-    def _cancel_finishing(self) -> None:
-        if self._finishing is not None:
-            self._finishing.cancel()
-            self._finishing = None
-
     def _finish_input(self) -> None:
         if self._stdin is not None:
             self._stdin.finish()
 
     def _flush(self, then: Callable[[], None]) -> None:
-        stdout, stderr = self._readers
+        stdout, stderr = self.readers.values()
         stderr.flush(lambda: stdout.flush(then))
 
     # The end.
@@ -249,12 +245,12 @@ class ProcessWorker(Worker):
         if self._settled:
             return
         self._settled = True
-        if self._stopping:
+        if self.stopping:
             self._finish_input()
             if self._aborted and self._child is not None:
                 self._child.allow_exit()
         elif error is None:
-            self._host.settle(None)
+            self.host.finished(None)
         else:
             self._fail(Reason.ERROR, self._failure(error))
 
@@ -262,34 +258,29 @@ class ProcessWorker(Worker):
         return RuntimeError(f"{self._name} failed: {one_line(why, 1000)}")
 
     def _fail(self, reason: Reason, error: Exception) -> None:
-        if not self._stopping:
+        if not self.stopping and self.error is None:
             self.error = error
-            if not self._host.settle(reason):
-                self.error = None
+            self.host.finished(reason)
 
     def _exit_code(self) -> int | None:
         return None if self._process is None else self._process.exit_code
 
     def _await_last_lines(self) -> None:
         """The line that settles may still be in a filter, such as a wrapper script's `tee`."""
-        undecided = not (self._settled or self._stopping or self._finishing)
+        undecided = not (self._settled or self.stopping or self._finishing)
         by_lines = isinstance(self._parser, said.JsonLines)
-        if undecided and by_lines and self._exit_code() == 0 and self._readers[0].open:
+        if undecided and by_lines and self._exit_code() == 0 and self.readers[STDOUT].open:
             self._last_lines = self._after_a_moment(self._end_last_lines)
         else:
             self._judge_exit()
 
     def _end_last_lines(self) -> None:
-        self._cancel_last_lines()
+        _cancel(self._last_lines)
+        self._last_lines = None
         self._flush(self._judge_exit)
 
-    def _cancel_last_lines(self) -> None:
-        if self._last_lines is not None:
-            self._last_lines.cancel()
-            self._last_lines = None
-
     def _judge_exit(self) -> None:
-        if self.stopped:
+        if self.liveness is not Liveness.LIVE:
             return
         code = self._exit_code()
         self._apply(self._parser.end(code))
@@ -302,7 +293,9 @@ class ProcessWorker(Worker):
 
     def _judge_end(self, confirmed: bool) -> None:
         # With no keeper, a pipe that is still held gives away a descendant that was not traced.
-        self._awaiting_pipes = self.keeper is None and any(pipe.open for pipe in self._readers)
+        self._awaiting_pipes = self.keeper is None and any(
+            pipe.open for pipe in self.readers.values()
+        )
         if self._awaiting_pipes:
             self.overdue()
         else:
@@ -310,17 +303,36 @@ class ProcessWorker(Worker):
             self._conclude(Liveness.EXITED if confirmed else Liveness.UNVERIFIABLE)
 
     def _conclude(self, liveness: Liveness) -> None:
-        if self._deadline is not None:
-            self._deadline.cancel()
-        if not self.stopped:
-            self.value = CommandResult(
-                self._text.text(), self._exit_code(), self.agent_session_id, self._stderr.text()
-            )
-            self._text = Tail(MAX_TEXT)
-        elif liveness is self.liveness:
+        before, self.liveness = self.liveness, liveness
+        if before is not Liveness.LIVE:
+            if liveness is not before:
+                self.host.changed()
             return
-        self.stopped, self.liveness = True, liveness
-        self._host.changed()
+        self.value = CommandResult(
+            self._text.text(), self._exit_code(), self.agent_session_id, self._stderr.text()
+        )
+        self._text = Tail(MAX_TEXT)
+        if self._output is not None and self._output.busy:
+            patience = max(self.host.plan.limits.interrupt_grace, CONFIRM_TIME)
+            self._set_deadline(min(self._clock.now() + patience, self._stop_by), self._end_stop)
+        else:
+            self._end_stop()
+
+    def _set_deadline(self, when: float, callback: Callable[[], None]) -> None:
+        _cancel(self._deadline)
+        self._deadline = self._clock.call_at(when, callback)
+
+    def _end_stop(self) -> None:
+        _cancel(self._deadline)
+        if self._output is not None:
+            self._output.give_up()
+        self._output, self.stopped = None, True
+        self.host.changed()
+
+
+def _cancel(timer: Timer | None) -> None:
+    if timer is not None:
+        timer.cancel()
 
 
 def _describe(exit_code: int | None) -> str:

@@ -15,6 +15,7 @@ import threading
 from contextvars import ContextVar
 from typing import Any
 
+from stallwatch._system.threads import post
 from stallwatch._tracking.tracker import Tracker
 
 _sending: ContextVar["SocketHold | None"] = ContextVar("stallwatch_sending", default=None)
@@ -50,8 +51,7 @@ class SocketHold:
             self._shut_down()
         else:
             # A loop closes its sockets when it likes, so only there is the descriptor certain.
-            with contextlib.suppress(RuntimeError):
-                self._loop.call_soon_threadsafe(self._shut_down)
+            post(self._loop, self._shut_down)
 
     def hold(self, stream: Any) -> None:
         """Note that the request is using `stream`, unless its response has already closed."""

@@ -1,0 +1,60 @@
+"""The observer that logs how a run ended, unless it completed and left nothing behind."""
+
+from typing import Any
+
+from stallwatch._core.lifecycle import Liveness, State
+from stallwatch._core.messages import setting_name
+from stallwatch._core.outcome import Outcome
+from stallwatch._core.text import one_line
+from stallwatch._run.observers import Snapshot
+from stallwatch._system.clock import Clock
+from stallwatch._system.log import is_logged, log
+
+_LEVELS = {State.FAILED: "error", State.CANCELLED: "info"}
+
+
+class LogLines:
+    kinds = frozenset({"finished", "exited_late"})
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+
+    def observe(self, kind: str, run: Snapshot, message: str) -> None:
+        if kind == "exited_late":
+            age = round(self._clock.now() - (run.started or 0.0), 3)
+            facts = {"run_id": run.id, "session": run.session, "elapsed": age}
+            run.context.copy().run(log, "info", kind, **facts)
+        elif run.outcome is not None and (message or run.liveness is not Liveness.EXITED):
+            run.context.copy().run(_log_outcome, run, run.outcome)
+
+
+def _log_outcome(run: Snapshot, outcome: Outcome[Any]) -> None:
+    left_behind, activity = outcome.liveness is not Liveness.EXITED, outcome.activity
+    level = "warning" if left_behind else _LEVELS.get(outcome.state, "warning")
+    if not is_logged(level):
+        return
+    fields: dict[str, Any] = {
+        "run_id": outcome.run_id,
+        "session": outcome.session,
+        "reason": outcome.reason and outcome.reason.value,
+        "liveness": outcome.liveness.value,
+        "elapsed": round(outcome.elapsed, 3),
+    }
+    if verdict := run.ending and run.ending.verdict:
+        fields["limit"] = verdict.limit
+        fields["setting"] = verdict.field and setting_name(verdict.field, run.plan)
+        if verdict.subject:
+            fields["waiting_for"] = verdict.subject
+    if run.started is not None:
+        fields |= {
+            "seconds_since_activity": round(activity.seconds_since_activity, 3),
+            "seconds_since_progress": round(activity.seconds_since_progress, 3),
+            "last_activity_desc": activity.last_activity_desc,
+            "current_tool": activity.current_tool,
+            "api_call_count": activity.api_call_count,
+            "max_iterations": activity.max_iterations,
+            "trail": [one_line(span) for span in activity.trail],
+        }
+    if outcome.stack and (verdict or left_behind):
+        fields["stack"] = outcome.stack
+    log(level, outcome.state.value, error=outcome.error, **fields)

@@ -1,0 +1,37 @@
+"""How the rest of stallwatch learns what happens to a run, without the run knowing of it."""
+
+from collections.abc import Container
+from contextvars import Context
+from typing import Any, NamedTuple, Protocol
+
+from stallwatch._core.activity import Activity
+from stallwatch._core.lifecycle import Liveness, State
+from stallwatch._core.limits import Plan
+from stallwatch._core.outcome import Outcome
+from stallwatch._run.state import Ending
+
+
+class Snapshot(NamedTuple):
+    """A run at one moment."""
+
+    id: str
+    session: str | None
+    plan: Plan
+    context: Context
+    state: State
+    liveness: Liveness
+    activity: Activity
+    started: float | None
+    ending: Ending | None
+    stopped: float | None
+    """When its stop was over. Like `started`, it is on the supervisor's clock."""
+    outcome: Outcome[Any] | None
+
+
+class Observer(Protocol):
+    @property
+    def kinds(self) -> Container[str]:
+        """What it wants to hear of: kinds of `Event`, and `stopping` for the claim of an ending."""
+
+    def observe(self, kind: str, run: Snapshot, message: str) -> None:
+        """Called on the loop in the middle of a change, so it must neither block nor raise."""

@@ -1,0 +1,80 @@
+"""The poll loop: read what the agent has reported, judge it, and then act or sleep.
+
+Each turn of the loop is a timer's callback, so a run that waits costs one timer and no task.
+"""
+
+from math import inf
+from typing import Protocol
+
+from stallwatch._core.activity import Reading
+from stallwatch._core.deadlines import Assessment, Deadline, NoticesSent, assess
+from stallwatch._core.lifecycle import Reason
+from stallwatch._run.state import RunState
+from stallwatch._run.summaries import SummaryRead, sample_period
+from stallwatch._system.clock import Timer
+from stallwatch._workers.base import Host
+
+_NONE_SENT = NoticesSent()
+
+
+class Watched(Host, Protocol):
+    state: RunState
+
+    def claim(self, reason: Reason, verdict: Deadline) -> bool: ...
+    def begin_stop(self) -> None: ...
+    def send_notices(self, assessment: Assessment, reading: Reading, now: float) -> None: ...
+
+
+class PollLoop:
+    __slots__ = ("_due", "_run", "_saw_wait", "_sent", "_timer")
+
+    def __init__(self, run: Watched) -> None:
+        self._run = run
+        self._timer: Timer | SummaryRead | None = None
+        self._due = inf
+        self._sent = _NONE_SENT
+        self._saw_wait = False
+
+    def _look(self) -> None:
+        run, state, monitor = self._run, self._run.state, self._run.services.monitor
+        now = monitor.now()
+        with state.lock:  # So no span is entered between the reading and the verdict on it.
+            reading = state.read()
+            assessment = assess(run.plan.limits, reading, monitor.pauses, self._sent, now)
+            verdict = assessment.verdict
+            timed_out = verdict is not None and run.claim(verdict.reason, verdict)
+        if timed_out:
+            run.begin_stop()
+        elif state.ending is None and verdict is not None:  # It became ready just in time.
+            self._look()
+        elif state.ending is None:
+            self._sent, self._saw_wait = assessment.sent, bool(reading.waits)
+            sample_at = now + sample_period(run.plan) if state.log.followed else inf
+            self._sleep_until(min(assessment.again_at, sample_at))
+            run.send_notices(assessment, reading, now)
+
+    def look_by(self, when: float) -> None:
+        """Make sure of a look at `when`, or before. The cost does not grow with the open spans."""
+        state = self._run.state
+        if self._saw_wait and not state.log.open_waits:  # The total limit and notices run again.
+            when = min(when, state.log.now())
+        if when < self._due and state.ending is None:
+            self._sleep_until(when)
+
+    def stop(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+    def _sleep_until(self, when: float) -> None:
+        self.stop()
+        self._due = when
+        if when != inf:
+            self._timer = self._run.services.clock.call_at(when, self._wake)
+
+    def _wake(self) -> None:
+        if followed := self._run.state.log.followed:
+            self._due = -inf  # No look may overtake the summaries.
+            self._timer = SummaryRead(self._run, followed, self._look)
+        else:
+            self._look()

@@ -1,0 +1,86 @@
+"""The state of one run, and the lock under which it changes.
+
+Nothing else assigns a state, and this takes each one from the lifecycle table. The table has no
+way out of a final state, so the first ending that is claimed stands for good.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+from stallwatch._core.activity import Activity, Reading
+from stallwatch._core.deadlines import Deadline
+from stallwatch._core.lifecycle import Reason, State, Step, transition
+from stallwatch._tracking.activity_log import ActivityLog
+from stallwatch._tracking.tracker import NO_TRACKER, log_of
+
+_NO_LOG = log_of(NO_TRACKER)
+
+
+class Ending(NamedTuple):
+    """Why and when a final state was claimed, and what the agent was doing then."""
+
+    reason: Reason | None
+    verdict: Deadline | None
+    at: float
+    activity: Activity
+
+
+class RunState:
+    """Safe from any thread."""
+
+    __slots__ = ("_handshake", "_state", "ending", "lock", "log", "started")
+
+    def __init__(self, now: Callable[[], float], max_iterations: int | None, handshake: bool):
+        # Reentrant, because the collector can close a generator, and so a span, at any moment.
+        self.lock = threading.RLock()
+        self.log = ActivityLog(now, self.lock, max_iterations)
+        self.started: float | None = None
+        self.ending: Ending | None = None
+        self._state = State.QUEUED
+        self._handshake = handshake
+
+    @property
+    def value(self) -> State:
+        # `touch` makes an agent ready without taking the lock, so that step is derived when read.
+        state = self._state
+        if state is State.STARTING and self.log.is_ready(self._handshake):
+            return transition(state, Step.READY) or state
+        return state
+
+    @property
+    def was_interrupted(self) -> bool:
+        return self._state is State.TIMED_OUT or self._state is State.CANCELLED
+
+    def launch(self, *, ready: bool) -> bool:
+        """False if the run has ended in the queue."""
+        with self.lock:
+            if not self._take(Step.LAUNCH):
+                return False
+            if ready:
+                self._take(Step.READY)
+            self.started = self.log.started = self.log.now()
+            return True
+
+    def claim(self, reason: Reason | None, verdict: Deadline | None) -> bool:
+        """Take the final state that `reason` leads to. False if it does not apply now."""
+        with self.lock:
+            if not self._take(reason or Step.COMPLETE):
+                return False
+            self.ending = Ending(reason, verdict, self.log.now(), self.log.snapshot())
+            return True
+
+    def read(self) -> Reading:
+        """What the run's deadlines depend on."""
+        with self.lock:
+            return self.log.read(ready=self.value is not State.STARTING)
+
+    def forget_agent(self) -> None:
+        """The run is over, and a handle that someone keeps must not keep the agent alive."""
+        self.log.followed = ()
+        self.log = _NO_LOG
+
+    def _take(self, event: Step | Reason) -> bool:
+        if (state := transition(self.value, event)) is not None:
+            self._state = state
+        return state is not None

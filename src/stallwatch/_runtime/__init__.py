@@ -1,1 +1,0 @@
-"""What runs on the event loop: the supervisor and its parts."""

@@ -1,1 +1,0 @@
-"""A supervisor's dealings with its store: records of runs, and sessions shared among processes."""

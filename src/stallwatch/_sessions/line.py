@@ -1,0 +1,66 @@
+"""The gate of a session, of a lock's runs, or of the execution slots."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+from stallwatch._core.lifecycle import Reason
+from stallwatch._sessions.waiter import Waiter
+
+
+class Line:
+    """A gate with a number of places, first in, first out."""
+
+    __slots__ = ("_holders", "_on_empty", "_places", "_serving", "_waiting", "name")
+
+    is_queue: bool = True
+
+    def __init__(self, name: str, places: int, on_empty: Callable[[], object] | None) -> None:
+        self.name = name
+        self._places = places
+        self._on_empty = on_empty
+        self._holders: dict[Waiter, None] = {}
+        self._waiting: OrderedDict[Waiter, None] | None = None
+        self._serving = False
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._holders) >= self._places or bool(self._waiting)
+
+    @property
+    def holders(self) -> list[Waiter]:
+        return list(self._holders)
+
+    @property
+    def waiting(self) -> list[Waiter]:
+        return list(self._waiting or ())
+
+    def enter(self, waiter: Waiter) -> bool:
+        if not self.is_full:
+            self._holders[waiter] = None
+            return True
+        if self._waiting is None:
+            self._waiting = OrderedDict()
+        self._waiting[waiter] = None
+        return False
+
+    def leave(self, waiter: Waiter) -> None:
+        self._holders.pop(waiter, None)
+        if self._waiting:
+            self._waiting.pop(waiter, None)
+        if self._serving:  # A waiter that ends as it is served must not recurse into the next.
+            return
+        self._serving = True
+        try:
+            while self._waiting and len(self._holders) < self._places:
+                first, _ = self._waiting.popitem(last=False)
+                self._holders[first] = None
+                first.proceed()
+        finally:
+            self._serving = False
+        if not self._holders and self._on_empty is not None:
+            self._on_empty()
+
+    def clear(self, reason: Reason) -> bool:
+        """End everything here, the last first so that none starts. True if any was still going."""
+        ended = [waiter.end(reason) for waiter in reversed(self.holders + self.waiting)]
+        return any(ended)

@@ -1,0 +1,226 @@
+"""The session lock among processes.
+
+Each run or lock with a session takes a ticket in the store's line as it is submitted, and passes
+this gate only once the ticket is first there. Each exchange with the store renews all the tickets.
+A renewal counts from when it was sent, which is no later than the store counts it from, so this
+process gives its sessions up before the store would hand them on.
+"""
+
+import asyncio
+from collections.abc import Callable
+from math import inf
+
+from stallwatch._config import Settings
+from stallwatch._core.lifecycle import Reason
+from stallwatch._core.messages import SESSION
+from stallwatch._sessions.waiter import Waiter
+from stallwatch._sharing.batch_writer import BatchWriter, Outages
+from stallwatch._store import Leases, News, Reply, Ticket
+from stallwatch._system.clock import Clock, Timer
+
+POLL = 0.25
+_EAGER_POLL = 0.01
+_LONGEST_OUTAGE = 10.0
+_ENDINGS = {"busy": Reason.BUSY, "requested": Reason.REQUESTED, "superseded": Reason.SUPERSEDED}
+
+
+class PlaceInLine:
+    """A waiter's ticket, and the gate at which it waits for that to be granted."""
+
+    name, is_queue = SESSION, False
+
+    def __init__(self, tickets: "Tickets", ticket: Ticket, waiter: Waiter) -> None:
+        self.ticket = ticket
+        self.waiter = waiter
+        self.token: int | None = None
+        self.asked = tickets.clock.now()
+        self.passed = False
+        self._tickets = tickets
+
+    @property
+    def is_valid(self) -> bool:
+        """Whether no other process can have the session yet."""
+        return self._tickets.clock.now() < self._tickets.renewed + self._tickets.ttl
+
+    def enter(self, waiter: Waiter) -> bool:
+        self.passed = self._tickets.arrive(self)
+        return self.passed
+
+    def leave(self, waiter: Waiter) -> None:
+        self._tickets.leave(self)
+
+
+class Renewal:
+    """The gate that holds a run back if its session was granted earlier, and may be lost since."""
+
+    name, is_queue = SESSION, False
+
+    def __init__(self, is_fresh: Callable[[], bool]) -> None:
+        self._is_fresh = is_fresh
+        self._waiting: dict[Waiter, None] = {}
+
+    def enter(self, waiter: Waiter) -> bool:
+        if self._is_fresh():
+            return True
+        self._waiting[waiter] = None
+        return False
+
+    def leave(self, waiter: Waiter) -> None:
+        self._waiting.pop(waiter, None)
+
+    def let_through(self) -> None:
+        for waiter in list(self._waiting):
+            if self._is_fresh():
+                self.leave(waiter)
+                waiter.proceed()
+
+
+class Tickets:
+    def __init__(
+        self, clock: Clock, settings: Settings, leases: Leases, owner: str, outages: Outages
+    ) -> None:
+        self.ttl = settings.lease_timeout
+        self.renewed = -inf
+        self.places: dict[str, PlaceInLine] = {}
+        """In the order of their places."""
+        self.cancels: set[asyncio.Task[list[str]]] = set()
+        self.renewal = Renewal(self._is_fresh)
+        self.writer = BatchWriter(clock, self._exchange, outages)
+        self.used = False
+        self.clock, self._leases, self._owner = clock, leases, owner
+        # What is left of the time to live is for the runs to stop in.
+        self._good_for = self.ttl - min(settings.stop_budget, self.ttl / 2)
+        self._last: Reply | None = None
+        self._joining: dict[str, Ticket] = {}
+        self._leaving: dict[str, None] = {}
+        self._at_gate: dict[PlaceInLine, None] = {}
+        self._stirred = 0.0
+        self._watchdog: Timer | None = None
+
+    def join(self, waiter: Waiter, ticket: Ticket) -> PlaceInLine:
+        place = self.places[ticket.id] = PlaceInLine(self, ticket, waiter)
+        self._joining[ticket.id] = ticket
+        self.used = True
+        self.writer.kick()
+        return place
+
+    def arrive(self, place: PlaceInLine) -> bool:
+        if place.token is not None and self._is_fresh():
+            return True
+        self._at_gate[place], self._stirred = None, self.clock.now()
+        return False
+
+    def leave(self, place: PlaceInLine) -> None:
+        key = place.ticket.id
+        if self.places.pop(key, None) is None:
+            return
+        self._joining.pop(key, None)
+        self._at_gate.pop(place, None)
+        self._leaving[key] = None
+        self.writer.kick()
+        if not self.places:
+            self._watch(None)
+
+    async def _exchange(self) -> float | None:
+        if not (self.places or self._leaving):
+            return None
+        leave, join = list(self._leaving), list(self._joining.values())
+        # Or a cancel could hit a ticket taken after it, or come too late for the next in line.
+        if self.cancels:
+            await asyncio.wait(self.cancels)
+        sent = self.clock.now()
+        try:
+            reply = await self._leases.exchange(self._owner, self.ttl, self._last, leave, join)
+        except Exception:
+            if self.writer.failing:  # A first failure may only mean that this process was frozen.
+                self._turn_away()
+            raise
+        for ticket_id in leave:
+            del self._leaving[ticket_id]
+        for ticket in join:
+            self._joining.pop(ticket.id, None)
+        last, self._last, self.renewed = self._last, reply, sent
+        if last is not None and last.generation != reply.generation:
+            self._start_over({ticket.id for ticket in join})
+        for news in reply.news:
+            self._hear(news)
+        self._let_through()
+        if not self.places:
+            return None
+        self._watch(self._worry, sent + self._good_for / 2)
+        # A session that has just changed hands is likely to again, so look sooner.
+        eager = max((sent - self._stirred) / 10, _EAGER_POLL) if self._at_gate else inf
+        return min(eager, POLL, self.ttl / 10)
+
+    def _hear(self, news: News) -> None:
+        if (place := self.places.get(news.ticket)) is None:
+            return
+        if news.kind == "granted":
+            place.token = news.token
+        elif news.kind == "waiting":
+            place.waiter.wait_elsewhere()
+        else:
+            place.waiter.end(_ENDINGS[news.kind])
+
+    def _let_through(self) -> None:
+        for place in list(self._at_gate):
+            if place.token is not None and place in self._at_gate and self._is_fresh():
+                del self._at_gate[place]
+                place.passed = True
+                place.waiter.proceed()
+        self.renewal.let_through()
+
+    def _start_over(self, kept: set[str]) -> None:
+        """The store has dropped this owner's tickets. Those that were not in use queue again."""
+        lost = [c for key, c in self.places.items() if key not in kept and key not in self._joining]
+        again = {}
+        for place in lost:
+            place.token = None
+            if not place.passed:
+                ticket = place.ticket
+                again[ticket.id] = Ticket(ticket.id, ticket.session, "queue", ticket.is_lock)
+        # A newer ticket must not be ahead in the store of one that is ahead of it here.
+        sessions = {ticket.session for ticket in again.values()}
+        for key, place in self.places.items():
+            if key in kept and place.ticket.session in sessions:
+                again |= self._retake(place)
+        self.places = {place.ticket.id: place for place in self.places.values()}
+        self._joining = again | self._joining
+        self._evict(lost)
+        self.writer.kick()
+
+    def _retake(self, place: PlaceInLine) -> dict[str, Ticket]:
+        old = place.ticket
+        place.ticket = Ticket(f"{old.id}+", old.session, "queue", old.is_lock)
+        self._leaving[old.id] = None
+        return {place.ticket.id: place.ticket}
+
+    def _turn_away(self) -> None:
+        """With no queue limit, an outage would keep a run waiting without bound."""
+        since = self.clock.now() - min(self.ttl, _LONGEST_OUTAGE)
+        for place in reversed(list(self.places.values())):
+            unlimited = place.waiter.plan.limits.queue_timeout is None
+            if unlimited and not place.passed and max(place.asked, self.renewed) <= since:
+                place.waiter.end(Reason.OVERLOADED)
+
+    def _is_fresh(self) -> bool:
+        return self.clock.now() < self.renewed + self._good_for
+
+    def _watch(self, callback: Callable[[], None] | None, when: float = 0.0) -> None:
+        if self._watchdog is not None:
+            self._watchdog.cancel()
+        self._watchdog = callback and self.clock.call_at(when, callback)
+
+    def _worry(self) -> None:
+        # After a suspension this comes late. The store keeps the tickets of an owner that nobody
+        # waited for, so it is given a moment to say so.
+        chance = self.clock.now() + min(self._good_for / 2, 1.0)
+        self._watch(self._lapse, max(self.renewed + self._good_for, chance))
+
+    def _lapse(self) -> None:
+        self._evict(list(self.places.values()))
+
+    def _evict(self, places: list[PlaceInLine]) -> None:
+        for place in places:
+            if place.passed:
+                place.waiter.end(Reason.EVICTED)

@@ -1,0 +1,1 @@
+"""What a gateway calls, and the wiring of the packages behind it."""

@@ -1,0 +1,129 @@
+"""A supervisor once it has an event loop: where the packages are wired together."""
+
+import asyncio
+import itertools
+import os
+from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+from stallwatch._config import Settings, origins, store_location
+from stallwatch._core.limits import CONFIRM_TIME, Limits, Plan, chosen
+from stallwatch._core.outcome import Event
+from stallwatch._run.events import FOR_NOTIFY, FOR_ON_EVENT, EventSender
+from stallwatch._run.execution import Execution, execution_of
+from stallwatch._run.log_lines import LogLines
+from stallwatch._run.observers import Observer
+from stallwatch._sessions.lock import Lease, SessionLock, lock_of
+from stallwatch._sessions.sessions import Sessions
+from stallwatch._sessions.turn import Turn
+from stallwatch._sessions.waiter import IfBusy
+from stallwatch._store import Store, open_store
+from stallwatch._supervisor.arguments import check_options, session_name
+from stallwatch._system.callbacks import Callback
+from stallwatch._system.services import Services
+from stallwatch._tracking.tracker import Tracker
+from stallwatch._workers.base import Worker
+
+if TYPE_CHECKING:
+    from stallwatch._sharing.sharing import Sharing
+
+_NO_METADATA: Mapping[str, Any] = MappingProxyType({})
+
+
+def configured_store(settings: Settings) -> Store | None:
+    location = store_location(settings)
+    return open_store(location, settings.store_prefix) if location else None
+
+
+class Engine:
+    def __init__(
+        self, services: Services, settings: Settings, store: Store | None, on_event: Callback | None
+    ) -> None:
+        self.services, self.settings = services, settings
+        self.name = os.urandom(6).hex()
+        self.observers: tuple[Observer, ...] = (LogLines(services.clock),)
+        if on_event is not None:
+            self.observers += (EventSender(services, on_event, FOR_ON_EVENT),)
+        self.sharing: Sharing | None = None
+        if store is not None:
+            from stallwatch._sharing import sharing
+
+            self.sharing = sharing.Sharing(services, settings, store, self.name)
+        self.sessions = Sessions(services, settings, on_event, self.sharing)
+        self._numbers = itertools.count(1)
+        self._plan = lru_cache(maxsize=256)(partial(_make_plan, settings))
+
+    def submit(
+        self,
+        worker: Worker,
+        session: str | Lease | None = None,
+        limits: Limits | None = None,
+        notify: Callable[[Event], object] | None = None,
+        if_busy: IfBusy = "queue",
+        parent: Tracker | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        *,
+        caller_waits: bool = False,
+    ) -> Turn:
+        check_options(limits, notify, if_busy, parent, metadata)
+        name = None if session is None else session_name(session)
+        lock = lock_of(session) if isinstance(session, Lease) else None
+        if lock is not None and lock.room is not self.sessions.room:
+            raise ValueError("the lease belongs to another Supervisor")
+        if parent and (above := execution_of(parent)) and above.services is not self.services:
+            raise ValueError("the parent belongs to another Supervisor")
+        if caller_waits and name is not None and if_busy != "reject":
+            self.sessions.refuse_deadlock(name, lock)
+
+        overrides = () if limits is None else tuple(chosen(limits).items())
+        plan, observers = self._plan(overrides, worker.handshake), self.observers
+        if notify is not None:
+            observers += (EventSender(self.services, notify, FOR_NOTIFY),)
+        run_id = f"{self.name}-{next(self._numbers)}"
+        run = Execution(self.services, run_id, name, plan, worker, observers)
+        copied = _NO_METADATA if metadata is None else dict(metadata)
+        return self.sessions.admit_run(run, copied, lock, parent, if_busy)
+
+    def request_lock(self, session: str, if_busy: IfBusy) -> SessionLock:
+        if not isinstance(session, str):
+            raise TypeError(f"session must be a str, not {type(session).__name__}")
+        check_options(None, None, if_busy, None, None)
+        if if_busy != "reject":
+            self.sessions.refuse_deadlock(session, None)
+        return self.sessions.admit_lock(self._plan((), False), session, if_busy)
+
+    async def cancel(self, session: str) -> bool:
+        inside = self.sessions.holds_caller(session)
+        ended, runs = self.sessions.cancel(session)
+        if self.sharing is not None:
+            request = self.sharing.cancel_elsewhere(session)
+            if not inside and (tickets := await asyncio.shield(request)):
+                ended = True
+                await self.sharing.wait_gone(session, tickets)
+        for run in () if inside else runs:
+            await run.wait()
+        return ended
+
+    async def shutdown(self, drain: float) -> None:
+        now = self.services.real_clock.now
+        due = now() + drain + self.settings.stop_budget
+        self.sessions.close(drain)
+        await self.sessions.empty.wait()
+        await self.services.callbacks.close(CONFIRM_TIME / 4)
+        if self.sharing is not None:
+            # A store that hangs may have used up most of the budget already.
+            spare = max(due - now(), CONFIRM_TIME / 5)
+            await self.sharing.close(min(spare, CONFIRM_TIME) / 2)
+
+
+def _make_plan(settings: Settings, overrides: tuple[tuple[str, Any], ...], handshake: bool) -> Plan:
+    return Plan(
+        settings,
+        origins(settings),
+        dict(overrides),
+        handshake=handshake,
+        retry_hint=settings.retry_hint,
+        config_hint=settings.config_hint,
+    )

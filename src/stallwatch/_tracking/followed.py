@@ -1,0 +1,81 @@
+"""Agent objects that keep their own account of activity.
+
+Their methods may need a lock that the hung agent holds, so both are called in threads.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from math import inf, isfinite
+from numbers import Real
+from typing import Any, NamedTuple, Protocol
+
+from stallwatch._core.text import as_text
+from stallwatch._system.log import log
+
+
+class Followable(Protocol):
+    def get_activity_summary(self) -> object: ...
+    def interrupt(self, reason: str, /) -> object: ...
+
+
+class Seen(NamedTuple):
+    """What the last summary said."""
+
+    active_at: float = -inf
+    description: str = ""
+    tool: str | None = None
+    api_call_count: int = 0
+    max_iterations: int | None = None
+
+
+class FollowedAgent:
+    def __init__(self, agent: Followable, counts_as: str) -> None:
+        if counts_as not in ("progress", "keepalive"):
+            raise ValueError(f"counts_as must be 'progress' or 'keepalive', not {counts_as!r}")
+        for method in ("get_activity_summary", "interrupt"):
+            if not callable(getattr(agent, method, None)):
+                raise TypeError(f"cannot follow a {type(agent).__name__}: it has no {method}()")
+        if inspect.iscoroutinefunction(agent.get_activity_summary):
+            raise TypeError("get_activity_summary() is read in a thread, so it cannot be async")
+        self.agent = agent
+        self.is_progress = counts_as == "progress"
+        self.seen = Seen()  # Replaced whole by the one thread that is reading.
+        self.being_read = False  # Only the loop uses this.
+        self._complained = False
+
+    def read(self, now: Callable[[], float], run_id: str) -> None:
+        """Take a summary. One that cannot be had or understood is no sign of life."""
+        try:
+            summary = self.agent.get_activity_summary()
+            self.seen = self._understand(summary, now())
+            if _get(summary, "seconds_since_activity", ...) is ...:
+                raise LookupError("the summary has no seconds_since_activity")
+        except BaseException as error:
+            if not self._complained:
+                self._complained = True
+                log("warning", "summary_failed", run_id=run_id, error=error)
+
+    def _understand(self, summary: object, now: float) -> Seen:
+        get = partial(_get, summary)
+        active_at, idle = self.seen.active_at, get("seconds_since_activity")
+        if isinstance(idle, Real) and not isinstance(idle, bool) and isfinite(idle):
+            active_at = max(active_at, now - max(float(idle), 0.0))
+        tool = get("current_tool")
+        return Seen(
+            active_at,
+            as_text(get("last_activity_desc") or ""),
+            as_text(tool) if tool else None,
+            _count(get("api_call_count")),
+            _count(get("max_iterations")) or None,
+        )
+
+
+def _get(summary: object, key: str, default: object = None) -> Any:
+    if isinstance(summary, Mapping):
+        return summary.get(key, default)
+    return getattr(summary, key, default)
+
+
+def _count(value: object) -> int:
+    return value if isinstance(value, int) and 0 < value < 10**9 else 0

@@ -1,0 +1,85 @@
+"""The signal that tells an agent to stop."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+from stallwatch._core.errors import Interrupted
+
+
+class Hook(NamedTuple):
+    """A callback that waits for an interrupt."""
+
+    callback: Callable[[], object]
+    loop: asyncio.AbstractEventLoop | None
+    """The loop that was running where it was registered."""
+
+
+class Interrupt:
+    """Fires once, from any thread. Its scope is a whole run or, if it is `within` one, a span.
+
+    Firing it fires those within it too. Firing one of those leaves the rest of the run alone.
+    """
+
+    __slots__ = ("_lock", "_waiting", "_within", "_woken", "error")
+
+    def __init__(
+        self, lock: AbstractContextManager[object], within: "Interrupt | None" = None
+    ) -> None:
+        self.error: type[BaseException] | None = None
+        """What code in its scope gets from `check`, once it has fired."""
+        self._lock = lock
+        self._within = within
+        self._waiting: dict[object, Hook | Interrupt] | None = None
+        self._woken: threading.Event | None = None
+        if within is not None and not within._add(self, self):
+            self.error = within.error
+
+    def check(self) -> None:
+        if self.error is not None:
+            raise self.error
+
+    def sleep(self, seconds: float) -> None:
+        with self._lock:
+            self.check()
+            woken = self._woken = self._woken or threading.Event()
+        woken.wait(min(seconds, threading.TIMEOUT_MAX))
+        self.check()
+
+    def register(self, callback: Callable[[], object]) -> Callable[[], None] | None:
+        """Gives a function that undoes this, or None if it has fired already."""
+        key = object()
+        added = self._add(key, Hook(callback, asyncio._get_running_loop()))
+        return (lambda: self._remove(key)) if added else None
+
+    def fire(self, error: type[BaseException] = Interrupted) -> list[Hook]:
+        """Gives the hooks that are now due. The caller calls them, once it holds no lock."""
+        with self._lock:
+            waiting, hooks = list((self._waiting or {}).values()), []
+            self.error = self.error or error
+            self.close()
+            if self._woken is not None:
+                self._woken.set()
+            for each in waiting:
+                hooks += each.fire(error) if isinstance(each, Interrupt) else [each]
+            return hooks
+
+    def close(self) -> None:
+        """Its scope has ended, so forget the hooks."""
+        self._waiting = None
+        if self._within is not None:
+            self._within._remove(self)
+
+    def _add(self, key: object, waiting: "Hook | Interrupt") -> bool:
+        with self._lock:
+            if self.error is None:
+                self._waiting = self._waiting or {}
+                self._waiting[key] = waiting
+            return self.error is None
+
+    def _remove(self, key: object) -> None:
+        with self._lock:
+            if self._waiting is not None:
+                self._waiting.pop(key, None)

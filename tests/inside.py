@@ -1,0 +1,116 @@
+"""The one place where tests reach inside a supervisor, for what no public call can show or do."""
+
+from types import SimpleNamespace
+
+from stallwatch._run import poll
+from stallwatch._sharing import batch_writer, reaper, run_record, sharing
+from stallwatch._system import clock, machine, pool
+
+STORE_PATIENCE = batch_writer.PATIENCE
+
+
+class Inside:
+    def __init__(self, monkeypatch):
+        self._patch = monkeypatch.setattr
+
+    # Time.
+
+    def at(self, manual, when, action):
+        """Timers of one moment fire in the order they were set, which is what orders a race."""
+        manual._time.call_at(when, action)
+
+    def skip(self, manual, seconds):
+        """Move a manual clock, and fire nothing."""
+        manual._time._seconds += seconds
+
+    def has_timers(self, manual):
+        return manual._time.next_due() != float("inf")
+
+    def add_pause(self, supervisor, start, end):
+        supervisor._engine.services.monitor.pauses.add(start, end)
+
+    def is_monitoring(self, supervisor):
+        return supervisor._engine.services.monitor._timer is not None
+
+    def end_idle_threads_after(self, seconds):
+        self._patch(pool, "IDLE_LIFE", seconds)
+
+    # Runs and sessions.
+
+    def on_each_look(self, callback):
+        """Call back with each assessment, between the reading and the claim of its verdict."""
+
+        def assess(*args, real=poll.assess):
+            callback(assessment := real(*args))
+            return assessment
+
+        self._patch(poll, "assess", assess)
+
+    def ask_for_a_look(self, run):
+        run._run._look_within(0)
+
+    def time_out(self, run, reason):
+        run._turn.record.overrule(reason)
+
+    def complete(self, run):
+        run._run.end(None)
+
+    def waiters(self, supervisor):
+        """Whatever still has or awaits a session, a lock or a slot."""
+        sessions = supervisor._engine.sessions
+        slots = sessions.slots.holders if sessions.slots else []
+        return [*sessions.lines, *sessions.room.waiters, *sessions.locks.granted, *slots]
+
+    # The store.
+
+    def leases(self, supervisor):
+        return supervisor._store.leases
+
+    def owner(self, supervisor):
+        return supervisor._engine.name
+
+    async def row(self, supervisor, session):
+        """The stored record, brought up to date."""
+        await supervisor.record(session)
+        return await supervisor._store.records.latest(session)
+
+    def wait_for_the_store(self, seconds):
+        for module in (run_record, sharing):
+            self._patch(module, "PATIENCE", seconds)
+
+    def write_records_every(self, seconds):
+        self._patch(run_record, "_LONGEST_PERIOD", seconds)
+
+    def retry_the_store_after(self, seconds):
+        self._patch(batch_writer, "_RETRY_AFTER", seconds)
+
+    def on_closing_the_store(self, supervisor, callback):
+        """Call back with the time that is allowed for it. Gives a way to await its real end."""
+        shared = supervisor._engine.sharing
+
+        async def close(patience, real=shared.close):
+            callback(patience)
+            await real(patience)
+
+        self._patch(shared, "close", close)
+        return lambda: shared._closing
+
+    # The reaper.
+
+    def set_reapers_uptime(self, uptime):
+        """`uptime` is given the real one. Owners in this process keep the real one."""
+
+        def now():
+            return (moment := machine.now())._replace(uptime=uptime(moment.uptime))
+
+        self._patch(reaper, "machine", SimpleNamespace(**vars(machine) | {"now": now}))
+
+    def instead_of_the_reapers_look_at_an_owner(self, act):
+        self._patch(reaper, "is_local", lambda row: act())
+
+    def instead_of_the_reapers_wait(self, act):
+        self._patch(clock.LoopClock, "sleep", lambda *_: act())
+
+    def around_the_reapers_stop(self, around):
+        """`around` is given a function that stops the run's processes."""
+        self._patch(reaper, "_stop", lambda row, real=reaper._stop: around(lambda: real(row)))

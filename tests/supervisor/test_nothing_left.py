@@ -1,0 +1,118 @@
+import asyncio
+import contextvars
+import gc
+import json
+import weakref
+
+import pytest
+
+from stallwatch import current
+from tests.support import answer, hang, run_script, turns, until
+
+REQUEST = contextvars.ContextVar("request")
+
+
+class Thing:
+    def get_activity_summary(self):
+        return {}
+
+    def interrupt(self, reason):
+        pass
+
+    def notify(self, event):
+        pass
+
+
+def use(thing):
+    current().follow(thing)
+    current().on_interrupt(lambda: thing)
+    current().tool("left open").__enter__()
+    return thing
+
+
+async def use_and_hang(thing):
+    use(thing)
+    await hang()
+
+
+def use_and_fail(thing):
+    raise ValueError(use(thing))
+
+
+@pytest.mark.parametrize("agent", [answer, use, use_and_hang, use_and_fail])
+async def test_a_finished_run_holds_on_to_nothing(make, events, logs, agent):
+    supervisor = make(real_time=True)
+    tasks = asyncio.all_tasks()
+
+    async def handle(thing):
+        REQUEST.set(thing)
+        run = supervisor.start(agent, thing, session="a", notify=thing.notify, metadata={1: thing})
+        await turns()
+        if agent is use_and_hang:
+            run.cancel()
+        await run.wait()
+        return weakref.ref(thing)
+
+    alive = await asyncio.create_task(handle(Thing()))
+    events.clear()
+    await until(lambda: gc.collect() >= 0 and alive() is None, patience=5)
+    assert asyncio.all_tasks() == tasks
+
+
+def test_memory_is_flat_over_100_000_runs_and_no_timer_is_left():
+    source = """
+        import gc, json, structlog
+        structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(50))
+
+        async def work():
+            with current().tool("search"):
+                current().touch()
+
+        async def batch(supervisor, first, count):
+            for index in range(first, first + count):
+                if index % 100 == 0:
+                    async with supervisor.lock(str(index)) as lease:
+                        await supervisor.run(int, session=lease)
+                elif index % 100 == 1:
+                    run = supervisor.start(asyncio.sleep, 99, session=str(index))
+                    run.cancel()
+                    await run.wait()
+                else:
+                    await supervisor.run(work, session=str(index))
+            await asyncio.sleep(0.01)
+            # The interpreter's cache of attribute names grows by hundreds of blocks, to a bound.
+            (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
+            gc.collect()
+            return sys.getallocatedblocks()
+
+        async def main():
+            supervisor = Supervisor()
+            before = await batch(supervisor, 0, 2000)
+            after = await batch(supervisor, 2000, 100_000)
+            timers = [t for t in asyncio.get_running_loop()._scheduled if not t.cancelled()]
+            print(json.dumps([after - before, len(timers), len(asyncio.all_tasks())]))
+        asyncio.run(main())
+    """
+    blocks, timers, tasks = json.loads(run_script(source))
+    assert (blocks < 100, timers, tasks) == (True, 0, 1), blocks
+
+
+def test_no_thread_outlives_a_shutdown():
+    source = """
+        async def main():
+            async with Supervisor() as supervisor:
+                await asyncio.gather(*(supervisor.run(time.sleep, 0.01) for _ in range(10)))
+            for thread in set(threading.enumerate()) - {threading.main_thread()}:
+                thread.join(5)
+            print(threading.active_count())
+        run(main())
+    """
+    assert run_script(source) == "1\n"
+
+
+async def test_the_monitor_stops_with_the_last_run_and_lease(make, inside):
+    supervisor = make(real_time=True)
+    async with supervisor.lock("a") as lease:
+        await supervisor.run(answer, session=lease)
+        assert inside.is_monitoring(supervisor)
+    assert not inside.is_monitoring(supervisor)
