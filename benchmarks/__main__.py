@@ -1,4 +1,4 @@
-"""`python -m benchmarks [--plot FILE] [costs | crowds | faults ...]` prints Markdown tables."""
+"""`python -m benchmarks [--plot FILE] [costs | crowds | faults | hearing ...]` prints Markdown tables."""
 
 import argparse
 import asyncio
@@ -8,10 +8,10 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from . import costs, crowds, faults
+from . import costs, crowds, faults, hearing
 from .peers import PEERS, filter_logging
 
-PARTS = ("costs", "crowds", "faults")
+PARTS = ("costs", "crowds", "faults", "hearing")
 BASELINE = "the fixed poll loop"
 UNITS = {"ns": 1e9, "µs": 1e6, "ms": 1e3, "% of a core": 100, "KB": 1e-3}
 
@@ -69,6 +69,20 @@ def crowd_ratios() -> list[Ratio]:
     ]
 
 
+def hearing_ratios() -> list[Ratio]:
+    measures = {
+        "request": ("CPU of a request outside any run", 1.03),
+        "delta": ("CPU for each delta, as they arrive", 1.1),
+        "backlog": ("CPU for each delta of a backlog", 1.1),
+    }
+    figures = asyncio.run(hearing.each_stack())
+    return [
+        Ratio(f"{measure}: {stack}", "no `instrument()`", target, "µs", figures[stack][key])
+        for key, (measure, target) in measures.items()
+        for stack in figures
+    ]
+
+
 def plot(ratios: list[Ratio], path: str) -> None:
     from matplotlib.figure import Figure
 
@@ -99,14 +113,16 @@ def main() -> None:
 
     ratios = cost_ratios() if "costs" in parts else []
     ratios += crowd_ratios() if "crowds" in parts else []
+    head = ["Measure", "stallwatch", "Against", "Its figure", "Ratio", "Target"]
     if ratios:
-        head = ["Measure", "stallwatch", "Against", "Its figure", "Ratio", "Target"]
         table(head, [ratio.cells() for ratio in ratios])
         if options.plot:
             plot(ratios, options.plot)
     if "costs" in parts:
         times = asyncio.run(costs.each_peer()).values()
         table(["", *PEERS], [["A no-op run", *(f"{digits(each * 1e6)} µs" for each in times)]])
+    if "hearing" in parts:
+        table(head, [ratio.cells() for ratio in hearing_ratios()])
     if "faults" in parts:
         matrix = asyncio.run(faults.matrix())
         table(["Fault", *PEERS], [[fault, *cells] for fault, cells in matrix.items()])

@@ -116,9 +116,12 @@ class _Wire:
             if content.is_eof():
                 buffer.hear_the_rest()
                 exchange.finish()
-            else:
+            elif type(error) is self._library.ClientConnectionError:
                 # aiohttp sets this very class when the reader has had enough, which is no failure.
-                exchange.end(None if type(error) is self._library.ClientConnectionError else error)
+                buffer.hear_the_rest()
+                exchange.end()
+            else:
+                exchange.end(error)
 
         if response.connection is None:
             connection_released()
@@ -148,6 +151,6 @@ class _Buffer(deque[bytes]):
         return piece
 
     def hear_the_rest(self) -> None:
-        """The body is complete. An agent that is still reading its content is still working."""
+        """No more will arrive. An agent that is still reading its content is still working."""
         if self and not self._exchange.ended:
             self._rest_is_progress = self._exchange.hear(b"".join(self))

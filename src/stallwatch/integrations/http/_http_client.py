@@ -30,7 +30,7 @@ class _Body(io.RawIOBase):
     def __init__(self, response: HTTPResponse, exchange: Exchange) -> None:
         self._file = response.fp
         self._exchange = exchange
-        self._chunks = _Chunks() if response.chunked else None
+        self._chunks = Chunks() if response.chunked else None
         self._left = response.length  # None if only the connection's end marks the body's.
         self._is_whole = False
 
@@ -75,7 +75,7 @@ class _Body(io.RawIOBase):
         self._file.close()
 
 
-class _Chunks:
+class Chunks:
     """Takes the framing off a chunked body that arrives in pieces of any size."""
 
     def __init__(self) -> None:
