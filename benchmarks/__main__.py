@@ -1,4 +1,4 @@
-"""`python -m benchmarks [--plot FILE] [costs | crowds | faults | hearing ...]` prints Markdown tables."""
+"""`python -m benchmarks [--plot FILE] [PART ...]` prints Markdown tables."""
 
 import argparse
 import asyncio

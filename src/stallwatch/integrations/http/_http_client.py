@@ -33,9 +33,8 @@ class _Body(io.RawIOBase):
         self._chunks = Chunks() if response.chunked else None
         self._left = response.length  # None if only the connection's end marks the body's.
         self._is_whole = False
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._file.raw, name)  # botocore and docker find the socket as `_sock`.
+        # botocore and docker look for the socket here.
+        self._sock = getattr(getattr(self._file, "raw", None), "_sock", None)
 
     def readable(self) -> bool:
         return True

@@ -89,10 +89,12 @@ class _Body:
 class _SyncBody(_Body):
     def __iter__(self) -> Iterator[bytes]:
         exchange = self._exchange
+        tracker, hear = exchange.tracker, exchange.hear
         with exchange.guard():
             for chunk in self._stream:
-                exchange.check()
-                exchange.hear(chunk)
+                if tracker.interrupted:
+                    break
+                hear(chunk)
                 yield chunk
             exchange.check()
         exchange.finish()
@@ -105,11 +107,13 @@ class _SyncBody(_Body):
 class _AsyncBody(_Body):
     async def __aiter__(self) -> AsyncIterator[bytes]:
         exchange, chunks = self._exchange, aiter(self._stream)
+        tracker, hear = exchange.tracker, exchange.hear
         try:
             with exchange.guard():
                 async for chunk in chunks:
-                    exchange.check()
-                    exchange.hear(chunk)
+                    if tracker.interrupted:
+                        break
+                    hear(chunk)
                     yield chunk
                 exchange.check()
             exchange.finish()
