@@ -35,9 +35,8 @@ class Client(NamedTuple):
 
 
 def _answer(connection: socket.socket) -> None:
-    head = (
-        b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
-    )
+    head = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n"
+    head += b"transfer-encoding: chunked\r\n\r\n"
     chunk = b"%x\r\n%b\r\n" % (len(EVENT), EVENT)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     while request := connection.recv(65536):
@@ -97,11 +96,10 @@ async def _client(stack: str, url: str) -> AsyncIterator[Client]:
         async with library.ClientSession() as session:
             yield Client(get_async, stream_async)
     else:
-        with (
-            library.Session() if stack == "requests" else library.Client(trust_env=False) as session
-        ):
-            if stack == "requests":
-                session.trust_env = False
+        session = library.Session() if stack == "requests" else library.Client(trust_env=False)
+        if stack == "requests":
+            session.trust_env = False
+        with session:
             yield Client(get, stream)
 
 

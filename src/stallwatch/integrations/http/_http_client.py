@@ -27,6 +27,8 @@ class _Body(io.RawIOBase):
     `http.client` closes it at the end of the body, before the connection returns to the pool.
     """
 
+    __slots__ = ("_chunks", "_exchange", "_file", "_is_whole", "_left", "_sock")
+
     def __init__(self, response: HTTPResponse, exchange: Exchange) -> None:
         self._file = response.fp
         self._exchange = exchange
@@ -83,6 +85,11 @@ class Chunks:
         self._left = 0  # What remains of this chunk, with the line break after it.
 
     def unframe(self, data: bytes) -> bytes:
+        if not (self._left or self._line or self.ended):
+            # The hot path: a delta arrives by itself, as one whole chunk.
+            size_line, _, rest = data.partition(b"\r\n")
+            if len(rest) > 2 and size_line == b"%x" % (len(rest) - 2):
+                return rest[:-2]
         data, left = self._line + data, self._left
         pieces = [data[: max(left - 2, 0)]]
         at, end = left, len(data)
