@@ -1,5 +1,6 @@
 """urllib3 2, and so requests and boto3. Each attempt, retry or redirect is one exchange."""
 
+import http.client
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
@@ -40,6 +41,9 @@ class _Attempt(SocketHold):
 def install(module: ModuleType, patches: Patches) -> None:
     if not hasattr(module, "BaseHTTPResponse"):
         raise RuntimeError("stallwatch needs urllib3 2 or later")
+    if not issubclass(module.connection.HTTPConnection, http.client.HTTPConnection):
+        # A fork under the same name may share one socket among many requests.
+        raise RuntimeError("stallwatch needs a urllib3 that is built on http.client")
     patches.wrap(module.HTTPConnectionPool, "_make_request", _make_request)
     patches.wrap(module.HTTPSConnectionPool, "_prepare_proxy", _prepare_proxy)
     patches.wrap(module.connection.HTTPConnection, "_new_conn", _new_socket)
