@@ -27,15 +27,16 @@ class _Body(io.RawIOBase):
     `http.client` closes it at the end of the body, before the connection returns to the pool.
     """
 
+    __slots__ = ("_chunks", "_exchange", "_file", "_is_whole", "_left", "_sock")
+
     def __init__(self, response: HTTPResponse, exchange: Exchange) -> None:
         self._file = response.fp
         self._exchange = exchange
-        self._chunks = _Chunks() if response.chunked else None
+        self._chunks = Chunks() if response.chunked else None
         self._left = response.length  # None if only the connection's end marks the body's.
         self._is_whole = False
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._file.raw, name)  # botocore and docker find the socket as `_sock`.
+        # botocore and docker look for the socket here.
+        self._sock = getattr(getattr(self._file, "raw", None), "_sock", None)
 
     def readable(self) -> bool:
         return True
@@ -75,7 +76,7 @@ class _Body(io.RawIOBase):
         self._file.close()
 
 
-class _Chunks:
+class Chunks:
     """Takes the framing off a chunked body that arrives in pieces of any size."""
 
     def __init__(self) -> None:
@@ -84,6 +85,11 @@ class _Chunks:
         self._left = 0  # What remains of this chunk, with the line break after it.
 
     def unframe(self, data: bytes) -> bytes:
+        if not (self._left or self._line or self.ended):
+            # The hot path: a delta arrives by itself, as one whole chunk.
+            size_line, _, rest = data.partition(b"\r\n")
+            if len(rest) > 2 and size_line == b"%x" % (len(rest) - 2):
+                return rest[:-2]
         data, left = self._line + data, self._left
         pieces = [data[: max(left - 2, 0)]]
         at, end = left, len(data)
