@@ -1,7 +1,7 @@
 """The same agent in each framework: a real model client, and one tool called `search`.
 
 Each builder takes the client, the tool's body and whether to stream, and gives an async function
-from a prompt to the reply.
+from a prompt to the reply. With `wired=False` the agent is not given to its integration.
 """
 
 
@@ -14,16 +14,18 @@ def langchain_model(client, stream):
         base_url=str(client.base_url),
         http_async_client=client._client,
         max_retries=0,
-        streaming=stream,
+        # `streaming=False` would keep a handler from turning streaming on, and so hide one.
+        **({"streaming": True} if stream else {}),
     )
 
 
-def langchain(client, search, stream):
+def langchain(client, search, stream, wired=True):
     from langchain.agents import create_agent
 
     from stallwatch.integrations.langchain import instrument
 
-    agent = instrument(create_agent(langchain_model(client, stream), tools=[search]))
+    agent = create_agent(langchain_model(client, stream), tools=[search])
+    agent = instrument(agent) if wired else agent
 
     async def ask(prompt):
         return (await agent.ainvoke({"messages": [prompt]}))["messages"][-1].content
@@ -31,7 +33,7 @@ def langchain(client, search, stream):
     return ask
 
 
-def pydantic_ai(client, search, stream):
+def pydantic_ai(client, search, stream, wired=True):
     from pydantic_ai import Agent
     from pydantic_ai.models.openai import OpenAIChatModel
     from pydantic_ai.providers.openai import OpenAIProvider
@@ -39,7 +41,7 @@ def pydantic_ai(client, search, stream):
     from stallwatch.integrations.pydantic_ai import instrument
 
     model = OpenAIChatModel("m", provider=OpenAIProvider(openai_client=client))
-    agent = Agent(model, tools=[search], capabilities=[instrument(stream=stream)])
+    agent = Agent(model, tools=[search], capabilities=[instrument(stream=stream)] if wired else [])
 
     async def ask(prompt):
         return (await agent.run(prompt)).output
@@ -47,7 +49,7 @@ def pydantic_ai(client, search, stream):
     return ask
 
 
-def openai_agents(client, search, stream, hooks=None):
+def openai_agents(client, search, stream, hooks=None, wired=True):
     from agents import (
         Agent,
         OpenAIChatCompletionsModel,
@@ -61,7 +63,7 @@ def openai_agents(client, search, stream, hooks=None):
     set_tracing_disabled(True)
     tools = [function_tool(search, failure_error_function=None)]
     agent = Agent(name="a", model=OpenAIChatCompletionsModel("m", client), tools=tools)
-    hooks = instrument(hooks)
+    hooks = instrument(hooks) if wired else hooks
 
     async def ask(prompt):
         if not stream:

@@ -191,6 +191,24 @@ async def test_pydantic_ai_streams_only_inside_a_run_and_only_if_allowed(bench, 
     assert streamed == ["inside"]
 
 
+@pytest.mark.parametrize(
+    ("raised", "ending"),
+    [("ApprovalRequired", "done"), ("CallDeferred", "done"), ("UserError", "failed")],
+)
+async def test_pydantic_ai_asking_for_approval_is_not_a_failed_tool(bench, raised, ending):
+    import pydantic_ai
+
+    from stallwatch.integrations.pydantic_ai import instrument
+
+    def pay() -> str:
+        raise getattr(pydantic_ai, raised)(*(["broken"] if ending == "failed" else []))
+
+    outputs = [str, pydantic_ai.DeferredToolRequests]
+    agent = pydantic_ai.Agent("test", tools=[pay], output_type=outputs, capabilities=[instrument()])
+    outcome = await bench.run(agent.run, "hello")
+    assert outcome.activity.trail[-1].startswith(f"tool pay: {ending}")
+
+
 async def test_pydantic_ai_instrumented_twice_counts_a_call_once(bench):
     from pydantic_ai import Agent
 

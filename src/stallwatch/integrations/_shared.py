@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import ClassVar
 from weakref import WeakValueDictionary
 
+from stallwatch._tracking.role import ROLE, Role
 from stallwatch._tracking.tracker import Tracker, current
 
 STREAMING = "receiving a reply"
@@ -15,6 +16,11 @@ WAITING = "waiting for a reply"
 NO_CONTENT = "a keep-alive with no content"
 
 _NO_RUN = contextvars.Context().run(current)
+# The keys of the framework's tools that began in this context. Hooks cannot reset a variable, so
+# a key counts only for as long as its span is open.
+_TOOLS: contextvars.ContextVar[tuple[Hashable, ...]] = contextvars.ContextVar(
+    "stallwatch.tools", default=()
+)
 
 
 class CallFailed(Exception):
@@ -25,6 +31,11 @@ def in_run() -> Tracker | None:
     """The current tracker, or `None` outside a run."""
     tracker = current()
     return None if tracker is _NO_RUN else tracker
+
+
+def working_for_run() -> Tracker | None:
+    """Like `in_run`, but `None` in a plain thread too, which may be serving other runs."""
+    return None if ROLE.get() is Role.THREAD else in_run()
 
 
 def report_delta(tracker: Tracker, content: object) -> None:
@@ -69,6 +80,7 @@ class OpenSpans:
         self.tracker = tracker
         self._open: dict[Hashable, ExitStack] = {}
         self._model_calls: list[threading.Lock] = []  # each held while a request carries it
+        self._tokens: dict[Hashable, int] = {}
 
     @classmethod
     def of(cls, tracker: Tracker) -> "OpenSpans":
@@ -106,11 +118,27 @@ class OpenSpans:
         self._open[key] = stack
         return stack
 
-    def open_in_task(self, key: Hashable, span: AbstractContextManager[object]) -> None:
-        """Like `open`, for a span whose end hook may be skipped: it also ends with this task."""
+    def open_tool(self, key: Hashable, name: str, *, own_task: bool = False) -> None:
+        """Open the span of a framework's tool, from the context in which the tool will run."""
+        self.open_in_task(key, self.tracker.tool(name), own_task=own_task)
+        _TOOLS.set((*(outer for outer in _TOOLS.get() if outer in self), key))
 
-        def task_ended(task: object) -> None:
-            self.close(key, CallFailed())
+    @property
+    def in_tool(self) -> bool:
+        """Whether the caller is running inside a framework's tool that has its span."""
+        return any(key in self for key in _TOOLS.get())
+
+    def open_in_task(
+        self, key: Hashable, span: AbstractContextManager[object], *, own_task: bool = False
+    ) -> None:
+        """Like `open`, for a span whose end hook may be skipped: it also ends with this task.
+
+        It has then failed, unless the task is there for this span alone and has returned.
+        """
+
+        def task_ended(task: asyncio.Task[object]) -> None:
+            returned = own_task and not task.cancelled() and task.exception() is None
+            self.close(key, None if returned else CallFailed())
 
         on_close = self.open(key, span)
         try:
@@ -122,6 +150,7 @@ class OpenSpans:
             on_close.callback(task.remove_done_callback, task_ended)
 
     def close(self, key: Hashable, error: BaseException | None = None) -> None:
+        self._tokens.pop(key, None)
         stack = self._open.pop(key, None)
         if stack is not None:
             leave(stack, error)
@@ -129,6 +158,18 @@ class OpenSpans:
     def model_call(self) -> AbstractContextManager[object]:
         """The span for a model call that a framework reports."""
         return _ModelCall(self.tracker, self._model_calls)
+
+    def count_tokens(self, key: Hashable, count: int) -> bool:
+        """Note how many tokens an open model call has produced. True if the count has risen."""
+        if key not in self or count <= self._tokens.get(key, 0):
+            return False
+        self._tokens[key] = count
+        return True
+
+    @property
+    def is_carried(self) -> bool:
+        """Whether a request is carrying a model call, and so reporting what its bytes hold."""
+        return any(call.locked() for call in self._model_calls[:])
 
     def carry(self) -> "threading.Lock | None":
         """Take a model call that no request is carrying. The caller releases what it gets."""

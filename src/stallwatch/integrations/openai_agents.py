@@ -6,8 +6,8 @@ from typing import Any
 from stallwatch.integrations._shared import OpenSpans, in_run, needs_extra
 
 with needs_extra("openai-agents", "openai-agents"):
-    from agents import RunHooks
-    from agents.lifecycle import RunHooksBase
+    from agents.lifecycle import RunHooks, RunHooksBase
+    from agents.tool import FunctionTool
 
 __all__ = ["instrument"]
 
@@ -15,8 +15,8 @@ __all__ = ["instrument"]
 def instrument(hooks: RunHooks[Any] | None = None) -> RunHooks[Any]:
     """Hooks that report to the current run: `Runner.run(agent, text, hooks=instrument())`.
 
-    Your own `hooks`, if given, are called as before. The SDK has no hook for deltas: to count
-    them, instrument the model's client with `stallwatch.integrations.http` as well.
+    Your own `hooks`, if given, are called as before. The SDK has no hook for deltas: they
+    come from `stallwatch.instrument()`, or a client given to `stallwatch.integrations.http`.
     """
     if hooks is None:
         hooks = RunHooksBase()
@@ -52,7 +52,9 @@ class _Hooks(RunHooksBase[Any, Any]):
 
     def on_tool_start(self, context: Any, agent: Any, tool: Any) -> Any:
         if tracker := in_run():
-            OpenSpans.of(tracker).open_in_task((id(context), id(tool)), tracker.tool(tool.name))
+            # The end hook is also skipped when an agent that is used as a tool asks for approval.
+            key, own_task = (id(context), id(tool)), isinstance(tool, FunctionTool)
+            OpenSpans.of(tracker).open_tool(key, tool.name, own_task=own_task)
         return self._theirs.on_tool_start(context, agent, tool)
 
     def on_tool_end(self, context: Any, agent: Any, tool: Any, result: Any) -> Any:

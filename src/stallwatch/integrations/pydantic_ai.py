@@ -1,5 +1,7 @@
 """Activity from a Pydantic AI agent: its model requests, their deltas, and its tools."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +15,18 @@ with needs_extra("pydantic-ai", "pydantic-ai"):
         WrapModelRequestHandler,
         WrapToolExecuteHandler,
     )
+    from pydantic_ai.exceptions import (
+        ApprovalRequired,
+        CallDeferred,
+        SkipModelRequest,
+        SkipToolExecution,
+    )
     from pydantic_ai.messages import (
         AgentStreamEvent,
         ModelResponse,
         PartDeltaEvent,
         PartStartEvent,
+        ThinkingPartDelta,
         ToolCallPart,
     )
     from pydantic_ai.models import ModelRequestContext
@@ -25,7 +34,14 @@ with needs_extra("pydantic-ai", "pydantic-ai"):
 
 __all__ = ["instrument"]
 
-_CONTENT_FIELDS = ("content", "content_delta", "tool_name", "tool_name_delta", "args_delta")
+CAPABILITY_ID = "stallwatch"
+_CONTENT_FIELDS = (
+    *("content", "signature", "tool_name", "transcript", "audio"),
+    *("content_delta", "signature_delta", "tool_name_delta", "args_delta"),
+    *("transcript_delta", "audio_chunk"),
+)
+# Pydantic AI raises these to ask for approval, or to hand a result over by another way.
+_NOT_FAILURES = (ApprovalRequired, CallDeferred, SkipModelRequest, SkipToolExecution)
 
 
 def instrument(*, stream: bool = True) -> AbstractCapability[Any]:
@@ -42,7 +58,7 @@ class _Stallwatch(AbstractCapability[Any]):
     """Has no hooks itself, since merely having one changes how an agent runs."""
 
     stream: bool = True
-    id: str | None = "stallwatch"  # so that giving it twice counts nothing twice
+    id: str | None = CAPABILITY_ID  # so that giving it twice counts nothing twice
 
     @classmethod
     def get_serialization_name(cls) -> None:
@@ -51,11 +67,13 @@ class _Stallwatch(AbstractCapability[Any]):
     async def for_run(self, ctx: RunContext[Any]) -> AbstractCapability[Any]:
         if in_run() is None:
             return self
-        return _SpansAndDeltas(id=self.id) if self.stream else _Spans(id=self.id)
+        return _SpansAndDeltas(id=self.id) if self.stream else Spans(id=self.id)
 
 
 @dataclass
-class _Spans(AbstractCapability[Any]):
+class Spans(AbstractCapability[Any]):
+    """Reports model requests and tools, and leaves the requests as they are."""
+
     async def wrap_model_request(
         self,
         ctx: RunContext[Any],
@@ -63,7 +81,9 @@ class _Spans(AbstractCapability[Any]):
         request_context: ModelRequestContext,
         handler: WrapModelRequestHandler,
     ) -> ModelResponse:
-        with OpenSpans.of(current()).model_call():
+        spans, key = OpenSpans.of(current()), object()
+        spans.open(key, spans.model_call())
+        with _closing(spans, key):
             return await handler(request_context)
 
     async def wrap_tool_execute(
@@ -75,13 +95,33 @@ class _Spans(AbstractCapability[Any]):
         args: Any,
         handler: WrapToolExecuteHandler,
     ) -> Any:
-        with current().tool(call.tool_name):
+        spans, key = OpenSpans.of(current()), object()
+        spans.open_tool(key, call.tool_name)
+        with _closing(spans, key):
             return await handler(args)
 
 
+@contextmanager
+def _closing(spans: OpenSpans, key: object) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        spans.close(key, None if isinstance(error, _NOT_FAILURES) else error)
+        raise
+    spans.close(key)
+
+
 @dataclass
-class _SpansAndDeltas(_Spans):
+class _SpansAndDeltas(Spans):
     async def on_event(self, ctx: RunContext[Any], *, event: AgentStreamEvent) -> None:
         if isinstance(event, PartDeltaEvent | PartStartEvent):
             part = event.delta if isinstance(event, PartDeltaEvent) else event.part
-            report_delta(current(), any(getattr(part, field, None) for field in _CONTENT_FIELDS))
+            report_delta(current(), _shows_work(part))
+
+
+def _shows_work(part: object) -> bool:
+    if any(getattr(part, field, None) for field in _CONTENT_FIELDS):
+        return True
+    # Pydantic AI drops the token count from a delta of hidden thinking, which leaves it empty.
+    # Only the request's own bytes tell the two apart. If nobody reads those, it may be work.
+    return isinstance(part, ThinkingPartDelta) and not OpenSpans.of(current()).is_carried
