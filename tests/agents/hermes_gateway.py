@@ -9,11 +9,14 @@ import re
 import sys
 import time
 from pathlib import Path
+from unittest.mock import patch
 
+from gateway.session_context import set_session_vars
 from run_agent import AIAgent
 from tools.registry import registry
 
-from examples.model_server import ModelServer
+import stallwatch
+from examples.model_server import ModelServer, OpenAI
 from stallwatch import Limits, Settings, Supervisor, current
 from stallwatch.integrations.hermes import instrument
 from stallwatch.testing import ManualClock
@@ -27,7 +30,7 @@ def search(arguments, **kwargs):
     from tools.interrupt import is_interrupted
 
     searches.append(arguments)
-    while arguments.get("hang") and not is_interrupted():
+    while (arguments.get("hang") or arguments.get("gate")) and not is_interrupted():
         time.sleep(0.01)
     return json.dumps({"found": True})
 
@@ -35,6 +38,15 @@ def search(arguments, **kwargs):
 def turn(agent, text):
     with instrument(agent):
         return agent.run_conversation(text)["final_response"]
+
+
+def bare_turn(agent, text):
+    return agent.run_conversation(text)["final_response"]
+
+
+def delegating(goal):
+    """A prompt that hands `goal` to a subagent. The escapes hide its words from the parent."""
+    return "model:tool=delegate_task " + json.dumps({"goal": goal}).replace("l:", "l\\u003a")
 
 
 def facts(outcome):
@@ -47,11 +59,13 @@ def facts(outcome):
         "elapsed": outcome.elapsed,
         "tool": outcome.activity.current_tool,
         "message": outcome.message,
+        "api_calls": outcome.activity.api_call_count,
+        "tools": [entry.partition(":")[0] for entry in outcome.activity.trail if "tool" in entry],
     }
 
 
-async def until(condition):
-    async with asyncio.timeout(60):
+async def until(condition, patience=60):
+    async with asyncio.timeout(patience):
         while not condition():
             await asyncio.sleep(0.005)
 
@@ -67,18 +81,46 @@ class Scenarios:
             api_key="unused",
             provider="custom",
             model="example",
-            enabled_toolsets=["example"],
+            enabled_toolsets=["example", "delegation"],
             quiet_mode=True,
             skip_context_files=True,
             skip_memory=True,
         )
 
+        self.turn = turn
+
+    def start(self, text, background=False):
+        def agent():
+            set_session_vars(async_delivery=background)  # whether the parent leaves its subagents
+            return self.turn(self.agent, text)
+
+        return self.supervisor.start(agent)
+
     async def ask(self, text):
-        return facts(await self.supervisor.run(turn, self.agent, text))
+        return facts(await self.start(text).wait())
+
+    async def paced(self, text, words=lambda word: word):
+        """Before each delta the server lets nearly the whole idle limit pass, and then waits until
+        the delta has counted as progress.
+        """
+        loop, delta, steps = asyncio.get_running_loop(), OpenAI.delta, []
+
+        async def take_time():
+            if steps:
+                await until(lambda: run.activity.seconds_since_progress == 0, patience=10)
+            steps.append(await self.clock.advance(IDLE - 1))
+
+        def slow_delta(reply, word):
+            asyncio.run_coroutine_threadsafe(take_time(), loop).result()
+            return delta(reply, words(word))
+
+        with patch.object(OpenAI, "delta", slow_delta):
+            run = self.start(text)
+            return facts(await run.wait())
 
     async def stopped(self, text, is_stuck):
         """Hermes's own clock is real, so on the manual one it always seems to have just touched."""
-        run = self.supervisor.start(turn, self.agent, text)
+        run = self.start(text)
         await until(is_stuck)
         requests = len(self.server.requests)
         while run.state == "running":
@@ -115,6 +157,53 @@ class Scenarios:
             return await self.ask("model:slow=1")
         finally:
             self.agent.stream_delta_callback = None
+
+    async def think_tags(self):
+        tags = {"1 ": "<think>1 ", "done.": "</think>done."}
+        return await self.paced("model:slow=1", lambda word: tags.get(word, word))
+
+    async def subagent(self):
+        return await self.paced(delegating("model:slow=1"))
+
+    async def hung_subagent(self):
+        prompt = delegating('model:tool=search {"hang": true}')
+        return await self.stopped(prompt, lambda: searches)
+
+    async def background_subagent(self):
+        """The run is cancelled after its turn, while the subagent is in a tool."""
+        heard = []
+
+        def stay(agent, text):
+            heard.append(turn_of_test(agent, text))
+            current().sleep_blocking(60)
+
+        turn_of_test = self.turn
+        with patch.object(self, "turn", stay):
+            run = self.start(delegating('model:tool=search {"gate": true}'), background=True)
+            await until(lambda: heard and searches)
+        tool = run.activity.current_tool
+        run.cancel()
+        await run.wait()
+        requests = len(self.server.requests)
+        searches[0]["gate"] = False
+        await until(lambda: len(self.server.requests) > requests, patience=10)
+        return {"tool": tool, "later_requests": len(self.server.requests) - requests}
+
+    async def whole_process(self):
+        """The scenarios under `stallwatch.instrument()`, with no block around the turn."""
+        await self.supervisor.run(bare_turn, self.agent, "hello")
+        seen = {"plain_request": self.server.requests[-1].body}
+        undo = stallwatch.instrument()
+        with patch.object(self, "turn", bare_turn):
+            await self.ask("hello")
+            seen["request"] = self.server.requests[-1].body
+            for name in ("think_tags", "subagent", "hung_tool", "hang", "background_subagent"):
+                searches.clear()
+                seen[name] = await getattr(self, name)()
+        seen["with_block"] = await self.callbacks()
+        undo()
+        undone = await self.supervisor.run(bare_turn, self.agent, "model:tool=search")
+        return seen | {"undone": facts(undone)}
 
     async def real_time(self):
         async with Supervisor() as supervisor:
@@ -201,7 +290,7 @@ def recorder(calls):
 
 
 def callbacks_of(agent):
-    return {name: value for name, value in vars(agent).items() if name.endswith("_callback")}
+    return {name: value for name, value in vars(agent).items() if callable(value)}
 
 
 async def main(report, *names):

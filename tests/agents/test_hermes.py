@@ -18,6 +18,7 @@ STALLS = ["hang", "silent", "pings"]
 STOPS = [
     *STALLS,
     "hung_tool",
+    "hung_subagent",
     "tool_after_interrupt",
     "interrupt_after_turn",
     "interrupt_as_turn_ends",
@@ -31,6 +32,10 @@ SCENARIOS = [
     "question",
     "outside",
     "snippet",
+    "think_tags",
+    "subagent",
+    "background_subagent",
+    "whole_process",
 ]
 OFFLINE = """\
 model: {context_length: 128000}
@@ -50,6 +55,57 @@ def seen(tmp_path_factory):
     gateway = subprocess.run(command, cwd=home, env=env, capture_output=True, text=True)
     assert gateway.returncode == 0, gateway.stderr
     return json.loads((home / "seen.json").read_text())
+
+
+@pytest.fixture(params=["integration", "whole_process"])
+def either(seen, request):
+    return seen if request.param == "integration" else seen["whole_process"]
+
+
+def test_reasoning_in_think_tags_is_progress(either):
+    assert either["think_tags"]["value"] == "done."
+    assert either["think_tags"]["elapsed"] > 9 * 600
+
+
+def test_a_subagents_work_is_its_parents_progress(either):
+    assert either["subagent"]["value"] == REPLY
+    assert either["subagent"]["elapsed"] > 15 * 600
+
+
+def test_a_hung_subagent_is_stopped_with_its_parent(seen):
+    outcome = seen["hung_subagent"]
+    assert outcome["tool"] == "delegate_task"
+    assert "tool search" in outcome["tools"]
+    assert outcome["liveness"] == "exited"
+
+
+def test_a_background_subagent_is_not_heard_and_outlives_the_run(either):
+    assert either["background_subagent"]["tool"] is None
+    assert either["background_subagent"]["later_requests"] == 1
+
+
+@pytest.mark.parametrize("stall", ["hang", "hung_tool"])
+def test_instrument_alone_stops_a_turn_and_leaves_the_agent_usable(seen, stall):
+    outcome = seen["whole_process"][stall]
+    assert outcome["state"] == "timed_out"
+    assert outcome["liveness"] == "exited"
+    assert outcome["later_requests"] == 0
+    assert outcome["next"]["value"] == REPLY
+
+
+def test_instrument_changes_no_request(seen):
+    assert seen["whole_process"]["request"] == seen["whole_process"]["plain_request"]
+
+
+def test_instrument_beside_the_block_counts_everything_once(seen):
+    outcome = seen["whole_process"]["with_block"]
+    assert outcome["tools"] == ["tool search"]
+    assert outcome["api_calls"] == 2
+    assert outcome["restored"]
+
+
+def test_after_undo_a_turn_is_not_heard(seen):
+    assert seen["whole_process"]["undone"]["tools"] == []
 
 
 def test_a_slow_healthy_stream_completes(seen):

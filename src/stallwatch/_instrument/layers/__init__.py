@@ -14,4 +14,10 @@ LAYERS: dict[str, str] = {
     "httpx": "httpx",
     "httpx2": "httpx",
     "urllib3": "urllib3",
+    "agent.conversation_loop": "hermes",
+    "agents.run": "openai_agents",
+    "langchain_core.callbacks.manager": "langchain",
+    "langgraph.runtime": "langgraph",
+    "mcp.client.session": "mcp",
+    "pydantic_ai": "pydantic_ai",
 }

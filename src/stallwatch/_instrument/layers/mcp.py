@@ -1,0 +1,75 @@
+"""MCP: a call of a tool is a tool span, and the server's notifications are its progress."""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from types import ModuleType
+from typing import Any
+
+from stallwatch._instrument.patches import Patches
+from stallwatch._tracking.tracker import Tracker
+from stallwatch.integrations._shared import CallFailed, OpenSpans, leave, working_for_run
+
+# The error with which a server asks that the person first consent on a web page.
+_URL_ELICITATION_REQUIRED = -32042
+
+
+def install(module: ModuleType, patches: Patches) -> None:
+    if "progress_callback" not in inspect.signature(module.ClientSession.call_tool).parameters:
+        raise TypeError("ClientSession.call_tool() takes no progress_callback")
+    patches.wrap(module.ClientSession, "call_tool", _call_tool)
+
+
+def _call_tool(call_tool: Any, _: object, args: Any, kwargs: Any) -> Any:
+    tracker = working_for_run()
+    if tracker is None or tracker.interrupted:  # A call after the interrupt is clean-up.
+        return call_tool(*args, **kwargs)
+    try:
+        call = inspect.signature(call_tool).bind(*args, **kwargs)
+        name = call.arguments["name"]
+    except (TypeError, KeyError):  # The library has the better words for a wrong call.
+        return call_tool(*args, **kwargs)
+    theirs = call.arguments.get("progress_callback")
+    call.arguments["progress_callback"] = _progress_callback(tracker, name, theirs)
+    return _reported(tracker, name, lambda: call_tool(*call.args, **call.kwargs))
+
+
+def _progress_callback(tracker: Tracker, name: str, theirs: Any) -> Callable[..., Awaitable[None]]:
+    """It runs in the task of a session that other runs may share, so it never raises
+    `Interrupted`, and keeps its tracker.
+    """
+    last = None
+
+    async def on_progress(progress: float, total: float | None, message: str | None) -> None:
+        nonlocal last
+        # A server that repeats itself is only showing that it is alive.
+        report = tracker.keepalive if (progress, message) == last else tracker.touch
+        report(f"tool {name} reported progress")
+        last = (progress, message)
+        if theirs is not None:
+            await theirs(progress, total, message)
+
+    return on_progress
+
+
+async def _reported(tracker: Tracker, name: str, call: Callable[[], Awaitable[Any]]) -> Any:
+    spans = OpenSpans.find(tracker)
+    if spans is not None and spans.in_tool:
+        # The framework's tool has the span, under the name that the model knows.
+        tracker.keepalive(f"calling the MCP tool {name}")
+        result = await call()
+        report = tracker.keepalive if _is_error(result) else tracker.touch
+        report(f"the MCP tool {name} answered")
+        return result
+    span = tracker.tool(name)
+    span.__enter__()
+    try:
+        result = await call()
+    except BaseException as error:
+        leave(span, None if getattr(error, "code", None) == _URL_ELICITATION_REQUIRED else error)
+        raise
+    leave(span, CallFailed() if _is_error(result) else None)
+    return result
+
+
+def _is_error(result: object) -> bool:
+    return bool(getattr(result, "is_error", None) or getattr(result, "isError", None))  # mcp 1

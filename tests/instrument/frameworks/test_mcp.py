@@ -1,0 +1,140 @@
+"""A real MCP server in a process of its own, and one session that every run shares."""
+
+import asyncio
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.integrations import frameworks
+from tests.integrations.driving import STEP, until
+
+pytestmark = [pytest.mark.xdist_group("sdks"), pytest.mark.usefixtures("instrumented")]
+
+
+@pytest.fixture(scope="module")
+def port():
+    argv = [sys.executable, Path(__file__).with_name("mcp_server.py")]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as process:
+        yield int(process.stdout.readline())
+        process.kill()
+
+
+@pytest.fixture
+async def session(port):
+    """It is opened and closed in one task, as anyio demands, and outside any run."""
+    from mcp import ClientSession
+    from mcp.client.streamable_http import streamable_http_client
+
+    opened, done = asyncio.Future(), asyncio.Event()
+
+    async def hold():
+        transport = streamable_http_client(f"http://127.0.0.1:{port}/mcp")
+        async with transport as streams, ClientSession(*streams) as session:
+            await session.initialize()
+            opened.set_result(session)
+            await done.wait()
+
+    holder = asyncio.create_task(hold())
+    await asyncio.wait([opened, holder], return_when=asyncio.FIRST_COMPLETED)
+    yield opened.result()
+    done.set()
+    await holder
+
+
+def steps(outcome):
+    return [" ".join(entry.split()[:3]) for entry in outcome.activity.trail]
+
+
+async def work(bench, session, run, values):
+    """Have the server report each value, `STEP` seconds apart, until the run ends."""
+    await bench.reach(run, lambda: run.activity.current_tool)
+    for progress in values:
+        await bench.clock.advance(STEP)
+        if run.state != "running":
+            break
+        await session.call_tool("step", {"progress": progress})
+        await bench.reach(run, lambda: run.activity.seconds_since_activity == 0)
+    else:
+        await session.call_tool("step", {"progress": 0})
+    return await bench.outcome(run)
+
+
+async def test_progress_counts_for_the_calling_run_and_no_other(bench, session):
+    hung = bench.start(session.call_tool, "hang")
+    await bench.reach(hung, lambda: hung.activity.current_tool)
+    outcome = await work(bench, session, bench.start(session.call_tool, "work"), range(1, 9))
+    assert steps(outcome) == ["tool work: done"]
+    other = await bench.outcome(hung)
+    assert other.reason == "idle"
+    assert other.activity.current_tool == "hang"
+    assert other.liveness == "exited"
+
+
+async def test_a_notification_that_repeats_the_last_is_not_progress(bench, session):
+    outcome = await work(bench, session, bench.start(session.call_tool, "work"), [1] * 9)
+    assert outcome.reason == "progress"
+
+
+@pytest.mark.parametrize("given", ["by name", "by position"])
+async def test_your_progress_callback_is_still_called(bench, session, given):
+    heard = []
+
+    async def mine(*report):
+        heard.append(report)
+
+    async def agent():
+        if given == "by name":
+            return await session.call_tool(name="hello", progress_callback=mine)
+        return await session.call_tool("hello", None, None, mine)
+
+    await bench.run(agent)
+    await until(lambda: heard)
+    assert heard == [(1, 2, "half")]
+
+
+async def test_progress_is_asked_for_only_in_a_run_and_until_undo(bench, session, instrumented):
+    async def is_asked_for():
+        return "progress" in (await session.call_tool("meta")).content[0].text
+
+    assert not await is_asked_for()
+    assert (await bench.run(is_asked_for)).value
+    instrumented()
+    assert (await bench.run(is_asked_for)).value is False
+
+
+@pytest.mark.parametrize(("tool", "ending"), [("fail", "failed"), ("sign_in", "done")])
+async def test_an_error_is_a_failed_tool_unless_it_asks_for_consent(bench, session, tool, ending):
+    assert steps(await bench.run(session.call_tool, tool)) == [f"tool {tool}: {ending}"]
+
+
+async def test_clean_up_after_the_interrupt_works(bench, session):
+    answers = []
+
+    async def agent():
+        try:
+            await session.call_tool("hang")
+        finally:
+            answers.append((await session.call_tool("hello")).content[0].text)
+
+    run = bench.start(agent)
+    await bench.time_out(run, lambda: run.activity.current_tool)
+    assert answers == ["hello"]
+
+
+@pytest.mark.parametrize("framework", ["langchain", "pydantic_ai", "openai_agents"])
+async def test_a_frameworks_tool_that_calls_mcp_is_one_tool(bench, session, client, framework):
+    async def search() -> str:
+        """Search the web."""
+        return (await session.call_tool("work")).content[0].text
+
+    ask = getattr(frameworks, framework)(client, search, False, wired=False)
+
+    async def agent():
+        await ask("model:tool=search {}")
+        await session.call_tool("hello")
+
+    outcome = await work(bench, session, bench.start(agent), range(1, 9))
+    tools = [step for step in steps(outcome) if step.startswith("tool")]
+    assert tools == ["tool search: done", "tool hello: done"]
