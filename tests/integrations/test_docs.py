@@ -12,9 +12,9 @@ pytestmark = pytest.mark.xdist_group("sdks")  # so that only one worker imports 
 PAGE = Path(__file__).parents[2] / "docs" / "integrations.md"
 
 
-def run_snippet(module):
+def run_snippet(module, marker="integrations.{} import"):
     snippets = re.findall(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)
-    [code] = [code for code in snippets if f"integrations.{module} import" in code]
+    [code] = [code for code in snippets if marker.format(module) in code]
     names = {}
     exec(code, names)
     return names
@@ -38,6 +38,16 @@ async def test_an_agents_snippet_answers_and_is_watched(bench, closing, monkeypa
     http.instrument(client)
     outcome = await bench.keep_pinging(bench.start(names["reply"], "model:pings"))
     assert outcome.reason == "progress"
+
+
+async def test_the_first_snippet_is_watched_with_no_integration(bench, closing, monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", bench.server.base_url)
+    monkeypatch.setenv("OPENAI_API_KEY", "unused")
+    names = run_snippet("stallwatch", marker="= {}.instrument()")
+    closing.callback(names["undo"])
+    closing.push_async_callback(names["model"].root_async_client.close)
+    outcome = await bench.work_slowly(bench.start(names["reply"], "model:slow=1"))
+    assert outcome.value.endswith("9 done.")
 
 
 async def test_the_opentelemetry_snippet_uses_the_global_provider(monkeypatch):
