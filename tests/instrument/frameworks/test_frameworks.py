@@ -1,6 +1,7 @@
 """The frameworks under `stallwatch.instrument()`. tests/integrations has LangGraph's own work."""
 
 import asyncio
+import contextlib
 import threading
 
 import pytest
@@ -10,7 +11,7 @@ from examples.model_server import REPLY
 from stallwatch import current
 from stallwatch.integrations import http
 from tests.integrations import frameworks
-from tests.integrations.driving import until
+from tests.integrations.driving import STEP, until
 from tests.support import run_script
 
 pytestmark = pytest.mark.xdist_group("sdks")  # so that only one worker imports them
@@ -46,6 +47,34 @@ async def test_everything_counts_once(bench, build, client, instrumented, framew
     for outcome in await asyncio.gather(*(bench.run(ask, SEARCH) for _ in range(2))):
         assert outcome.value == REPLY
         assert steps(outcome) == STEPS
+
+
+@pytest.mark.parametrize("framework", ["langchain", "openai_agents"])
+async def test_a_slow_stream_completes_as_one_call(bench, build, instrumented, framework):
+    outcome = await bench.work_slowly(bench.start(build(framework, stream=True), "model:slow=1"))
+    assert outcome.value.endswith("9 done.")
+    assert steps(outcome) == ["API call: done"]
+
+
+@pytest.mark.parametrize("framework", ALL)
+async def test_pings_end_for_lack_of_progress(bench, build, instrumented, framework):
+    outcome = await bench.keep_pinging(bench.start(build(framework), "model:pings"))
+    assert outcome.reason == "progress"
+    assert outcome.liveness == "exited"
+    assert outcome.activity.api_call_count == 1
+
+
+@pytest.mark.parametrize("framework", ALL)
+async def test_calls_that_keep_failing_are_not_progress(bench, build, instrumented, framework):
+    ask = build(framework)
+
+    async def agent():
+        for _ in range(10):
+            with contextlib.suppress(Exception):
+                await ask("model:error=400")
+            await bench.clock.advance(STEP)
+
+    assert (await bench.run(agent)).reason == "progress"
 
 
 @pytest.mark.parametrize("framework", ALL)
