@@ -14,6 +14,7 @@ from mcp.types import ElicitRequestURLParams
 
 server = MCPServer("example", log_level="CRITICAL")
 steps = collections.defaultdict(asyncio.Queue)  # for each session
+reading = asyncio.Event()
 
 
 def session_of(ctx):
@@ -36,6 +37,18 @@ async def step(progress: int, ctx: Context) -> str:
 @server.tool()
 async def hang() -> str:
     await asyncio.Event().wait()
+
+
+@server.resource("example://hang")
+async def hung_resource() -> str:
+    reading.set()
+    await asyncio.Event().wait()
+
+
+@server.tool()
+async def wait_for_reader() -> str:
+    await reading.wait()
+    return "ok"
 
 
 @server.tool()

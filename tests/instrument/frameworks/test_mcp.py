@@ -72,6 +72,14 @@ async def test_progress_counts_for_the_calling_run_and_no_other(bench, session):
     assert other.liveness == "exited"
 
 
+async def test_a_run_that_is_stopped_in_any_request_leaves_the_session_open(bench, session):
+    run = bench.start(session.read_resource, "example://hang")
+    await bench.reach(run, lambda: run.state == "running")
+    await session.call_tool("wait_for_reader")
+    assert (await bench.time_out(run, lambda: True)).reason == "idle"
+    assert (await session.call_tool("hello")).content[0].text == "hello"
+
+
 async def test_a_notification_that_repeats_the_last_is_not_progress(bench, session):
     outcome = await work(bench, session, bench.start(session.call_tool, "work"), [1] * 9)
     assert outcome.reason == "progress"

@@ -19,5 +19,6 @@ LAYERS: dict[str, str] = {
     "langchain_core.callbacks.manager": "langchain",
     "langgraph.runtime": "langgraph",
     "mcp.client.session": "mcp",
+    "mcp.shared.jsonrpc_dispatcher": "mcp_transport",
     "pydantic_ai": "pydantic_ai",
 }
