@@ -1,33 +1,66 @@
 """Which requests ask a model to generate."""
 
+import fnmatch
 import re
 
-# How the paths end. A base URL may put anything before that, and `*` stands for any text.
-# An ending that other services also use, such as "/messages", is listed only with what precedes it.
+# A star stands for any text, so a leading one allows for any base URL. An ending that other
+# services use too, such as "/messages", is listed only with what precedes it.
 MODEL_PATHS = (
-    "/chat/completions",
-    "/v1/completions",
-    "/deployments/*/completions",
-    "/v1/responses",
-    "/openai/responses",
-    "/v1/messages",
-    ":generateContent",
-    ":streamGenerateContent",
-    ":rawPredict",
-    ":streamRawPredict",
-    "/api/chat",
-    "/api/generate",
-    "/model/*/invoke",
-    "/model/*/invoke-with-response-stream",
-    "/model/*/converse",
-    "/model/*/converse-stream",
+    # OpenAI, and the servers that follow it.
+    "*/chat/completions",
+    "*/v1/completions",
+    "*/deployments/*/completions",
+    "*/fim/completions",
+    "/completions",
+    "*/v1/responses",
+    "*/openai/responses",
+    "*/deployments/*/responses",
+    "*/codex/responses",
+    "*/serving-endpoints/responses",
+    "/responses",
+    "*/responses/compact",
+    # Anthropic.
+    "*/v1/messages",
+    # Gemini and Vertex AI.
+    "*:generateContent",
+    "*:streamGenerateContent",
+    "*:rawPredict",
+    "*:streamRawPredict",
+    "*/v1beta/interactions",
+    "*/locations/*/interactions",
+    # Bedrock and SageMaker.
+    "*/model/*/invoke",
+    "*/model/*/invoke-with-response-stream",
+    "*/model/*/converse",
+    "*/model/*/converse-stream",
+    "*/endpoints/*/invocations",
+    "*/endpoints/*/invocations-response-stream",
+    # Ollama.
+    "*/api/chat",
+    "*/api/generate",
+    # llama.cpp.
     "/completion",
+    "/infill",
+    # vLLM and Text Generation Inference.
+    "/generate",
+    "/generate_stream",
+    # Cohere.
+    "/v1/chat",
+    "/v2/chat",
 )
+_VERTEX_TOKEN_COUNT = "/count-tokens:rawPredict"
+
+# Nearly every other request is told apart by its ending alone, which is cheaper than the pattern.
 _ENDINGS = tuple(path.rpartition("*")[2] for path in MODEL_PATHS)
-_ANY_PATH = "|".join(re.escape(path).replace(r"\*", ".+") for path in MODEL_PATHS)
-_PATTERN = re.compile(f"(?:{_ANY_PATH})$")
+_PATTERN = re.compile("|".join(map(fnmatch.translate, MODEL_PATHS)))
 
 
 def is_model_request(method: str, path: str) -> bool:
     """Whether this is a POST to a model API. `path` has no query."""
-    return path.endswith(_ENDINGS) and method.upper() == "POST" and bool(_PATTERN.search(path))
+    path = path.removesuffix("/")
+    return (
+        method.upper() == "POST"
+        and path.endswith(_ENDINGS)
+        and not path.endswith(_VERTEX_TOKEN_COUNT)
+        and _PATTERN.match(path) is not None
+    )

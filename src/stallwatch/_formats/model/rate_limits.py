@@ -18,7 +18,7 @@ def retry_after(status: int, header: Callable[[str], str | None], now: float) ->
         with suppress(ValueError):
             if 0 <= (seconds := float(header(name) or "") / per_second) < math.inf:
                 return seconds
-    with suppress(ValueError, OverflowError):
+    with suppress(ValueError, OverflowError, IndexError):
         if date := parsedate_tz(header("retry-after") or ""):
             return max(mktime_tz(date) - now, 0.0)
     return None

@@ -1,187 +1,134 @@
-"""Telling content from keep-alives in a response's body.
+"""One reply's body, from its first byte to what it came to.
 
-Whatever is not known to be empty counts as content: a format that this module has never met must
-not get a working agent stopped.
+The body goes through a framing, which cuts it into events, and then to the judge, who asks the
+providers what each event means. However the body is split into chunks, the same bytes are progress.
 """
 
-import json
-import re
+from codecs import BOM_UTF8
+from collections.abc import Callable
 
-_NO_CONTENT = frozenset(
-    {
-        *("", "ping", "pong", "heartbeat", "keepalive", "keep-alive", "keep_alive"),
-        *("message_start", "response.created", "response.queued", "response.in_progress"),
-    }
-)
-_FAILURES = frozenset({"error", "response.failed"})
-_FIELDS = (b":", b"data:", b"event:", b"id:", b"retry:")
-_LABELS = frozenset({"role", "type", "index", "id"})
-_CHOICE_FIELDS = ("delta", "text", "content", "message", "finish_reason", "finishReason")
-# Most events are a text delta of OpenAI's or Anthropic's, and need no parsing.
-_TEXT_DELTA = re.compile(rb'"delta": ?(?:\{(?:"content"|"type": ?"text_delta", ?"text"): ?)?"[^"]')
-_LONGEST_EVENT = 1 << 20
-# A stream that has failed may still send an ending or two. One that sends more is working.
-_EVENTS_TO_RECOVER = 3
+from stallwatch._formats.model.framing import choose_framing
+from stallwatch._formats.model.framing.base import Framing
+from stallwatch._formats.model.framing.json_objects import JsonObjects
+from stallwatch._formats.model.judge import Judge, needs_parsing
+
+_MEGABYTE = 1 << 20
 
 
 class ReplyReader:
-    """Is fed a reply's decompressed body, and says which chunks showed progress."""
+    """Is fed a reply's decompressed body, and says which chunks showed progress.
+
+    `known_only` is for a request that is not a model request. Then progress is only what a model
+    streams in a known format, and each megabyte of the body.
+    """
 
     def __init__(self, status: int, content_type: str, *, known_only: bool = False) -> None:
-        self._failed = status >= 400
-        self._delivered = self._sniffed = self._skimming = False
+        self._refused = status >= 400
+        self._content_type = content_type.lower()
         self._known_only = known_only
+        self._judge = Judge(known_only=known_only)
+        self._reading = not self._refused
+        self._finished = False
         self._size = 0
-        self._events = _Events() if "text/event-stream" in content_type.lower() else None
-        self.requested_tools: tuple[str, ...] = ()
+        self._start = b""  # The first bytes, until they show the framing.
+        self._past_bom = False
+        self._framing: Framing | None = None
+        self._find_content: Callable[[bytes, int], object] | None = None
 
     @property
     def succeeded(self) -> bool:
-        return self._delivered and not (self._failed or (self._events and self._events.doubts))
-
-    def feed(self, data: bytes) -> bool:
-        if (
-            self._skimming
-            and data[-2:] == b"\n\n"
-            and _TEXT_DELTA.search(data)
-            and data.find(b'"error"') < 0
-        ):
-            return True
-        if self._failed or not data:
+        """Whether the reply delivered an answer, and did not fail."""
+        if self._refused or self._judge.failed:
             return False
-        found = self._read(data)
-        self._skimming = found and self._events is not None and self._events.is_settled
-        self._delivered |= found
-        if self._known_only:
-            megabytes, self._size = divmod(self._size + len(data), 1 << 20)
-            return bool(megabytes or _TEXT_DELTA.search(data))
-        return found
-
-    def finish(self) -> bool:
-        """The body is complete. Only an event stream needs content to have succeeded."""
-        self._delivered |= self._events is None
-        return False
-
-    def _read(self, data: bytes) -> bool:
-        if self._events is None:
-            if self._sniffed or not data.startswith((b"data:", b"event:", b": ")):
-                self._sniffed |= bool(data)
-                return bool(data) and not data.isspace()  # some APIs pad JSON while they work
-            self._events = _Events()  # an event stream under another content type
-        return self._events.feed(data)
-
-
-class _Events:
-    """Reassembles server-sent events from chunks that may end anywhere.
-
-    Servers also send bare text or JSON under this content type, and leave out blank lines.
-    """
-
-    def __init__(self) -> None:
-        self.doubts = 0  # the events with content that must yet follow the last error
-        self._rest = b""
-        self._after_cr = False
-        self._name = b""
-        self._data = b""
+        return self._judge.answered or (self._finished and self._needs_no_content())
 
     @property
-    def is_settled(self) -> bool:
-        """Whether the next chunk can be judged by itself."""
-        return not (self._rest or self._data or self._name or self._after_cr or self.doubts)
+    def requested_tools(self) -> tuple[str, ...]:
+        """The names of the tools that the reply asked the agent to run, each once."""
+        return () if self._judge.failed else tuple(self._judge.tools)
 
-    def feed(self, chunk: bytes) -> bool:
-        if not chunk:
-            return False
-        if self._after_cr:
-            chunk = chunk.removeprefix(b"\n")
-        self._after_cr = chunk.endswith(b"\r")
-        lines = (self._rest + chunk).splitlines()
-        self._rest = b"" if not lines or chunk.endswith((b"\n", b"\r")) else lines.pop()
-
-        found = False
-        for line in lines:
-            if line.startswith(b"data:"):
-                if self._data and not _continues(self._data, line[5:]):
-                    found |= self._dispatch()
-                self._data += line[5:]
-            elif not line:
-                found |= self._dispatch()
-                self._name = b""
-            elif line.startswith(b"event:"):
-                if self._name:
-                    found |= self._dispatch()
-                self._name = line[6:]
-            elif not line.startswith(_FIELDS):
-                found |= self._judge(b"", line)
-        start = self._rest[:6]
-        if start and not any(field.startswith(start[: len(field)]) for field in _FIELDS):
-            self._rest = start  # bare text, whose line may never end
-            return found or bool(chunk.strip())
-        if len(self._rest) + len(self._data) > _LONGEST_EVENT:
-            # An image, say. Keep just enough for the remainder to count as content too.
-            self._rest, self._data = start, b"..."
+    def feed(self, data: bytes) -> bool:
+        """Take the next chunk, and say whether it showed progress."""
+        self._size += len(data)
+        if self._skim(data):
             return True
-        return found
-
-    def _dispatch(self) -> bool:
-        data, self._data = self._data, b""
-        return self._judge(self._name, data)
-
-    def _judge(self, name: bytes, data: bytes) -> bool:
-        if not self._has_content(name, data):
+        if self._refused or not data:
             return False
-        self.doubts = max(self.doubts - 1, 0)
-        return not self.doubts
+        progress = self._reading and self._read_chunk(data)
+        return progress or (self._known_only and self._size % _MEGABYTE < len(data))
 
-    def _has_content(self, name: bytes, data: bytes) -> bool:
-        if _TEXT_DELTA.search(data):
-            return True
-        text = data.decode(errors="replace").strip()
-        if text == "[DONE]":
+    def finish(self) -> bool:
+        """Take the end of the body, and say whether that showed progress."""
+        reading, self._reading = self._reading, False
+        self._finished, self._find_content = True, None
+        if not reading:
             return False
-        try:
-            event = json.loads(text)
-        except (ValueError, RecursionError):
-            event = text
-        kinds = {name.decode(errors="replace").strip().lower() or "message"}
-        if isinstance(event, str):
-            kinds.add(event.lower())
-        elif isinstance(event, dict):
-            kinds.add("error" if event.get("error") else str(event.get("type", "message")))
-        if not kinds.isdisjoint(_FAILURES):
-            self.doubts = _EVENTS_TO_RECOVER
+        return self._framing.finish() if self._framing else self._judge.fragment(self._start)
+
+    def _skim(self, data: bytes) -> bool:
+        """The hot path: whether these are whole events that end in content, and need no parsing.
+
+        It is open only between events, and only while content would change nothing in the judge.
+        Content undoes all that earlier events can do there, except to fail or to name a tool.
+        """
+        find_content, framing = self._find_content, self._framing
+        if find_content is None or framing is None or not data.endswith(framing.endings):
             return False
-        return kinds.isdisjoint(_NO_CONTENT) and _says_something(event)
-
-
-def _continues(data: bytes, line: bytes) -> bool:
-    """Whether `line` can be the next line of a JSON object that began with `data`."""
-    return data.lstrip()[:1] == b"{" and not (data[-1:] == b"}" and line.lstrip()[:1] == b"{")
-
-
-def _says_something(event: object) -> bool:
-    if not isinstance(event, dict):
-        return event is not None
-    choices = event.get("choices", event.get("candidates"))
-    if isinstance(choices, list):
-        return any(
-            not isinstance(choice, dict) or _has_value([choice.get(key) for key in _CHOICE_FIELDS])
-            for choice in choices
+        last_line = data.rfind(b"\n", 0, -4) + 1  # No ending is longer than four bytes.
+        return (
+            data.startswith(framing.opening, last_line)
+            and find_content(data, last_line) is not None
+            and not needs_parsing(data)
         )
-    for key in ("delta", "content_block"):
-        if key in event:
-            return _has_value(event[key])
-    return bool(event)
 
+    def _read_chunk(self, data: bytes) -> bool:
+        if self._framing is None:
+            data = self._choose_framing(data)
+        framing = self._framing
+        if framing is None:
+            return False
+        if framing.endings:
+            # A client that has fallen behind gets many events at once, cut anywhere. The whole
+            # ones in the middle can still take the hot path.
+            ending = framing.endings[0]
+            first, last = data.find(ending) + len(ending), data.rfind(ending) + len(ending)
+            if first < last:
+                progress = self._read(framing, data[:first])
+                progress |= self._skim(data[first:last]) or self._read(framing, data[first:last])
+                return self._read(framing, data[last:]) or progress
+        return self._read(framing, data)
 
-def _has_value(value: object) -> bool:
-    pending = [value]
-    while pending:
-        value = pending.pop()
-        if isinstance(value, dict):
-            pending.extend(item for key, item in value.items() if key not in _LABELS)
-        elif isinstance(value, list):
-            pending.extend(value)
-        elif value and not isinstance(value, bool):  # a number may count tokens that are hidden
+    def _read(self, framing: Framing, data: bytes) -> bool:
+        if not data:
+            return False
+        progress = framing.feed(data)
+        judge = self._judge
+        shortcut = judge.shortcut if framing.endings and framing.is_between_events else None
+        self._find_content = shortcut.search if shortcut else None
+        self._reading = not judge.has_given_up
+        return progress
+
+    def _choose_framing(self, data: bytes) -> bytes:
+        """Give the bytes to read, once there are enough of them to choose a framing by."""
+        start = self._start + data
+        if not self._past_bom and not BOM_UTF8.startswith(start):
+            start, self._past_bom = start.removeprefix(BOM_UTF8), True
+        self._start = start = start.lstrip()
+        if not (start and self._past_bom and (chosen := choose_framing(self._content_type, start))):
+            return b""
+        self._start = b""
+        if self._known_only and chosen is JsonObjects:
+            self._reading = False  # It is no stream, and most requests in a run get such a body.
+        else:
+            self._framing = chosen(self._judge)
+        return start
+
+    def _needs_no_content(self) -> bool:
+        """Whether this is a complete body of some other API, which may be empty, `{}` or `[]`."""
+        if self._known_only:
             return True
-    return False
+        if self._judge.met_known_format or "text/event-stream" in self._content_type:
+            return False
+        if isinstance(self._framing, JsonObjects):
+            return self._framing.is_between_events
+        return not self._size

@@ -1,0 +1,263 @@
+"""Which bytes of a reply are progress, and what the reply came to."""
+
+import json
+
+import pytest
+
+from stallwatch._formats.model import ReplyReader
+from tests.formats.model import replies
+from tests.formats.model.replies import (
+    AWS,
+    CONTENT,
+    EMPTY,
+    ERROR,
+    FAILURES,
+    JSON,
+    NDJSON,
+    ONCE,
+    SSE,
+    TOOL_CALLS,
+    UNKNOWN,
+    byte_by_byte,
+    call,
+    chat,
+    data,
+    frame,
+    gemini,
+    line,
+    read,
+    typed,
+)
+
+MEGABYTE = 1 << 20
+TEXT = chat(delta={"content": "a"})
+BOM = b"\xef\xbb\xbf"
+
+
+def each(*tables, but=()):
+    cases = [
+        pytest.param(content_type, piece, id=f"{content_type.split('/')[1]}: {name}")
+        for table in tables
+        for content_type, pieces in table.items()
+        for name, piece in pieces.items()
+        if content_type not in but
+    ]
+    return pytest.mark.parametrize(("content_type", "piece"), cases)
+
+
+def first_content(content_type):
+    return next(iter(CONTENT[content_type].values()))
+
+
+@each(CONTENT, UNKNOWN)
+def test_content_is_progress_every_time(content_type, piece):
+    result = read([piece] * 3, content_type)
+    assert result.progress[:3] == [True] * 3
+    assert result.succeeded
+
+
+@each(EMPTY, FAILURES)
+def test_what_can_go_on_for_ever_is_no_progress(content_type, piece):
+    result = read([piece] * 3, content_type)
+    assert not any(result.progress)
+    assert not result.succeeded
+
+
+@each(EMPTY, but=["text/plain"])
+def test_what_is_empty_is_no_progress_after_any_content(content_type, piece):
+    for content in CONTENT[content_type].values():
+        result = read([content, content, piece, piece], content_type)
+        assert not any(result.progress[2:]), content
+        assert result.succeeded, content
+
+
+@each(FAILURES)
+def test_a_failure_after_content_fails_the_reply(content_type, piece):
+    content = first_content(content_type)
+    result = read([content, content, content + piece], content_type)
+    assert not result.succeeded
+
+
+@each(ONCE)
+def test_a_count_or_an_ending_is_progress_only_once(content_type, piece):
+    assert read([piece] * 3, content_type).progress == [True, False, False, False]
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_any_line_ending_and_a_byte_order_mark_change_nothing(newline):
+    for table in (CONTENT, UNKNOWN, EMPTY, FAILURES):
+        for name, piece in table[SSE].items():
+            body = piece.replace("\n", newline).encode()
+            for chunks in ([body], [BOM + body], byte_by_byte(BOM + body)):
+                assert any(read(chunks).progress[:-1]) == (table in (CONTENT, UNKNOWN)), name
+
+
+def test_a_prompt_is_progress_for_as_long_as_its_count_rises():
+    result = read(map(replies.prompt_progress, [0, 64, 128, 128, 64, 128, 192]))
+    assert result.progress[:-1] == [False, True, True, False, False, False, True]
+
+
+def test_a_reply_that_only_read_its_prompt_did_not_succeed():
+    assert not read([replies.prompt_progress(64)]).succeeded
+
+
+def test_an_empty_answer_that_ends_properly_succeeded():
+    assert read([chat(delta={}, finish_reason="stop")]).succeeded
+
+
+def test_each_search_that_the_server_runs_is_progress():
+    events = [typed("response.web_search_call.searching", output_index=i) for i in (0, 0, 2)]
+    assert read(events).progress[:-1] == [True, False, True]
+
+
+def test_a_stream_that_goes_on_after_an_error_is_still_working():
+    result = read([data({"type": "tool_result", "error": "no such file"}), *[TEXT] * 3])
+    assert result.progress[:-1] == [False, False, False, True]
+    assert result.succeeded
+
+
+def test_an_error_in_geminis_array_fails_the_reply():
+    assert not read([json.dumps([gemini({"text": "a"}), ERROR], indent=2)], JSON).succeeded
+
+
+@pytest.mark.parametrize("status", [400, 429, 500])
+def test_the_body_of_an_error_status_is_no_progress(status):
+    result = read([TEXT, TEXT], status=status)
+    assert not any(result.progress)
+    assert not result.succeeded
+
+
+def test_events_with_no_blank_line_are_progress():
+    assert read([TEXT[:-1]] * 3).progress == [False, True, True, True]
+
+
+def test_bare_text_called_an_event_stream_is_progress_before_its_line_ends():
+    assert read(["Once upon", " a", " ", "time"]).progress[:-1] == [True, True, False, True]
+
+
+@pytest.mark.parametrize(("content_type", "piece"), [(SSE, TEXT), (NDJSON, line({"step": 1}))])
+def test_a_last_event_needs_no_line_ending(content_type, piece):
+    assert read([piece.rstrip()], content_type).progress == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("content_type", "body"), [(SSE, 'data: {"cho'), (NDJSON, '{"mes'), (JSON, '{"choices": [')]
+)
+def test_a_body_that_is_cut_short_is_no_answer(content_type, body):
+    assert not read([body], content_type).succeeded
+
+
+@pytest.mark.parametrize("body", ["", "{}", "[]", "null", "da"])
+def test_another_apis_small_reply_succeeded_once_it_is_complete(body):
+    assert read([body], JSON).succeeded
+
+
+def test_a_reply_succeeded_even_if_the_client_stops_reading_before_its_end():
+    reader = ReplyReader(200, "Text/Event-Stream; charset=utf-8")
+    reader.feed(TEXT.encode())
+    assert reader.succeeded
+
+
+@pytest.mark.parametrize(
+    ("content_type", "start"),
+    [(SSE, b'data: {"image": "'), (NDJSON, b'{"image": "'), (JSON, b'{"image": "')],
+)
+def test_a_huge_event_is_progress_before_it_ends_unless_it_is_padding(content_type, start):
+    assert read([start, *[b"A" * 65536] * 20], content_type).progress[-2]
+    assert not any(read([start, *[b" " * 65536] * 20], content_type).progress)
+
+
+def test_a_huge_comment_is_no_progress():
+    assert not any(read([": ", "A" * 2 * MEGABYTE, "\n\n"]).progress)
+
+
+@pytest.mark.parametrize(
+    ("content_type", "wrap"), [(SSE, data), (NDJSON, line), (AWS, lambda e: frame("event", e))]
+)
+def test_pings_after_a_huge_event_are_no_progress(content_type, wrap):
+    events = [{"image": "A" * 2 * MEGABYTE}, {"type": "ping"}]
+    assert read(map(wrap, events), content_type).progress == [True, False, False]
+
+
+def test_malformed_events_are_progress():
+    events = [b"\xff\xfe", b"[" * 100_000, b"9" * 5000, b'{"choices": [7], "type": []}']
+    assert all(read([b"data: %b\n\n" % event for event in events]).progress[:-1])
+
+
+def test_a_body_that_is_not_the_aws_stream_it_claims_to_be_is_progress():
+    assert read(["Once upon a time", "there"], AWS).progress[:-1] == [True, True]
+
+
+@each(TOOL_CALLS)
+def test_a_requested_tool_is_named_once(content_type, piece):
+    content = first_content(content_type)
+    assert read([piece], content_type).tools == ("build",)
+    assert read([content, (piece + content) * 2], content_type).tools == ("build",)
+
+
+def test_tools_that_the_provider_runs_are_not_requested():
+    events = [
+        typed("content_block_start", content_block={"type": "server_tool_use", "name": "search"}),
+        typed("response.output_item.done", item={"type": "mcp_call", "name": "search"}),
+        typed("response.completed", response={"tools": [{"type": "function", "name": "offered"}]}),
+    ]
+    assert read(events).tools == ()
+
+
+def test_a_failed_reply_requests_no_tool():
+    assert read([call(name="build"), data(ERROR)]).tools == ()
+
+
+def test_the_requested_tools_are_few_and_short_and_in_order():
+    tools = read([call(name=f"{n:02}" + "x" * 500) for n in range(99)]).tools
+    assert tools == tuple(f"{n:02}" + "x" * 126 for n in range(16))
+
+
+@each(CONTENT, but=[JSON])
+def test_a_models_stream_is_progress_in_any_request(content_type, piece):
+    assert read([piece] * 3, content_type, known_only=True).progress[:3] == [True] * 3
+
+
+@each(UNKNOWN, EMPTY, {JSON: TOOL_CALLS[JSON]})
+def test_nothing_else_is_progress_in_another_request(content_type, piece):
+    assert not any(read([piece] * 3, content_type, known_only=True).progress)
+
+
+@pytest.mark.parametrize("content_type", [JSON, SSE, "application/zip"])
+def test_each_megabyte_is_progress_in_another_request(content_type):
+    result = read([b"x" * (MEGABYTE // 2)] * 5, content_type, known_only=True)
+    assert result.progress == [False, True, False, True, False, False]
+
+
+@pytest.fixture
+def parsed(monkeypatch):
+    """The texts that are parsed as JSON."""
+    texts, loads = [], json.loads
+    monkeypatch.setattr(json, "loads", lambda text: texts.append(text) or loads(text))
+    return texts
+
+
+@pytest.mark.parametrize(
+    ("content_type", "names"),
+    [
+        (SSE, ["text", "a space", "reasoning", "tool arguments", "a completion", "gemini"]),
+        (SSE, ["anthropic text", "anthropic thinking", "responses text", "llama.cpp"]),
+        (NDJSON, ["ollama", "ollama thinking", "ollama generate"]),
+        (JSON, ["gemini's array"]),
+        (AWS, ["converse", "converse arguments", "nova"]),
+    ],
+)
+def test_only_the_first_of_a_streams_deltas_is_parsed(parsed, content_type, names):
+    for name in names:
+        parsed.clear()
+        read([CONTENT[content_type][name]] * 5, content_type)
+        assert len(parsed) == 1, name
+
+
+@pytest.mark.parametrize(
+    ("content_type", "start", "item", "known_only"),
+    [(JSON, "[", '{"row": 1},', False), (NDJSON, "", '{"row": 1}\n', True)],
+)
+def test_a_download_is_not_parsed_to_its_end(parsed, content_type, start, item, known_only):
+    read([start + item * 5000], content_type, known_only=known_only)
+    assert len(parsed) <= 1000
