@@ -24,6 +24,7 @@ test-uvloop: $(VENV)/.tests
 test-agents: $(VENV)/.tests
 	bash tests/agents/install_cli_agents.sh
 	bash tests/agents/install_hermes.sh
+	bash tests/agents/install_llama.sh
 	$(BIN)/python -m pytest tests/agents
 
 lint: $(VENV)/.tests
