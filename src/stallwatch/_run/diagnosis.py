@@ -1,31 +1,40 @@
 """From a run that has stopped to its outcome."""
 
 from asyncio import CancelledError
-from typing import Any
+from typing import Any, Protocol
 
 from stallwatch._core import messages
 from stallwatch._core.errors import Interrupted
-from stallwatch._core.lifecycle import State
+from stallwatch._core.lifecycle import Liveness, State
+from stallwatch._core.limits import Plan
 from stallwatch._core.outcome import Outcome
-from stallwatch._run.observers import Snapshot
+from stallwatch._run.state import RunState
 from stallwatch._workers.base import Worker
 
 
-def outcome_of(run: Snapshot, worker: Worker, stack: str) -> Outcome[Any]:
-    assert run.ending is not None
-    assert run.stopped is not None
-    reason, verdict, _, activity = run.ending
+class Stopped(Protocol):
+    id: str
+    session: str | None
+    plan: Plan
+    state: RunState
+    worker: Worker | None
+
+
+def outcome_of(run: Stopped, liveness: Liveness, stack: str) -> Outcome[Any]:
+    state, worker = run.state, run.worker
+    assert state.ending and state.stopped is not None and worker  # noqa: PT018
+    (reason, verdict, _, activity), final = state.ending, state.value
     message, error = "", worker.error
     if reason is not None:
-        error = error if run.state is State.FAILED else _own_error(error)
-        message = messages.ending(run.state, reason, verdict, activity, run.liveness, run.plan)
+        error = error if final is State.FAILED else _own_error(error)
+        message = messages.ending(final, reason, verdict, activity, liveness, run.plan)
     return Outcome(
-        state=run.state,
+        state=final,
         reason=reason,
-        liveness=run.liveness,
+        liveness=liveness,
         run_id=run.id,
         session=run.session,
-        elapsed=0.0 if run.started is None else run.stopped - run.started,
+        elapsed=0.0 if state.started is None else state.stopped - state.started,
         error=error,
         message=message,
         activity=activity,

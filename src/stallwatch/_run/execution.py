@@ -7,6 +7,7 @@ short. Only the claim of a final state happens in any thread; every step after i
 import asyncio
 from collections.abc import Callable
 from contextvars import Context
+from dataclasses import dataclass, field
 from functools import partial
 from math import inf
 from typing import Any, Protocol
@@ -25,6 +26,7 @@ from stallwatch._run.poll import PollLoop
 from stallwatch._run.state import RunState
 from stallwatch._run.stop import Stop
 from stallwatch._system.services import Services
+from stallwatch._system.threads import on_loop
 from stallwatch._tracking.followed import FollowedAgent
 from stallwatch._tracking.spans import Span
 from stallwatch._tracking.tracker import CURRENT, Tracker, caller_context, log_of
@@ -40,8 +42,8 @@ class Owner(Protocol):
     def agent_finished(self, reason: Reason | None) -> bool:
         """The agent has ended by itself. True if the owner will call `end` for that, later."""
 
-    def stopping(self) -> None:
-        """The run has a final state."""
+    def stop_waiting(self) -> None:
+        """The run has ended before its launch."""
 
     def stopped(self) -> None:
         """Nothing is left to wait for. The owner calls `deliver` when the outcome may be seen."""
@@ -52,52 +54,25 @@ class Owner(Protocol):
         """Nothing of the run is alive any more."""
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Execution:
-    __slots__ = (
-        "_adopted",
-        "_children",
-        "_poll",
-        "_stopped_at",
-        "_waiters",
-        "context",
-        "id",
-        "link",
-        "observers",
-        "outcome",
-        "owner",
-        "plan",
-        "services",
-        "session",
-        "state",
-        "stop",
-        "worker",
-    )
-
-    owner: Owner
-
-    def __init__(
-        self,
-        services: Services,
-        run_id: str,
-        session: str | None,
-        plan: Plan,
-        worker: Worker,
-        observers: tuple[Observer, ...],
-    ) -> None:
-        self.services, self.id, self.session, self.plan = services, run_id, session, plan
-        self.context = caller_context()
-        self.observers = observers
-        self.state = RunState(services.clock.now, plan.limits.max_iterations, worker.handshake)
-        self.worker: Worker | None = worker
-        self.stop: Stop | None = None
-        self.outcome: Outcome[Any] | None = None
-        self.link: ChildLink[Execution] | None = None
-        """To its parent."""
-        self._children: dict[ChildLink[Execution], None] | None = None
-        self._poll: PollLoop | None = None
-        self._adopted: Adoptions | None = None
-        self._stopped_at: float | None = None
-        self._waiters: list[asyncio.Future[None]] = []
+    services: Services
+    id: str
+    session: str | None
+    plan: Plan
+    state: RunState
+    worker: Worker | None
+    observers: tuple[Observer, ...]
+    context: Context = field(default_factory=caller_context)
+    owner: Owner = field(init=False)
+    link: "ChildLink[Execution] | None" = None
+    """To its parent."""
+    stop: Stop | None = None
+    outcome: Outcome[Any] | None = None
+    _children: "dict[ChildLink[Execution], None] | None" = None
+    _poll: PollLoop | None = None
+    _adopted: Adoptions | None = None
+    _waiters: list[asyncio.Future[None]] = field(default_factory=list)
 
     # 1. Before it starts.
 
@@ -123,7 +98,7 @@ class Execution:
         if self.link is not None:
             self.link.started()
         self._poll = PollLoop(self)
-        self._poll.look_by(state.log.started + (plan.first_look or inf))
+        self._poll.sleep_until(state.log.started + (plan.first_look or inf))
         self._announce("started")
         context = self.context.copy()
         context.run(CURRENT.set, Tracker(state.log))
@@ -144,7 +119,7 @@ class Execution:
     # What its tracker reports to it, from any thread: see `ActivitySink`.
 
     def on_loop(self) -> bool:
-        return self.services.on_loop()
+        return on_loop(self.services.loop)
 
     def span_changed(self, span: Span) -> None:
         self._look_within(min(self.plan.first_look or inf, span.seconds or inf))
@@ -197,7 +172,7 @@ class Execution:
         """Claim a final state and begin the stop, from any thread. True if this call ended it."""
         if not self.claim(reason, verdict):
             return False
-        if self.services.on_loop():
+        if on_loop(self.services.loop):
             self.begin_stop()
         else:
             self.services.post(self.begin_stop)
@@ -223,9 +198,10 @@ class Execution:
 
     def begin_stop(self) -> None:
         if self._poll is not None:
-            self._poll.stop()
+            self._poll.sleep_until(inf)
             self._poll = None
-        self.owner.stopping()
+        if self.state.started is None:
+            self.owner.stop_waiting()
         self._announce("stopping")
         worker = None if self.state.started is None else self.worker
         if self.stop is None and worker is not None and (self._children or not worker.stopped):
@@ -241,24 +217,26 @@ class Execution:
     def changed(self) -> None:
         if (stop := self.stop) is None:
             return
-        if self._stopped_at is None:
-            if stop.advance() and self._stopped_at is None:
+        if self.state.stopped is None:
+            if stop.advance() and self.state.stopped is None:
                 self._stop_is_over()
         elif self.outcome is not None and stop.liveness is Liveness.EXITED:
             self._announce("exited_late")
             self._forget()
 
     def _stop_is_over(self) -> None:
-        self._stopped_at = self.services.clock.now()
+        self.state.stopped = self.services.clock.now()
         self.owner.stopped()
 
     # 4. Deliver.
 
     def deliver(self) -> None:
-        assert self.worker is not None
         owner, link, self.link = self.owner, self.link, None
-        stack = "" if self.stop is None else self.stop.stack
-        outcome = self.outcome = outcome_of(self.snapshot(), self.worker, stack)
+        outcome = self.outcome = outcome_of(
+            self, self.liveness, self.stop.stack if self.stop else ""
+        )
+        if outcome.message or outcome.liveness is not Liveness.EXITED:
+            self._announce("went_wrong")
         self._announce("finished", outcome.message)
         for waiter in self._waiters:
             if not waiter.done():
@@ -322,7 +300,7 @@ class Execution:
         state = self.state
         with state.lock:
             fixed = (self.id, self.session, self.plan, self.context)
-            history = (state.started, state.ending, self._stopped_at, self.outcome)
+            history = (state.started, state.ending, state.stopped, self.outcome)
             return Snapshot._make((*fixed, state.value, self.liveness, self.activity, *history))
 
     def _announce(self, kind: str, message: str = "") -> None:

@@ -14,7 +14,7 @@ _LEVELS = {State.FAILED: "error", State.CANCELLED: "info"}
 
 
 class LogLines:
-    kinds = frozenset({"finished", "exited_late"})
+    kinds = frozenset({"went_wrong", "exited_late"})
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
@@ -24,7 +24,7 @@ class LogLines:
             age = round(self._clock.now() - (run.started or 0.0), 3)
             facts = {"run_id": run.id, "session": run.session, "elapsed": age}
             run.context.copy().run(log, "info", kind, **facts)
-        elif run.outcome is not None and (message or run.liveness is not Liveness.EXITED):
+        elif run.outcome is not None:
             run.context.copy().run(_log_outcome, run, run.outcome)
 
 

@@ -31,7 +31,9 @@ class Snapshot(NamedTuple):
 class Observer(Protocol):
     @property
     def kinds(self) -> Container[str]:
-        """What it wants to hear of: kinds of `Event`, and `stopping` for the claim of an ending."""
+        """What it wants to hear of. Besides the kinds of `Event` there are `stopping`, when a final
+        state has been claimed, and `went_wrong`, for any outcome but a clean completion.
+        """
 
     def observe(self, kind: str, run: Snapshot, message: str) -> None:
         """Called on the loop in the middle of a change, so it must neither block nor raise."""

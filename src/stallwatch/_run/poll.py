@@ -50,7 +50,7 @@ class PollLoop:
         elif state.ending is None:
             self._sent, self._saw_wait = assessment.sent, bool(reading.waits)
             sample_at = now + sample_period(run.plan) if state.log.followed else inf
-            self._sleep_until(min(assessment.again_at, sample_at))
+            self.sleep_until(min(assessment.again_at, sample_at))
             run.send_notices(assessment, reading, now)
 
     def look_by(self, when: float) -> None:
@@ -59,18 +59,13 @@ class PollLoop:
         if self._saw_wait and not state.log.open_waits:  # The total limit and notices run again.
             when = min(when, state.log.now())
         if when < self._due and state.ending is None:
-            self._sleep_until(when)
+            self.sleep_until(when)
 
-    def stop(self) -> None:
+    def sleep_until(self, when: float) -> None:
         if self._timer is not None:
             self._timer.cancel()
-            self._timer = None
-
-    def _sleep_until(self, when: float) -> None:
-        self.stop()
         self._due = when
-        if when != inf:
-            self._timer = self._run.services.clock.call_at(when, self._wake)
+        self._timer = None if when == inf else self._run.services.clock.call_at(when, self._wake)
 
     def _wake(self) -> None:
         if followed := self._run.state.log.followed:

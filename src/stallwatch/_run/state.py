@@ -12,8 +12,10 @@ from stallwatch._core.activity import Activity, Reading
 from stallwatch._core.deadlines import Deadline
 from stallwatch._core.lifecycle import Reason, State, Step, transition
 from stallwatch._tracking.activity_log import ActivityLog
+from stallwatch._tracking.interrupt import Interrupt
 from stallwatch._tracking.tracker import NO_TRACKER, log_of
 
+_INTERRUPTED = (State.TIMED_OUT, State.CANCELLED)
 _NO_LOG = log_of(NO_TRACKER)
 
 
@@ -29,14 +31,16 @@ class Ending(NamedTuple):
 class RunState:
     """Safe from any thread."""
 
-    __slots__ = ("_handshake", "_state", "ending", "lock", "log", "started")
+    __slots__ = ("_handshake", "_state", "ending", "lock", "log", "started", "stopped")
 
     def __init__(self, now: Callable[[], float], max_iterations: int | None, handshake: bool):
         # Reentrant, because the collector can close a generator, and so a span, at any moment.
         self.lock = threading.RLock()
-        self.log = ActivityLog(now, self.lock, max_iterations)
+        self.log = ActivityLog(now, self.lock, Interrupt(self.lock), max_iterations)
         self.started: float | None = None
         self.ending: Ending | None = None
+        self.stopped: float | None = None
+        """When the stop that followed its ending was over."""
         self._state = State.QUEUED
         self._handshake = handshake
 
@@ -50,23 +54,23 @@ class RunState:
 
     @property
     def was_interrupted(self) -> bool:
-        return self._state is State.TIMED_OUT or self._state is State.CANCELLED
+        return self._state in _INTERRUPTED
 
     def launch(self, *, ready: bool) -> bool:
         """False if the run has ended in the queue."""
         with self.lock:
-            if not self._take(Step.LAUNCH):
+            if (state := transition(self._state, Step.LAUNCH)) is None:
                 return False
-            if ready:
-                self._take(Step.READY)
+            self._state = (ready and transition(state, Step.READY)) or state
             self.started = self.log.started = self.log.now()
             return True
 
     def claim(self, reason: Reason | None, verdict: Deadline | None) -> bool:
         """Take the final state that `reason` leads to. False if it does not apply now."""
         with self.lock:
-            if not self._take(reason or Step.COMPLETE):
+            if (state := transition(self.value, reason or Step.COMPLETE)) is None:
                 return False
+            self._state = state
             self.ending = Ending(reason, verdict, self.log.now(), self.log.snapshot())
             return True
 
@@ -79,8 +83,3 @@ class RunState:
         """The run is over, and a handle that someone keeps must not keep the agent alive."""
         self.log.followed = ()
         self.log = _NO_LOG
-
-    def _take(self, event: Step | Reason) -> bool:
-        if (state := transition(self.value, event)) is not None:
-            self._state = state
-        return state is not None

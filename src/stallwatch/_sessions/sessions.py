@@ -63,9 +63,11 @@ class Sessions:
             run.end(Reason.EVICTED)
         elif self.room.closed:
             run.end(Reason.CLOSED)
-        elif parent not in (None, NO_TRACKER) and (above is None or above.state.ending):
+        elif parent and parent is not NO_TRACKER and (above is None or above.state.ending):
             run.end(Reason.PARENT)
-        elif self.roster.has_too_many_abandoned(self._settings.max_abandoned):
+        elif self.roster.abandoned and self.roster.has_too_many_abandoned(
+            self._settings.max_abandoned
+        ):
             run.end(Reason.OVERLOADED)
         else:
             turn.lock, turn.record = lock, self._shared.record_for(turn) if self._shared else None
@@ -93,6 +95,9 @@ class Sessions:
         record: Record | None,
     ) -> None:
         """Reject it, or send it to its gates."""
+        if session is None and slots is None and record is None:
+            waiter.admitted()
+            return
         line = lock_line or (None if session is None else self.lines.get(session))
         busy = line if line is not None and line.is_full else None
         if busy and if_busy == "reject":

@@ -66,9 +66,6 @@ class Turn(Waiter):
     def agent_finished(self, reason: Reason | None) -> bool:
         return self.record is not None and self.record.reviews(reason)
 
-    def stopping(self) -> None:
-        self.stop_waiting()
-
     def stopped(self) -> None:
         if self.record is None:
             self.run.deliver()

@@ -91,9 +91,7 @@ class Waiter(ABC):
 
     def approach(self, gates: tuple[Gate, ...]) -> None:
         self._gates = gates
-        if not gates:
-            self.admitted()
-        elif not self._pass_gates():
+        if not self._pass_gates():
             self.room.waiters[self] = None
             if (due := self._queue_deadline) != inf:
                 self._limit = self.room.services.clock.call_at(due, self._expire)
@@ -121,7 +119,7 @@ class Waiter(ABC):
 
     def leave_gates(self) -> None:
         gates, self._gates, self.place = self._gates, (), None
-        for gate in reversed(gates):
+        for gate in gates[::-1]:
             gate.leave(self)
         self.room.on_departure()
 

@@ -15,6 +15,7 @@ from stallwatch._run.events import FOR_NOTIFY, FOR_ON_EVENT, EventSender
 from stallwatch._run.execution import Execution, execution_of
 from stallwatch._run.log_lines import LogLines
 from stallwatch._run.observers import Observer
+from stallwatch._run.state import RunState
 from stallwatch._sessions.lock import Lease, SessionLock, lock_of
 from stallwatch._sessions.sessions import Sessions
 from stallwatch._sessions.turn import Turn
@@ -82,7 +83,8 @@ class Engine:
         if notify is not None:
             observers += (EventSender(self.services, notify, FOR_NOTIFY),)
         run_id = f"{self.name}-{next(self._numbers)}"
-        run = Execution(self.services, run_id, name, plan, worker, observers)
+        state = RunState(self.services.clock.now, plan.limits.max_iterations, worker.handshake)
+        run = Execution(self.services, run_id, name, plan, state, worker, observers)
         copied = _NO_METADATA if metadata is None else dict(metadata)
         return self.sessions.admit_run(run, copied, lock, parent, if_busy)
 

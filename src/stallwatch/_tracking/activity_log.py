@@ -7,6 +7,7 @@ gives a verdict, or refused.
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from math import inf
 from types import FrameType
 from typing import Protocol
@@ -20,7 +21,6 @@ from stallwatch._tracking.spans import Kind, Span, holding_frame, trail_entry
 
 _TRAIL = 8
 _NEVER = (-inf, "")
-_NO_SIGN = (-inf, "", None)
 
 
 class ActivitySink(Protocol):
@@ -43,49 +43,27 @@ class ActivitySink(Protocol):
         """Call an `on_interrupt` callback in this thread."""
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class ActivityLog:
-    __slots__ = (
-        "_api_calls",
-        "_max_iterations",
-        "_said_ready",
-        "_trail",
-        "_wait_began",
-        "_waited",
-        "alive",
-        "followed",
-        "interrupt",
-        "lock",
-        "now",
-        "open_waits",
-        "progress",
-        "sink",
-        "spans",
-        "started",
-    )
-
-    def __init__(
-        self,
-        now: Callable[[], float],
-        lock: AbstractContextManager[object],
-        max_iterations: int | None = None,
-    ) -> None:
-        self.now = now
-        self.lock = lock
-        self.interrupt = Interrupt(lock)
-        self.sink: ActivitySink | None = None
-        """None before the agent starts, and after it has ended by itself. Spans then do nothing."""
-        self.started = inf
-        self.progress: tuple[float, str] = _NEVER
-        self.alive: tuple[float, str, object] = _NO_SIGN
-        """The last sign of life. Its third item is the progress it followed, which orders them."""
-        self.spans: dict[Span, None] = {}
-        """Those that are open, oldest first."""
-        self.followed: tuple[FollowedAgent, ...] = ()
-        self.open_waits = self._api_calls = 0
-        self._wait_began = self._waited = 0.0
-        self._max_iterations = max_iterations
-        self._said_ready = False
-        self._trail: tuple[tuple[str, str, float], ...] = ()
+    now: Callable[[], float]
+    lock: AbstractContextManager[object]
+    interrupt: Interrupt
+    max_iterations: int | None = None
+    sink: ActivitySink | None = None
+    """None before the agent starts, and after it has ended by itself. Spans then do nothing."""
+    started: float = inf
+    progress: tuple[float, str] = _NEVER
+    alive: tuple[float, str, object] = (-inf, "", None)
+    """The last sign of life. Its third item is the progress that it followed, which orders them."""
+    spans: dict[Span, None] = field(default_factory=dict)
+    """Those that are open, oldest first."""
+    open_waits: int = 0
+    followed: tuple[FollowedAgent, ...] = ()
+    _said_ready: bool = False
+    _api_calls: int = 0
+    _trail: tuple[tuple[str, str, float], ...] = ()
+    _wait_began: float = 0.0
+    _waited: float = 0.0
 
     def ready(self) -> None:
         with self.lock:
@@ -160,7 +138,7 @@ class ActivityLog:
         with self.lock:
             now = self.now()
             alive_at, progress_at, description = self._latest()
-            count, most, tool = self._api_calls, self._max_iterations, None
+            count, most, tool = self._api_calls, self.max_iterations, None
             trail: tuple[str, ...] = ()
             if self.spans or self._trail:
                 spans = list(self.spans)
@@ -179,7 +157,7 @@ class ActivityLog:
         """When the agent was last alive, when it last made progress, and what it last said."""
         alive_at, description, follows = self.alive
         progress = self.progress
-        progress_at = max(progress[0], self.started)
+        progress_at = progress[0] if progress[0] > self.started else self.started
         if follows is not progress:
             description = progress[1]
         for followed in self.followed:

@@ -10,6 +10,7 @@ from stallwatch._core.activity import Activity
 from stallwatch._core.durations import Duration, seconds_argument
 from stallwatch._tracking.activity_log import ActivityLog
 from stallwatch._tracking.followed import Followable, FollowedAgent
+from stallwatch._tracking.interrupt import Interrupt
 from stallwatch._tracking.spans import Kind, Span, SpanContext
 
 
@@ -18,8 +19,8 @@ class Tracker:
 
     __slots__ = ("__weakref__", "_log")
 
-    def __init__(self, log: ActivityLog | None = None, /) -> None:
-        self._log = log or ActivityLog(time.monotonic, threading.RLock())
+    def __init__(self, log: ActivityLog, /) -> None:
+        self._log = log
 
     def touch(self, description: str = "") -> None:
         """Report progress: a stream delta, a step. Cheap enough for every token."""
@@ -107,7 +108,8 @@ class _NoTracker(Tracker):
     keepalive = touch
 
 
-NO_TRACKER = _NoTracker()
+_LOCK = threading.RLock()
+NO_TRACKER = _NoTracker(ActivityLog(time.monotonic, _LOCK, Interrupt(_LOCK)))
 CURRENT: ContextVar[Tracker] = ContextVar("stallwatch.tracker", default=NO_TRACKER)
 
 
