@@ -7,7 +7,7 @@ import random
 import pytest
 
 from stallwatch._formats.protocols import PROTOCOLS, base
-from stallwatch._formats.protocols.base import Text
+from stallwatch._formats.protocols.events import Event, Settled, Text
 from stallwatch._workers.process.tail import Tail
 from tests.formats.protocols.test_parsers import (
     PI_READY,
@@ -127,10 +127,10 @@ def test_no_input_raises_or_gives_an_event_that_the_worker_cannot_use(protocol):
         rng = random.Random(seed)
         events = events_of(protocol, [stream(protocol, rng)], rng.choice([None, "one"]))
         kinds |= {type(event) for event in events}
-        assert all(isinstance(event, base.Event) for event in events), seed
-        assert sum(isinstance(event, base.Settled) for event in events) <= 1, seed
+        assert all(isinstance(event, Event) for event in events), seed
+        assert sum(isinstance(event, Settled) for event in events) <= 1, seed
         assert all(event.text.encode() for event in events if isinstance(event, Text)), seed
-    assert {Text, base.Settled} <= kinds  # The streams did get past the handshake.
+    assert {Text, Settled} <= kinds  # The streams did get past the handshake.
 
 
 def test_a_tail_is_the_end_of_its_text_cut_between_characters():

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from stallwatch._formats.protocols import PROTOCOLS, base
-from stallwatch._formats.protocols.base import (
+from stallwatch._formats.protocols.events import (
     Alive,
     Broken,
     Closed,

@@ -6,21 +6,8 @@ Three requests go out, one after another: `initialize`; one that opens or reopen
 
 from collections.abc import Iterator
 
-from stallwatch._formats.protocols.base import (
-    Alive,
-    Event,
-    JsonLines,
-    Message,
-    Progress,
-    Ready,
-    Send,
-    Session,
-    field,
-    items,
-    label,
-    send,
-    text,
-)
+from stallwatch._formats.protocols.base import JsonLines, Message, field, items, label, send, text
+from stallwatch._formats.protocols.events import Alive, Event, Progress, Ready, Send, Session
 
 _VERSION = 1
 _INITIALIZE, _OPEN, _PROMPT = 1, 2, 3

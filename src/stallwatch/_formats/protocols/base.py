@@ -7,99 +7,15 @@ where plain text is cut. No input raises.
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
+
+from stallwatch._formats.protocols import events as said
+from stallwatch._formats.protocols.events import Event
 
 MAX_LINE = 64 * 1024 * 1024
 MAX_SPANS = 1000
 """Open spans beyond this are only progress, so that ids that never close cannot fill memory."""
 
-
-@dataclass(frozen=True, slots=True)
-class Send:
-    """Write this to the agent's standard input, and close it afterwards if `last`."""
-
-    data: bytes
-    last: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class Ready:
-    """The handshake is over."""
-
-
-@dataclass(frozen=True, slots=True)
-class Session:
-    """The agent has named the session that `resume` would take."""
-
-    id: str
-
-
-@dataclass(frozen=True, slots=True)
-class Text:
-    """Part of the agent's answer. It is progress too."""
-
-    text: str
-
-
-@dataclass(frozen=True, slots=True)
-class Progress:
-    description: str
-
-
-@dataclass(frozen=True, slots=True)
-class Alive:
-    """A sign of life that is not progress."""
-
-    description: str
-
-
-@dataclass(frozen=True, slots=True)
-class Opened:
-    """A span began: the tool with this id or, if `id` is None, a call of the model."""
-
-    id: str | None
-    name: str = ""
-
-
-@dataclass(frozen=True, slots=True)
-class Closed:
-    id: str | None
-    failed: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class Finishing:
-    """The agent seems done. Unless it goes on promptly, it has completed."""
-
-
-@dataclass(frozen=True, slots=True)
-class Settled:
-    """The agent will do no more. It failed if there is an `error`."""
-
-    error: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Broken:
-    """The output cannot be followed any more, though the agent may still be working."""
-
-    error: str
-
-
-Event: TypeAlias = (
-    Send
-    | Ready
-    | Session
-    | Text
-    | Progress
-    | Alive
-    | Opened
-    | Closed
-    | Finishing
-    | Settled
-    | Broken
-)
 Message: TypeAlias = dict[str, Any]
 
 
@@ -108,6 +24,8 @@ class Parser(ABC):
 
     handshake: ClassVar[bool] = False
     resumes: ClassVar[bool] = True
+    resume_flag: ClassVar[str | None] = None
+    """The option that names the session to resume, if that is not part of the conversation."""
     stderr_is_progress: ClassVar[bool] = False
 
     def __init__(self, prompt: str, resume: str | None, cwd: str) -> None:
@@ -117,11 +35,11 @@ class Parser(ABC):
 
     def arguments(self) -> list[str]:
         """What to add to the command's `argv`."""
-        return []
+        return [self.resume_flag, self.resume] if self.resume_flag and self.resume else []
 
-    @abstractmethod
     def begin(self) -> list[Event]:
-        """The agent has started."""
+        """The agent has started. With no handshake, the prompt is the whole of its input."""
+        return [said.Send(self.prompt.encode(errors="replace"), last=True)]
 
     @abstractmethod
     def feed(self, data: bytes) -> list[Event]:
@@ -174,7 +92,7 @@ class JsonLines(Parser):
             self._line += data
             return []
         self._line, self._too_long = bytearray(), True
-        return [Broken(f"it wrote a line longer than {MAX_LINE >> 20} MB")]
+        return [said.Broken(f"it wrote a line longer than {MAX_LINE >> 20} MB")]
 
     def _end_line(self) -> Iterable[Event]:
         line = self._line.decode(errors="replace")
@@ -197,7 +115,7 @@ class JsonLines(Parser):
             text = "\n\n" + text
         self._new_paragraph, self._last_said = False, text[-1]
         # JSON can spell half of a surrogate pair, which nothing downstream could encode.
-        yield Text(text if text.isascii() else text.encode(errors="replace").decode())
+        yield said.Text(text if text.isascii() else text.encode(errors="replace").decode())
 
     def new_paragraph(self) -> None:
         """Keep the next text from running into what was said before."""
@@ -206,10 +124,10 @@ class JsonLines(Parser):
     def open(self, span: str | None, name: str = "") -> Iterator[Event]:
         if span in self._spans or len(self._spans) >= MAX_SPANS:
             if span is not None:
-                yield Progress(f"running {name}")
+                yield said.Progress(f"running {name}")
         else:
             self._spans.add(span)
-            yield Opened(span, name)
+            yield said.Opened(span, name)
 
     def is_open(self, span: str | None) -> bool:
         return span in self._spans
@@ -217,17 +135,17 @@ class JsonLines(Parser):
     def close(self, span: str | None, *, failed: bool = False) -> Iterator[Event]:
         if span in self._spans:
             self._spans.remove(span)
-            yield Closed(span, failed)
+            yield said.Closed(span, failed)
         elif not failed:
-            yield Progress("finished a step")
+            yield said.Progress("finished a step")
 
-    def settle(self, error: str | None = None) -> Settled:
+    def settle(self, error: str | None = None) -> said.Settled:
         self.settled = True
-        return Settled(error)
+        return said.Settled(error)
 
 
-def send(message: Message) -> Send:
-    return Send(json.dumps(message, separators=(",", ":")).encode() + b"\n")
+def send(message: Message) -> said.Send:
+    return said.Send(json.dumps(message, separators=(",", ":")).encode() + b"\n")
 
 
 def field(value: object, *path: str) -> object:

@@ -7,23 +7,13 @@ way too, and the work goes on at once. So it is the exit, or a short silence, th
 
 from collections.abc import Iterator
 
-from stallwatch._formats.protocols.base import (
-    Alive,
-    Event,
-    Finishing,
-    JsonLines,
-    Message,
-    Progress,
-    Ready,
-    Send,
-    Session,
-    field,
-    label,
-    text,
-)
+from stallwatch._formats.protocols.base import JsonLines, Message, field, label, text
+from stallwatch._formats.protocols.events import Alive, Event, Finishing, Progress, Ready, Session
 
 
 class Opencode(JsonLines):
+    resume_flag = "--session"
+
     def __init__(self, prompt: str, resume: str | None, cwd: str) -> None:
         super().__init__(prompt, resume, cwd)
         self._ready = False
@@ -36,12 +26,6 @@ class Opencode(JsonLines):
     def _finishing(self) -> bool:
         # Some providers say "stop" for a step that called a tool, and opencode goes on.
         return self._finish == "stop" and not self._finished_after_tool
-
-    def arguments(self) -> list[str]:
-        return ["--session", self.resume] if self.resume else []
-
-    def begin(self) -> list[Event]:
-        return [Send(self.prompt.encode(errors="replace"), last=True)]
 
     def end(self, exit_code: int | None) -> list[Event]:
         events = super().end(exit_code)

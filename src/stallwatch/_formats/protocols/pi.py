@@ -6,26 +6,15 @@ comes after a failure too: the last assistant message says which it was.
 
 from collections.abc import Iterator
 
-from stallwatch._formats.protocols.base import (
-    Alive,
-    Event,
-    JsonLines,
-    Message,
-    Progress,
-    Ready,
-    Session,
-    field,
-    items,
-    label,
-    send,
-    text,
-)
+from stallwatch._formats.protocols.base import JsonLines, Message, field, items, label, send, text
+from stallwatch._formats.protocols.events import Alive, Event, Progress, Ready, Session
 
 _NOTICES = frozenset({"notify", "setStatus", "setWidget", "setTitle", "set_editor_text"})
 
 
 class Pi(JsonLines):
     handshake = True
+    resume_flag = "--session"
 
     def __init__(self, prompt: str, resume: str | None, cwd: str) -> None:
         super().__init__(prompt, resume, cwd)
@@ -33,9 +22,6 @@ class Pi(JsonLines):
         self._aborting = False
         self._streamed = False
         self._error: str | None = None
-
-    def arguments(self) -> list[str]:
-        return ["--session", self.resume] if self.resume else []
 
     def begin(self) -> list[Event]:
         return [send({"id": "s", "type": "get_state"})]

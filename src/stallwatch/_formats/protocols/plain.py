@@ -2,7 +2,8 @@
 
 import codecs
 
-from stallwatch._formats.protocols.base import Event, Parser, Send, Settled, Text
+from stallwatch._formats.protocols.base import Parser
+from stallwatch._formats.protocols.events import Event, Settled, Text
 
 
 class Plain(Parser):
@@ -12,9 +13,6 @@ class Plain(Parser):
     def __init__(self, prompt: str, resume: str | None, cwd: str) -> None:
         super().__init__(prompt, resume, cwd)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-
-    def begin(self) -> list[Event]:
-        return [Send(self.prompt.encode(errors="replace"), last=True)]
 
     def feed(self, data: bytes) -> list[Event]:
         text = self._decoder.decode(data)

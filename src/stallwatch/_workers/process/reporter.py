@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from stallwatch._core.errors import Interrupted
-from stallwatch._formats.protocols import base as said
+from stallwatch._formats.protocols import events as said
 from stallwatch._tracking.spans import SpanContext
 from stallwatch._tracking.tracker import Tracker
 

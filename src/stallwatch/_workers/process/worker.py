@@ -13,7 +13,8 @@ from stallwatch._core.lifecycle import Liveness, Reason
 from stallwatch._core.limits import CONFIRM_TIME
 from stallwatch._core.text import one_line
 from stallwatch._formats.protocols import PROTOCOLS
-from stallwatch._formats.protocols import base as said
+from stallwatch._formats.protocols import events as said
+from stallwatch._formats.protocols.base import JsonLines
 from stallwatch._system.clock import Timer
 from stallwatch._system.process_table import Identity
 from stallwatch._tracking.tracker import current
@@ -268,7 +269,7 @@ class ProcessWorker(Worker):
     def _await_last_lines(self) -> None:
         """The line that settles may still be in a filter, such as a wrapper script's `tee`."""
         undecided = not (self._settled or self.stopping or self._finishing)
-        by_lines = isinstance(self._parser, said.JsonLines)
+        by_lines = isinstance(self._parser, JsonLines)
         if undecided and by_lines and self._exit_code() == 0 and self.readers[STDOUT].open:
             self._last_lines = self._after_a_moment(self._end_last_lines)
         else:
