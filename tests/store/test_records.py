@@ -6,7 +6,7 @@ from types import MappingProxyType
 
 import pytest
 
-from stallwatch._store.codec import PAGE, latest_only
+from stallwatch._store.base import PAGE, latest_only
 from tests.store.support import AWKWARD_TEXTS, row
 
 

@@ -141,7 +141,7 @@ async def test_corrupt_records_keep_nobody_from_a_session(backend, store):
 
 async def test_a_batch_that_does_not_fit_is_not_written_at_all(store):
     await store.records.write([row()])
-    await store.records._database.call(lambda db: db.one("PRAGMA max_page_count = 10"))
+    await store.records.call(lambda db: db.one("PRAGMA max_page_count = 10"))
     batch = [row("small"), row("large", details={"text": "x" * 100_000})]
     with pytest.raises(StoreError, match="full"):
         await store.records.write(batch)
@@ -152,7 +152,7 @@ async def test_a_disk_that_hangs_is_an_error_and_the_calls_given_up_are_skipped(
     thaw = threading.Event()
     with monkeypatch.context() as patch:
         patch.setattr(database, "TIMEOUT", 0.05)
-        calls = store.records._database.call(lambda db: thaw.wait(60)), store.records.write([row()])
+        calls = store.records.call(lambda db: thaw.wait(60)), store.records.write([row()])
         errors = await asyncio.gather(*calls, return_exceptions=True)
     thaw.set()
     assert [type(error) for error in errors] == [StoreError, StoreError]
@@ -183,7 +183,7 @@ async def test_an_exchange_with_nothing_to_do_needs_no_write_lock(backend, owner
 async def test_the_number_of_statements_does_not_grow_with_the_batch(backend, store):
     async def count(size):
         owner, seen = Owner(store, f"owner{size}"), []
-        await store.leases._database.call(lambda db: db._db.set_trace_callback(seen.append))
+        await store.leases.call(lambda db: db._db.set_trace_callback(seen.append))
         tickets = [ticket(f"t{n}", f"{size}-{n // 2}", "replace") for n in range(size)]
         await owner.exchange(*tickets)
         await owner.exchange(leave=[each.id for each in tickets[::2]])

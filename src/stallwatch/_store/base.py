@@ -13,6 +13,9 @@ from typing import Any, Literal, Protocol
 
 ACTIVE = "active"
 
+PAGE = 500
+"""The most rows that one step of a long read or a pruning handles."""
+
 DORMANT_LIFE = 86400.0
 """How long an owner whose time is up is kept, if it keeps nobody waiting."""
 
@@ -42,6 +45,8 @@ class Row:
 
 
 class Records(Protocol):
+    """A store subclasses this, and provides the methods that have no body here."""
+
     async def write(self, rows: Sequence[Row]) -> list[Row]:
         """Insert or replace rows, but never with a lower revision.
 
@@ -57,16 +62,43 @@ class Records(Protocol):
     async def latest(self, session: str) -> Row | None:
         """The session's row that was inserted last."""
 
+    async def page(self, index: Literal["overview", "active"], after: int) -> dict[int, Row]:
+        """The first `PAGE` rows whose serial number is above `after`, by that number."""
+
+    async def prune_page(self, age: float) -> int:
+        """As `prune`, for at most `PAGE` rows."""
+
     async def overview(self) -> list[Row]:
         """The latest row of each session, and the active rows with no session, oldest first."""
+        return latest_only(await self._read("overview"))
 
     async def active(self) -> list[Row]:
         """Every active row, oldest first."""
+        return await self._read("active")
+
+    async def _read(self, index: Literal["overview", "active"]) -> list[Row]:
+        """All of a long list, in steps short enough to hold up neither the loop nor the store."""
+        page = await self.page(index, 0)
+        rows = list(page.values())
+        while len(page) == PAGE:
+            page = await self.page(index, max(page))
+            rows += page.values()
+        return rows
 
     async def prune(self, age: float) -> int:
         """Delete the rows that ended more than `age` seconds ago. Gives how many."""
+        total = 0
+        while (count := await self.prune_page(age)) == PAGE:
+            total += count
+        return total + count
 
     async def close(self) -> None: ...
+
+
+def latest_only(rows: Sequence[Row]) -> list[Row]:
+    """Without the rows of a session that had a newer one by the time a later page was read."""
+    latest = {row.session: row for row in rows}
+    return [row for row in rows if row.session is None or latest[row.session] is row]
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,10 @@ would merge two that stand side by side into one character.)
 """
 
 import json
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from stallwatch._store.base import Row
-
-PAGE = 500
-"""The most rows that one step of a long read or a pruning handles."""
 
 UNREADABLE = (ValueError, TypeError, LookupError)
 """What decoding raises on data that some other hand has changed."""
@@ -66,21 +63,3 @@ def unpack_rows(table: Iterable[Sequence[Any]]) -> dict[int, Row]:
             age=max(0.0, age),
         )
     return dict(sorted(rows.items()))
-
-
-async def read_pages(page_after: Callable[[int], Awaitable[dict[int, Row]]]) -> list[Row]:
-    """All of a long list, in steps short enough to hold up neither the loop nor the store."""
-    rows: list[Row] = []
-    after = 0
-    while True:
-        page = await page_after(after)
-        rows += page.values()
-        if len(page) < PAGE:
-            return rows
-        after = max(page)
-
-
-def latest_only(rows: Sequence[Row]) -> list[Row]:
-    """Without the rows of a session that had a newer one by the time a later page was read."""
-    latest = {row.session: row for row in rows}
-    return [row for row in rows if row.session is None or latest[row.session] is row]

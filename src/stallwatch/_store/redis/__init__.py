@@ -3,13 +3,9 @@
 from stallwatch._store.base import Store
 from stallwatch._store.redis.leases import RedisLeases
 from stallwatch._store.redis.records import RedisRecords
-from stallwatch._store.redis.script import Script
 from stallwatch._store.redis.server import Server
 
 
 def open_redis(url: str, name: str, prefix: str) -> Store:
     server = Server(url, name)
-    return Store(
-        RedisRecords(Script(server, prefix, "records")),
-        RedisLeases(Script(server, prefix, "leases")),
-    )
+    return Store(RedisRecords(server, prefix, "records"), RedisLeases(server, prefix, "leases"))

@@ -9,11 +9,12 @@ from typing import Any
 from stallwatch._store.base import DORMANT_LIFE, Held, News, Reply, Ticket
 from stallwatch._store.codec import to_json
 from stallwatch._store.redis.script import Script, digest
+from stallwatch._store.redis.server import Server
 
 
-class RedisLeases:
-    def __init__(self, script: Script) -> None:
-        self._script = script
+class RedisLeases(Script):
+    def __init__(self, server: Server, prefix: str, half: str) -> None:
+        super().__init__(server, prefix, half)
         # A call that timed out may reach the server after its repeat, and join a ticket that has
         # since left. Calls are numbered so that the server can tell.
         self._client = uuid.uuid4().hex
@@ -27,7 +28,7 @@ class RedisLeases:
         leave: Sequence[str],
         join: Sequence[Ticket],
     ) -> Reply:
-        return await self._script.call(
+        return await self.call(
             "exchange",
             _read_reply,
             owner=owner,
@@ -43,20 +44,17 @@ class RedisLeases:
         )
 
     async def cancel(self, session: str) -> list[str]:
-        return await self._script.call("cancel", list, line=digest(session))
+        return await self.call("cancel", list, line=digest(session))
 
     async def line(self, session: str) -> list[str]:
-        return await self._script.call("line", list, line=digest(session))
+        return await self.call("line", list, line=digest(session))
 
     async def held(self, session: str | None = None) -> list[Held]:
         line = None if session is None else digest(session)
-        return await self._script.call("held", _read_held, line=line)
+        return await self.call("held", _read_held, line=line)
 
     async def drop(self, owner: str) -> None:
-        await self._script.call("drop", bool, owner=owner)
-
-    async def close(self) -> None:
-        await self._script.close()
+        await self.call("drop", bool, owner=owner)
 
 
 def _read_reply(answer: Any) -> Reply:

@@ -41,6 +41,8 @@ class _Link:
 
 
 class Script:
+    """What both halves of the store are built on."""
+
     def __init__(self, server: Server, prefix: str, half: str) -> None:
         self._server = server
         self._prefix = prefix

@@ -1,11 +1,10 @@
 """The store for one machine: records in one SQLite file, and leases in another beside it."""
 
 from stallwatch._store.base import Store
-from stallwatch._store.sqlite.database import Database
 from stallwatch._store.sqlite.leases import SqliteLeases
 from stallwatch._store.sqlite.records import SqliteRecords
 from stallwatch._store.sqlite.schema import LEASES, RECORDS
 
 
 def open_sqlite(path: str) -> Store:
-    return Store(SqliteRecords(Database(path, RECORDS)), SqliteLeases(Database(path, LEASES)))
+    return Store(SqliteRecords(path, RECORDS), SqliteLeases(path, LEASES))

@@ -7,6 +7,7 @@ and lists go in and come out as one JSON value.
 
 import contextlib
 import json
+import os
 import sqlite3
 import time
 from collections.abc import Iterator
@@ -87,7 +88,9 @@ class Connection:
 
     def is_current(self) -> bool:
         """False once the file has been deleted or replaced, and is shared with no newcomer."""
-        return files.is_same(self._path, self._file)
+        with contextlib.suppress(FileNotFoundError):
+            return os.path.samestat(os.stat(self._path), self._file)
+        return False
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:

@@ -24,6 +24,8 @@ TIMEOUT = 5.0
 
 
 class Database:
+    """What both halves of the store are built on."""
+
     def __init__(self, path: str, schema: Schema) -> None:
         self._path = path
         self._schema = schema

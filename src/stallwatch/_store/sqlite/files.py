@@ -49,16 +49,13 @@ def _locked(folder: str) -> Iterator[None]:
         return
     import fcntl
 
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
+    with contextlib.ExitStack() as undo:
+        descriptor = os.open(folder, os.O_RDONLY)
+        undo.callback(os.close, descriptor)
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        try:
-            yield
-        finally:
-            # Closing would not unlock it while a child that was forked meanwhile has a copy.
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-    finally:
-        os.close(descriptor)
+        # Closing would not unlock it while a child that was forked meanwhile has a copy.
+        undo.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+        yield
 
 
 def make_private(path: str) -> None:
@@ -69,10 +66,3 @@ def make_private(path: str) -> None:
             mode = stat.S_IMODE(os.stat(path + suffix).st_mode)
             if mode & 0o077:
                 os.chmod(path + suffix, mode & 0o700)
-
-
-def is_same(path: str, status: os.stat_result) -> bool:
-    try:
-        return os.path.samestat(os.stat(path), status)
-    except FileNotFoundError:
-        return False

@@ -22,10 +22,7 @@ _NOTHING_DUE = """
 _IN_SESSION = f"session = {items('session')}"
 
 
-class SqliteLeases:
-    def __init__(self, database: Database) -> None:
-        self._database = database
-
+class SqliteLeases(Database):
     async def exchange(
         self,
         owner: str,
@@ -49,7 +46,7 @@ class SqliteLeases:
                 lines.join(owner, joining, set(leaving))
                 return lines.renew(owner, generation, term)
 
-        return await self._database.call(exchange)
+        return await self.call(exchange)
 
     async def cancel(self, session: str) -> list[str]:
         def cancel(db: Connection) -> list[str]:
@@ -58,12 +55,11 @@ class SqliteLeases:
                 lines.ask_to_end("requested", [serial for serial, _ in live])
                 return [ticket for _, ticket in live]
 
-        return await self._database.call(cancel)
+        return await self.call(cancel)
 
     async def line(self, session: str) -> list[str]:
-        return await self._database.call(
-            lambda db: [ticket for _, ticket in _live(db, "ticket", _IN_SESSION, session)]
-        )
+        live = await self.call(lambda db: _live(db, "ticket", _IN_SESSION, session))
+        return [ticket for _, ticket in live]
 
     async def held(self, session: str | None = None) -> list[Held]:
         condition = "since IS NOT NULL" + ("" if session is None else f" AND {_IN_SESSION}")
@@ -74,17 +70,14 @@ class SqliteLeases:
                 Held(json.loads(name), bool(is_lock), since) for _, name, is_lock, since in rows
             ]
 
-        return await self._database.call(held)
+        return await self.call(held)
 
     async def drop(self, owner: str) -> None:
         def drop(db: Connection) -> None:
             with changing(db) as lines:
                 lines.drop([owner])
 
-        await self._database.call(drop)
-
-    async def close(self) -> None:
-        await self._database.close()
+        await self.call(drop)
 
 
 def _nothing_due(db: Connection, owner: str, last: Reply, ttl: float, term: float) -> bool:

@@ -1,10 +1,9 @@
 """Records in SQLite."""
 
 from collections.abc import Sequence
-from functools import partial
 
-from stallwatch._store.base import ACTIVE, Row
-from stallwatch._store.codec import PAGE, latest_only, pack_row, read_pages, to_json, unpack_rows
+from stallwatch._store.base import ACTIVE, PAGE, Records, Row
+from stallwatch._store.codec import pack_row, to_json, unpack_rows
 from stallwatch._store.sqlite.connection import Connection, each, fields, items
 from stallwatch._store.sqlite.database import Database
 from stallwatch._system import machine
@@ -48,10 +47,7 @@ _PRUNE = f"""
 """
 
 
-class SqliteRecords:
-    def __init__(self, database: Database) -> None:
-        self._database = database
-
+class SqliteRecords(Database, Records):
     async def write(self, rows: Sequence[Row]) -> list[Row]:
         packed = [pack_row(row) for row in rows]
         endings = list({row.run_id: (row.run_id, row.state, row.reason) for row in rows}.values())
@@ -61,7 +57,7 @@ class SqliteRecords:
                 db.run(_WRITE, rows=packed, **machine.now()._asdict())
                 return list(_select(db, _DIFFERING, endings=endings).values())
 
-        return await self._database.call(write)
+        return await self.call(write)
 
     async def finish(self, row: Row, state: str, reason: str | None, liveness: str) -> bool:
         run = {"run_id": row.run_id, "revision": row.revision}
@@ -71,39 +67,26 @@ class SqliteRecords:
             with db.writing():
                 return db.run(_FINISH, **run, **ending, **machine.now()._asdict()) == 1
 
-        return await self._database.call(finish)
+        return await self.call(finish)
 
     async def latest(self, session: str) -> Row | None:
-        rows = await self._database.call(
-            lambda db: _select(db, _LATEST, session=[to_json(session)])
-        )
+        rows = await self.call(lambda db: _select(db, _LATEST, session=[to_json(session)]))
         return next(iter(rows.values()), None)
 
-    async def overview(self) -> list[Row]:
-        return latest_only(await read_pages(partial(self._page, _IN_OVERVIEW)))
-
-    async def active(self) -> list[Row]:
-        return await read_pages(partial(self._page, "ended_at IS NULL"))
-
-    async def _page(self, condition: str, after: int) -> dict[int, Row]:
+    async def page(self, index: str, after: int) -> dict[int, Row]:
+        condition = _IN_OVERVIEW if index == "overview" else "ended_at IS NULL"
         page = f"""serial IN (
             SELECT serial FROM runs WHERE serial > :after AND {condition}
             ORDER BY serial LIMIT {PAGE}
         )"""
-        return await self._database.call(lambda db: _select(db, page, after=after))
+        return await self.call(lambda db: _select(db, page, after=after))
 
-    async def prune(self, age: float) -> int:
-        def prune_some(db: Connection) -> int:
+    async def prune_page(self, age: float) -> int:
+        def prune(db: Connection) -> int:
             with db.writing():
                 return db.run(_PRUNE, before=machine.now().wall - age)
 
-        total = 0
-        while (count := await self._database.call(prune_some)) == PAGE:
-            total += count
-        return total + count
-
-    async def close(self) -> None:
-        await self._database.close()
+        return await self.call(prune)
 
 
 def _select(db: Connection, condition: str, **values: object) -> dict[int, Row]:
