@@ -17,7 +17,8 @@ from stallwatch._cli.console import Console, encode
 from stallwatch._cli.text import without_controls
 from stallwatch._system import process_table
 from stallwatch._workers.process.command import Command
-from stallwatch._workers.process.worker import STDERR, STDOUT, ProcessWorker
+from stallwatch._workers.process.pipes import STDERR, STDOUT
+from stallwatch._workers.process.worker import ProcessWorker
 
 MOST_BACKLOG = 4 * 1024 * 1024
 
@@ -65,7 +66,7 @@ class Relay:
         outlet.write(encode(without_controls(text) if outlet.is_terminal else text))
 
     def _regulate(self) -> None:
-        for stream, reader in self.worker.readers.items():
+        for stream, reader in self.worker.pipes.readers.items():
             outlet = self._outlets[stream]
             if reader.open and outlet.error is not None and self.is_plain:
                 self._cut_off = True
@@ -78,7 +79,7 @@ class Relay:
     def _vouch(self) -> None:
         """Report the activity that our own reader keeps from showing."""
         worker = self.worker
-        held = any(self in reader.holders for reader in worker.readers.values())
+        held = any(self in reader.holders for reader in worker.pipes.readers.values())
         self._vouching = (held or self._cut_off) and not worker.stopping
         if not self._vouching or worker.agent is None:
             return

@@ -18,12 +18,8 @@ _WAITERS = {"wait_for", "_wait", "TaskGroup.__aexit__", "TaskGroup._aexit"}
 
 def thread_frames(thread_id: int) -> list[FrameType]:
     """The frames of a thread, outermost first."""
-    frames = []
-    frame = sys._current_frames().get(thread_id)
-    while frame is not None:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames[::-1]
+    innermost = sys._current_frames().get(thread_id)
+    return [frame for frame, _ in traceback.walk_stack(innermost)][::-1] if innermost else []
 
 
 def task_frames(task: asyncio.Future[Any]) -> list[FrameType]:

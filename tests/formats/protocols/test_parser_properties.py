@@ -8,7 +8,7 @@ import pytest
 
 from stallwatch._formats.protocols import PROTOCOLS, base
 from stallwatch._formats.protocols.events import Event, Settled, Text
-from stallwatch._workers.process.tail import Tail
+from stallwatch._workers.process.transcript import Tail
 from tests.formats.protocols.test_parsers import (
     PI_READY,
     PI_SETTLED,

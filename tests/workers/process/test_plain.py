@@ -11,7 +11,7 @@ import pytest
 from stallwatch import Command, CommandResult, Limits, Supervisor
 from stallwatch._system import process_table
 from stallwatch._workers.process import launch, pipes
-from stallwatch._workers.process.worker import MAX_STDERR, MAX_TEXT
+from stallwatch._workers.process.transcript import MAX_STDERR, MAX_TEXT
 from stallwatch.testing import ManualClock
 from tests.support import until
 from tests.workers.process.support import QUICK, Output, python

@@ -8,5 +8,6 @@ child       the threads that launch, watch and stop one agent
 launch      starting it, under a keeper or directly
 tree        the signal sequence, for a tree known only by pids and start times
 adopted     a tool's own subprocess
-pipes and tail are what these read and keep output with.
+pipes       reading and writing without blocking the loop
+transcript  what is kept of the output, and the errors that quote it
 """

@@ -76,7 +76,7 @@ class Child:
         self, program: Program, limits: Limits, loop: AbstractEventLoop, listener: Listener
     ) -> None:
         self._program, self._limits, self._loop, self._listener = program, limits, loop, listener
-        self.process: Launched | None = None
+        self._process: Launched | None = None
         # `_changed` guards the next three fields, and is notified whenever one changes.
         self._changed = threading.Condition()
         self._exited = False
@@ -90,7 +90,7 @@ class Child:
         try:
             start_thread("child", self._mind)
         except RuntimeError as error:
-            self._failed(error)
+            post(self._loop, self._listener.launch_failed, error)
 
     def stop(self, patience: float) -> None:
         """Give the agent `patience` seconds to exit by itself, then signal what is left."""
@@ -117,9 +117,9 @@ class Child:
             with _LAUNCHES.take(give_up=lambda: self._begun is not None):
                 if self._begun is not None or self._loop.is_closed():
                     raise ChildProcessError("it was stopped before it started")
-                self.process = process = launch(self._program)
+                self._process = process = launch(self._program)
         except Exception as error:
-            self._failed(error)
+            post(self._loop, self._listener.launch_failed, error)
             return
         else:
             post(self._loop, self._listener.launched, process)
@@ -141,9 +141,6 @@ class Child:
                 close_pipes(process.popen)
                 return
 
-    def _failed(self, error: Exception) -> None:
-        post(self._loop, self._listener.launch_failed, error)
-
     def _wait_for_stop(self) -> float:
         with self._changed:
             while True:
@@ -156,8 +153,8 @@ class Child:
 
     def _watch(self) -> None:
         self._launched.wait()
-        if self.process is not None:
-            self.process.wait_exit()
+        if self._process is not None:
+            self._process.wait_exit()
             post(self._loop, self._listener.exited)
             with self._changed:
                 self._exited = True

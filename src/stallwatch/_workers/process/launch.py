@@ -12,7 +12,7 @@ import subprocess
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stallwatch._system import keeper, process_table
 from stallwatch._system.log import log
@@ -58,6 +58,13 @@ def launch(program: Program) -> Launched:
         except _NoKeeper as why:
             _warn_once(str(why))
     return _Direct(program)
+
+
+def _spawn(argv: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
+    pipe = subprocess.PIPE
+    return subprocess.Popen(
+        argv, bufsize=0, stdout=pipe, stderr=pipe, start_new_session=True, **options
+    )
 
 
 def close_pipes(popen: "subprocess.Popen[bytes]") -> None:
@@ -150,17 +157,10 @@ class _Kept(Launched):
 
     @staticmethod
     def _start_keeper(python: str, control: int, stdin: int | None) -> "subprocess.Popen[bytes]":
+        argv = [python, "-I", "-S", keeper.__file__, str(control), str(os.getpid())]
+        env = {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
         try:
-            return subprocess.Popen(
-                [python, "-I", "-S", keeper.__file__, str(control), str(os.getpid())],
-                bufsize=0,
-                stdin=stdin,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                pass_fds=[control],
-                env={name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ},
-                start_new_session=True,
-            )
+            return _spawn(argv, stdin=stdin, env=env, pass_fds=[control])
         except (FileNotFoundError, PermissionError) as error:
             raise _NoKeeper(error) from None
 
@@ -189,17 +189,8 @@ class _Direct(Launched):
         flags = 0
         if sys.platform == "win32":
             flags = subprocess.CREATE_NEW_PROCESS_GROUP  # Ctrl-C is for the gateway to handle.
-        self.popen = subprocess.Popen(
-            program.argv,
-            bufsize=0,
-            stdin=program.stdin,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            cwd=program.cwd,
-            env=program.env,
-            start_new_session=True,
-            creationflags=flags,
-        )
+        argv, cwd, env, stdin = program
+        self.popen = _spawn(argv, stdin=stdin, cwd=cwd, env=env, creationflags=flags)
         # Some systems say nothing about a child that has exited already.
         self.agent = Identity(self.popen.pid, 0)
         try:

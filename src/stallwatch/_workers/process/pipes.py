@@ -5,6 +5,7 @@ grandchild holds a pipe, and its clean-up needs a loop that may have been closed
 """
 
 import contextlib
+import functools
 import os
 import queue
 import sys
@@ -12,6 +13,7 @@ import threading
 from abc import ABC, abstractmethod
 from asyncio import AbstractEventLoop
 from collections.abc import Callable
+from subprocess import Popen
 from typing import IO
 
 from stallwatch._core.limits import CONFIRM_TIME
@@ -19,6 +21,8 @@ from stallwatch._system.threads import post, start_thread
 
 SELECTABLE = sys.platform != "win32"
 """Whether an event loop can watch a pipe. Where it cannot, each pipe gets a thread."""
+
+STDOUT, STDERR = 1, 2
 
 _CHUNK = 64 * 1024
 _LARGEST_PIPE = 1024 * 1024
@@ -33,6 +37,7 @@ class PipeReader(ABC):
         self._loop, self._pipe, self._receive = loop, pipe, receive
         self.open = True
         self.holders: set[object] = set()
+        self._start()
 
     def hold(self, holder: object, held: bool) -> None:
         """While anyone holds it the pipe is not read, so the agent's writes soon block."""
@@ -40,6 +45,9 @@ class PipeReader(ABC):
         (self.holders.add if held else self.holders.discard)(holder)
         if self.open and was_held != bool(self.holders):
             self._set_reading(was_held)
+
+    @abstractmethod
+    def _start(self) -> None: ...
 
     @abstractmethod
     def _set_reading(self, reading: bool) -> None: ...
@@ -52,37 +60,50 @@ class PipeReader(ABC):
     def close(self) -> None: ...
 
 
-class PipeWriter(ABC):
-    """Takes any amount at once. What the agent does not read is dropped when it exits."""
+class Pipes:
+    """Those of one agent. It has none before `attach`, and no readers after `close`."""
 
-    @abstractmethod
-    def write(self, data: bytes) -> None: ...
+    def __init__(self) -> None:
+        self.readers: dict[int, PipeReader] = {}
+        self._stdin: _LoopWriter | _ThreadWriter | None = None
 
-    @abstractmethod
-    def finish(self) -> None:
-        """Close the pipe once everything has been written."""
+    def attach(
+        self, loop: AbstractEventLoop, popen: "Popen[bytes]", receive: Callable[[int, bytes], None]
+    ) -> None:
+        if popen.stdin is not None:
+            self._stdin = (
+                _LoopWriter(loop, popen.stdin) if SELECTABLE else _ThreadWriter(popen.stdin)
+            )
+        reader = _LoopReader if SELECTABLE else _ThreadReader
+        for stream, pipe in (STDOUT, popen.stdout), (STDERR, popen.stderr):
+            if pipe is not None:
+                self.readers[stream] = reader(loop, pipe, functools.partial(receive, stream))
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def write(self, data: bytes) -> None:
+        """Takes any amount at once. What the agent does not read is dropped when it exits."""
+        if self._stdin is not None:
+            self._stdin.write(data)
 
+    def finish_input(self) -> None:
+        """Close the agent's input once everything has been written."""
+        if self._stdin is not None:
+            self._stdin.finish()
 
-def reader(
-    loop: AbstractEventLoop, pipe: IO[bytes], receive: Callable[[bytes], None]
-) -> PipeReader:
-    return (_LoopReader if SELECTABLE else _ThreadReader)(loop, pipe, receive)
+    def flush(self, then: Callable[[], None]) -> None:
+        stdout, stderr = self.readers.values()
+        stderr.flush(lambda: stdout.flush(then))
 
-
-def writer(loop: AbstractEventLoop, pipe: IO[bytes]) -> PipeWriter:
-    return _LoopWriter(loop, pipe) if SELECTABLE else _ThreadWriter(pipe)
+    def close(self) -> None:
+        for pipe in self._stdin, *self.readers.values():
+            if pipe is not None:
+                pipe.close()
+        self.readers = {}
 
 
 class _LoopReader(PipeReader):
-    def __init__(
-        self, loop: AbstractEventLoop, pipe: IO[bytes], receive: Callable[[bytes], None]
-    ) -> None:
-        super().__init__(loop, pipe, receive)
-        os.set_blocking(pipe.fileno(), False)
-        loop.add_reader(pipe.fileno(), self._read)
+    def _start(self) -> None:
+        os.set_blocking(self._pipe.fileno(), False)
+        self._set_reading(True)
 
     def _set_reading(self, reading: bool) -> None:
         if reading:
@@ -117,7 +138,7 @@ class _LoopReader(PipeReader):
             self._pipe.close()
 
 
-class _LoopWriter(PipeWriter):
+class _LoopWriter:
     def __init__(self, loop: AbstractEventLoop, pipe: IO[bytes]) -> None:
         self._loop, self._pipe = loop, pipe
         self._unsent = bytearray()
@@ -161,10 +182,7 @@ class _LoopWriter(PipeWriter):
 class _ThreadReader(PipeReader):
     """The thread owns the pipe, and reads a chunk only when the loop has taken the last one."""
 
-    def __init__(
-        self, loop: AbstractEventLoop, pipe: IO[bytes], receive: Callable[[bytes], None]
-    ) -> None:
-        super().__init__(loop, pipe, receive)
+    def _start(self) -> None:
         self._taken = threading.Semaphore(0)
         self._wanted = threading.Event()
         self._wanted.set()
@@ -209,7 +227,7 @@ class _ThreadReader(PipeReader):
         self._wanted.set()
 
 
-class _ThreadWriter(PipeWriter):
+class _ThreadWriter:
     def __init__(self, pipe: IO[bytes]) -> None:
         self._pipe = pipe
         self._unsent: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()

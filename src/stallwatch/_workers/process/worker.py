@@ -2,7 +2,6 @@
 
 import functools
 import os
-import signal
 import subprocess
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -11,7 +10,6 @@ from math import inf
 
 from stallwatch._core.lifecycle import Liveness, Reason
 from stallwatch._core.limits import CONFIRM_TIME
-from stallwatch._core.text import one_line
 from stallwatch._formats.protocols import PROTOCOLS
 from stallwatch._formats.protocols import events as said
 from stallwatch._formats.protocols.base import JsonLines
@@ -19,17 +17,13 @@ from stallwatch._system.clock import Timer
 from stallwatch._system.process_table import Identity
 from stallwatch._tracking.tracker import current
 from stallwatch._workers.base import Host, ProgramFacts, Worker
-from stallwatch._workers.process import pipes
 from stallwatch._workers.process.child import Child
 from stallwatch._workers.process.command import Command, CommandResult
 from stallwatch._workers.process.launch import Launched, Program
 from stallwatch._workers.process.on_output import MOST_UNSENT, OutputSender
+from stallwatch._workers.process.pipes import STDERR, STDOUT, Pipes
 from stallwatch._workers.process.reporter import Reporter
-from stallwatch._workers.process.tail import Tail
-
-MAX_TEXT = 8 * 1024 * 1024
-MAX_STDERR = 64 * 1024
-STDOUT, STDERR = 1, 2
+from stallwatch._workers.process.transcript import Transcript
 
 
 class ProcessWorker(Worker):
@@ -54,14 +48,12 @@ class ProcessWorker(Worker):
         self.agent: Identity | None = None
         self.keeper: Identity | None = None
         """With `agent`, what `tree.tree_of` needs. Both are set as soon as the agent runs."""
-        self._name = one_line(os.path.basename(command.argv[0]))
+        self.pipes = Pipes()
         self._tap, self._inherit_stdin = tap, inherit_stdin
-        self._text, self._stderr = Tail(MAX_TEXT), Tail(MAX_STDERR)
+        self._transcript = Transcript(command.argv[0])
         self._output: OutputSender | None = None
         self._child: Child | None = None
         self._process: Launched | None = None
-        self._stdin: pipes.PipeWriter | None = None
-        self.readers: dict[int, pipes.PipeReader] = {}
         self._finishing: Timer | None = None
         self._last_lines: Timer | None = None
         self._deadline: Timer | None = None
@@ -90,11 +82,7 @@ class ProcessWorker(Worker):
         return ProgramFacts(command.argv, command.protocol, command.cwd, command.prompt, *found)
 
     def stack(self) -> str:
-        if self.agent is None:
-            return f"{self._name} has not started yet"
-        lines = [one_line(line) for line in self._stderr.text().splitlines()[-10:]]
-        heading = f"{self._name} (pid {self.agent.pid})"
-        return "\n".join([f"{heading}, whose standard error ends:", *lines]) if lines else heading
+        return self._transcript.whereabouts(self.agent)
 
     def stop(self) -> None:
         if self.reporter.tracker.interrupted:  # So whatever it reported as a failure came too late.
@@ -105,8 +93,7 @@ class ProcessWorker(Worker):
         _cancel(self._finishing)
         _cancel(self._last_lines)
         self._finishing = self._last_lines = None
-        if self._output is not None and self.readers:  # The agent's answer to an abort is to come.
-            self.readers[STDOUT].hold(self._output, False)
+        self._hold_output(False)  # The agent's answer to an abort is to come.
         if self._child is None:
             self._conclude(Liveness.EXITED)
             return
@@ -115,7 +102,7 @@ class ProcessWorker(Worker):
         self._stop_by = self._clock.now() + limits.stop_budget - CONFIRM_TIME / 8
         self._set_deadline(self._stop_by, self.overdue)
         if self._settled:
-            self._finish_input()
+            self.pipes.finish_input()
             self._child.stop(limits.terminate_grace)
         else:
             abort = self._parser.abort()
@@ -131,34 +118,27 @@ class ProcessWorker(Worker):
 
     def launched(self, process: Launched) -> None:
         self._process, self.agent, self.keeper = process, process.agent, process.keeper
-        loop, popen = self.host.services.loop, process.popen
-        if popen.stdin is not None:
-            self._stdin = pipes.writer(loop, popen.stdin)
-        for stream, pipe in (STDOUT, popen.stdout), (STDERR, popen.stderr):
-            if pipe is not None:
-                receive = functools.partial(self._receive, stream)
-                self.readers[stream] = pipes.reader(loop, pipe, receive)
+        self.pipes.attach(self.host.services.loop, process.popen, self._receive)
         if not self.stopping:
             self._apply(self._parser.begin())
 
     def exited(self) -> None:
-        self._flush(self._await_last_lines)
+        self.pipes.flush(self._await_last_lines)
 
     def overdue(self) -> None:
         if self.liveness is Liveness.LIVE:
             self._conclude(Liveness.UNVERIFIABLE)
 
     def ended(self, confirmed: bool) -> None:
-        self._flush(functools.partial(self._judge_end, confirmed))
+        self.pipes.flush(functools.partial(self._judge_end, confirmed))
 
     def close(self) -> None:
-        for pipe in self._stdin, *self.readers.values():
-            if pipe is not None:
-                pipe.close()
+        # The pipes and the child refer back to the worker, whose buffers should not wait for the
+        # collector.
+        self.pipes.close()
         if self._child is not None:
             self._child.released.set()
-        # These refer back to the worker, whose buffers should not wait for the collector.
-        self._child, self.readers = None, {}
+        self._child = None
 
     # The agent's output.
 
@@ -175,7 +155,7 @@ class ProcessWorker(Worker):
             self._tap(stream, data)
         tracker = self.reporter.tracker
         if stream == STDERR:
-            self._stderr.add(data)
+            self._transcript.stderr.add(data)
             if not self.stopping:
                 sign = tracker.touch if self._parser.stderr_is_progress else tracker.keepalive
                 sign("writing to standard error")
@@ -191,31 +171,35 @@ class ProcessWorker(Worker):
             match event:
                 case said.Text(text):
                     self._send_output(text)
-                case said.Send(data, last) if self._stdin is not None:
-                    self._stdin.write(data)
+                case said.Send(data, last):
+                    self.pipes.write(data)
                     if last:
-                        self._stdin.finish()
+                        self.pipes.finish_input()
                 case said.Session(session):
                     self.agent_session_id = session
                 case said.Settled(error):
                     self._settle(error)
                 case said.Broken(error):
-                    self._fail(Reason.ERROR, self._failure(error))
+                    self._fail(Reason.ERROR, self._transcript.failure(error))
                 case said.Finishing() if not self.stopping:
                     self._finishing = self._after_a_moment(self._settle_if_silent)
             if not self.stopping:
                 self.reporter.report(event)
 
     def _send_output(self, text: str) -> None:
-        self._text.add(text.encode())
+        self._transcript.answer.add(text.encode())
         if self._output is not None:
             self._output.send(text)
             if self._output.unsent > MOST_UNSENT and not self.stopping:
-                self.readers[STDOUT].hold(self._output, True)
+                self._hold_output(True)
+
+    def _hold_output(self, held: bool) -> None:
+        if self.pipes.readers:
+            self.pipes.readers[STDOUT].hold(self, held)
 
     def _output_sent(self) -> None:
-        if self.readers and self._output is not None and not self._output.unsent:
-            self.readers[STDOUT].hold(self._output, False)
+        if self._output is not None and not self._output.unsent:
+            self._hold_output(False)
         if self.liveness is not Liveness.LIVE and not (self._output and self._output.busy):
             self._end_stop()
 
@@ -230,15 +214,7 @@ class ProcessWorker(Worker):
     def _settle_if_silent(self) -> None:
         # After it has been blocked, uvloop runs its timers before it reads what has arrived.
         timer = self._finishing
-        self._flush(lambda: self._settle(None) if self._finishing is timer else None)
-
-    def _finish_input(self) -> None:
-        if self._stdin is not None:
-            self._stdin.finish()
-
-    def _flush(self, then: Callable[[], None]) -> None:
-        stdout, stderr = self.readers.values()
-        stderr.flush(lambda: stdout.flush(then))
+        self.pipes.flush(lambda: self._settle(None) if self._finishing is timer else None)
 
     # The end.
 
@@ -247,16 +223,13 @@ class ProcessWorker(Worker):
             return
         self._settled = True
         if self.stopping:
-            self._finish_input()
+            self.pipes.finish_input()
             if self._aborted and self._child is not None:
                 self._child.allow_exit()
         elif error is None:
             self.host.finished(None)
         else:
-            self._fail(Reason.ERROR, self._failure(error))
-
-    def _failure(self, why: str) -> Exception:
-        return RuntimeError(f"{self._name} failed: {one_line(why, 1000)}")
+            self._fail(Reason.ERROR, self._transcript.failure(error))
 
     def _fail(self, reason: Reason, error: Exception) -> None:
         if not self.stopping and self.error is None:
@@ -270,7 +243,7 @@ class ProcessWorker(Worker):
         """The line that settles may still be in a filter, such as a wrapper script's `tee`."""
         undecided = not (self._settled or self.stopping or self._finishing)
         by_lines = isinstance(self._parser, JsonLines)
-        if undecided and by_lines and self._exit_code() == 0 and self.readers[STDOUT].open:
+        if undecided and by_lines and self._exit_code() == 0 and self.pipes.readers[STDOUT].open:
             self._last_lines = self._after_a_moment(self._end_last_lines)
         else:
             self._judge_exit()
@@ -278,7 +251,7 @@ class ProcessWorker(Worker):
     def _end_last_lines(self) -> None:
         _cancel(self._last_lines)
         self._last_lines = None
-        self._flush(self._judge_exit)
+        self.pipes.flush(self._judge_exit)
 
     def _judge_exit(self) -> None:
         if self.liveness is not Liveness.LIVE:
@@ -287,15 +260,12 @@ class ProcessWorker(Worker):
         self._apply(self._parser.end(code))
         if not self._settled:
             self._settled = True
-            last_words = one_line(self._stderr.text().rstrip().rpartition("\n")[2])
-            what = f"{self._name} {_describe(code)} before finishing its work"
-            error = ChildProcessError(f"{what}: {last_words}" if last_words else what)
-            self._fail(Reason.EXITED, error)
+            self._fail(Reason.EXITED, self._transcript.early_exit(code))
 
     def _judge_end(self, confirmed: bool) -> None:
         # With no keeper, a pipe that is still held gives away a descendant that was not traced.
         self._awaiting_pipes = self.keeper is None and any(
-            pipe.open for pipe in self.readers.values()
+            pipe.open for pipe in self.pipes.readers.values()
         )
         if self._awaiting_pipes:
             self.overdue()
@@ -309,10 +279,8 @@ class ProcessWorker(Worker):
             if liveness is not before:
                 self.host.changed()
             return
-        self.value = CommandResult(
-            self._text.text(), self._exit_code(), self.agent_session_id, self._stderr.text()
-        )
-        self._text = Tail(MAX_TEXT)
+        answer, stderr = self._transcript.take_answer(), self._transcript.stderr.text()
+        self.value = CommandResult(answer, self._exit_code(), self.agent_session_id, stderr)
         if self._output is not None and self._output.busy:
             patience = max(self.host.plan.limits.interrupt_grace, CONFIRM_TIME)
             self._set_deadline(min(self._clock.now() + patience, self._stop_by), self._end_stop)
@@ -334,14 +302,3 @@ class ProcessWorker(Worker):
 def _cancel(timer: Timer | None) -> None:
     if timer is not None:
         timer.cancel()
-
-
-def _describe(exit_code: int | None) -> str:
-    if exit_code is None:
-        return "ended with an unknown status"
-    if exit_code >= 0:
-        return f"exited with status {exit_code}"
-    try:
-        return f"was ended by {signal.Signals(-exit_code).name}"
-    except ValueError:
-        return f"was ended by signal {-exit_code}"

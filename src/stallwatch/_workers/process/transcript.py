@@ -1,0 +1,70 @@
+"""What is kept of an agent's output, in bounded memory, and the reports that quote it."""
+
+import os
+import signal
+
+from stallwatch._core.text import one_line
+from stallwatch._system.process_table import Identity
+
+MAX_TEXT = 8 * 1024 * 1024
+MAX_STDERR = 64 * 1024
+_CONTINUATIONS = range(0x80, 0xC0)
+
+
+class Tail:
+    """The last `limit` bytes of some UTF-8."""
+
+    __slots__ = ("_data", "_limit")
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._data = bytearray()
+
+    def add(self, data: bytes) -> None:
+        self._data += data[-self._limit - 1 :]
+        cut = len(self._data) - self._limit
+        if cut > 0:
+            latest = min(cut + 3, len(self._data))
+            while cut < latest and self._data[cut] in _CONTINUATIONS:
+                cut += 1
+            del self._data[:cut]
+
+    def text(self) -> str:
+        return self._data.decode(errors="replace")
+
+
+class Transcript:
+    def __init__(self, program: str) -> None:
+        self.answer, self.stderr = Tail(MAX_TEXT), Tail(MAX_STDERR)
+        self._name = one_line(os.path.basename(program))
+
+    def take_answer(self) -> str:
+        """The result has it from now on, and megabytes are not kept twice."""
+        answer, self.answer = self.answer, Tail(MAX_TEXT)
+        return answer.text()
+
+    def whereabouts(self, agent: Identity | None) -> str:
+        if agent is None:
+            return f"{self._name} has not started yet"
+        lines = [one_line(line) for line in self.stderr.text().splitlines()[-10:]]
+        heading = f"{self._name} (pid {agent.pid})"
+        return "\n".join([f"{heading}, whose standard error ends:", *lines]) if lines else heading
+
+    def failure(self, why: str) -> Exception:
+        return RuntimeError(f"{self._name} failed: {one_line(why, 1000)}")
+
+    def early_exit(self, exit_code: int | None) -> Exception:
+        last_words = one_line(self.stderr.text().rstrip().rpartition("\n")[2])
+        what = f"{self._name} {_describe(exit_code)} before finishing its work"
+        return ChildProcessError(f"{what}: {last_words}" if last_words else what)
+
+
+def _describe(exit_code: int | None) -> str:
+    if exit_code is None:
+        return "ended with an unknown status"
+    if exit_code >= 0:
+        return f"exited with status {exit_code}"
+    try:
+        return f"was ended by {signal.Signals(-exit_code).name}"
+    except ValueError:
+        return f"was ended by signal {-exit_code}"
