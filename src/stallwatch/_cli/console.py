@@ -3,7 +3,6 @@
 import os
 import sys
 from contextlib import suppress
-from typing import Self
 
 from stallwatch._cli.outlet import Outlet
 from stallwatch._cli.text import printable
@@ -23,10 +22,7 @@ class Console:
         one_file = sys.platform != "win32" and os.path.sameopenfile(1, 2)
         self.err = self.out if one_file else Outlet(2)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self.out.close()
         self.err.close()
 

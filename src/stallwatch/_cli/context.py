@@ -3,7 +3,6 @@
 import asyncio
 import os
 from collections.abc import Callable
-from typing import Self
 
 import platformdirs
 
@@ -37,10 +36,7 @@ class Context:
         self.on_event: Callable[[Event], None] = lambda event: None
         self._engine: Engine | None = None
 
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
+    async def aclose(self) -> None:
         if self._engine is not None:
             await self._engine.shutdown(0.0)
 

@@ -4,6 +4,7 @@ import asyncio
 import signal
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import aclosing, closing
 
 from stallwatch._cli import exits, logs
 from stallwatch._cli.arguments import parse
@@ -29,7 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 async def _main(args: Namespace) -> int:
-    with Console() as console, Signals() as signals, logs.shown_by(console.say):
+    signals = Signals()
+    with closing(Console()) as console, signals.caught(), logs.shown_by(console.say):
         status = await _execute(args, console, signals)
         if not await _drain(console, signals):
             return signals.status
@@ -42,7 +44,7 @@ async def _main(args: Namespace) -> int:
 
 async def _execute(args: Namespace, console: Console, signals: Signals) -> int:
     try:
-        async with Context(args.config, console, signals) as context:
+        async with aclosing(Context(args.config, console, signals)) as context:
             work: asyncio.Task[int] = asyncio.create_task(args.execute(args, context))
             with signals.handled_by(lambda _: work.cancel()):
                 await asyncio.wait([work])

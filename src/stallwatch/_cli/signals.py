@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from math import inf
-from typing import Self
 
 from stallwatch._cli import exits
 from stallwatch._system.threads import post
@@ -21,15 +20,13 @@ class Signals:
         self.received, self.received_at = 0, inf
         """The first one's number, and when it came."""
         self._handlers: list[Callable[[int], object]] = []
-        self._undo = ExitStack()
 
-    def __enter__(self) -> Self:
-        for name in _STOPS:
-            self._undo.enter_context(catching(name, self._receive))
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._undo.close()
+    @contextmanager
+    def caught(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            for name in _STOPS:
+                undo.enter_context(catching(name, self._receive))
+            yield
 
     @property
     def status(self) -> int:
