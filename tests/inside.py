@@ -4,7 +4,8 @@ from types import SimpleNamespace
 
 from stallwatch._run import poll
 from stallwatch._sharing import batch_writer, reaper, run_record, sharing
-from stallwatch._system import clock, machine, pool
+from stallwatch._system import clock, machine, pool, process_table
+from stallwatch._workers.process import child, launch, pipes
 
 STORE_PATIENCE = batch_writer.PATIENCE
 
@@ -60,6 +61,30 @@ class Inside:
         sessions = supervisor._engine.sessions
         slots = sessions.slots.holders if sessions.slots else []
         return [*sessions.lines, *sessions.room.waiters, *sessions.locks.granted, *slots]
+
+    # Processes.
+
+    def do_without(self, *features):
+        """Act as on a system that has no "keeper", "procfs", "groups" or "selectable pipes"."""
+        switches = {
+            "keeper": (launch, "USE_KEEPER"),
+            "procfs": (process_table, "PROCFS"),
+            "groups": (process_table, "GROUPS"),
+            "selectable pipes": (pipes, "SELECTABLE"),
+        }
+        for feature in features:
+            self._patch(*switches[feature], False)
+
+    def run_keepers_with(self, interpreter):
+        self._patch(launch, "_python", lambda: interpreter)
+
+    def around_each_launch(self, around):
+        """`around` is given a function that launches the program, and gives what that gave."""
+        self._patch(child, "launch", lambda program: around(lambda: launch.launch(program)))
+
+    def launch_one_at_a_time(self, lapse=child._LAUNCHES.LAPSE):
+        self._patch(child._LAUNCHES, "at_once", 1)
+        self._patch(child._LAUNCHES, "LAPSE", lapse)
 
     # The store.
 

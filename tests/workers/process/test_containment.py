@@ -13,8 +13,6 @@ import psutil
 import pytest
 
 from stallwatch import Command, Limits, Supervisor
-from stallwatch._system import process_table
-from stallwatch._workers.process import launch
 from stallwatch.testing import ManualClock
 from tests.support import until
 from tests.workers.process.shapes import SHAPES
@@ -161,9 +159,8 @@ async def test_stopping_a_run_leaves_its_twin_and_its_directory_alone(tmp_path):
 
 class TestWithNoKeeper:
     @pytest.fixture(autouse=True)
-    def fallback(self, monkeypatch):
-        monkeypatch.setattr(launch, "USE_KEEPER", False)
-        monkeypatch.setattr(process_table, "PROCFS", False)
+    def fallback(self, inside):
+        inside.do_without("keeper", "procfs")
 
     @pytest.mark.parametrize("shape", TRACEABLE)
     async def test_what_can_be_traced_is_stopped(self, shape, tmp_path):
@@ -172,10 +169,8 @@ class TestWithNoKeeper:
         assert outcome.liveness == "exited"
 
     @pytest.mark.parametrize("shape", ["children", "ignores_sigterm"])
-    async def test_descendants_are_found_on_a_system_with_no_groups(
-        self, shape, tmp_path, monkeypatch
-    ):
-        monkeypatch.setattr(process_table, "GROUPS", False)
+    async def test_descendants_are_found_on_a_system_with_no_groups(self, shape, tmp_path, inside):
+        inside.do_without("groups")
         outcome = await end_a_tree(shape, "cancel", tmp_path / "lock")
         assert not has_survivor(tmp_path / "lock")
         assert outcome.liveness == "exited"
@@ -205,8 +200,8 @@ class TestWithNoKeeper:
 
 @linux_only
 @pytest.mark.parametrize("interpreter", ["/bin/false", "/nonexistent/python"])
-async def test_a_keeper_that_cannot_run_is_done_without(interpreter, monkeypatch, tmp_path):
-    monkeypatch.setattr(launch, "_python", lambda: interpreter)
+async def test_a_keeper_that_cannot_run_is_done_without(interpreter, inside, tmp_path):
+    inside.run_keepers_with(interpreter)
     async with Supervisor() as supervisor:
         outcome = await supervisor.run(Command(["sh", "-c", "echo $PPID >>log"], cwd=tmp_path))
     assert (outcome.state, outcome.liveness) == ("completed", "exited")

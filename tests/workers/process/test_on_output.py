@@ -5,7 +5,6 @@ import asyncio
 import pytest
 
 from stallwatch import Command, Limits
-from stallwatch._workers.process import pipes
 from tests.support import hang
 
 COUNTING = ["sh", "-c", "for n in 1 2 3 4 5; do echo $n; sleep 0.02; done"]
@@ -52,14 +51,13 @@ async def test_a_callback_that_hangs_is_given_up_on_and_not_called_again(supervi
 
 
 @pytest.mark.parametrize("selectable", [True, False], ids=["on the loop", "in threads"])
-async def test_a_slow_callback_slows_the_program_and_loses_nothing(
-    supervisor, monkeypatch, selectable
-):
+async def test_a_slow_callback_slows_the_program_and_loses_nothing(supervisor, inside, selectable):
     async def send(text):
         sizes.append(len(text))
         await asyncio.sleep(0.2)
 
-    monkeypatch.setattr(pipes, "SELECTABLE", selectable)
+    if not selectable:
+        inside.do_without("selectable pipes")
     sizes = []
     await supervisor.run(Command(["head", "-c", "20000000", "/dev/zero"], on_output=send))
     assert sum(sizes) == 20_000_000

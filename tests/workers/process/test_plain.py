@@ -9,21 +9,15 @@ import sys
 import pytest
 
 from stallwatch import Command, CommandResult, Limits, Supervisor
-from stallwatch._system import process_table
-from stallwatch._workers.process import launch, pipes
-from stallwatch._workers.process.transcript import MAX_STDERR, MAX_TEXT
 from stallwatch.testing import ManualClock
 from tests.support import until
 from tests.workers.process.support import QUICK, Output, python
 
 
 @pytest.fixture(autouse=True, params=["keeper", "fallback"])
-def system(request, monkeypatch):
+def system(request, inside):
     if request.param == "fallback":
-        monkeypatch.setattr(launch, "USE_KEEPER", False)
-        monkeypatch.setattr(process_table, "PROCFS", False)
-        monkeypatch.setattr(process_table, "GROUPS", False)
-        monkeypatch.setattr(pipes, "SELECTABLE", False)
+        inside.do_without("keeper", "procfs", "groups", "selectable pipes")
 
 
 async def run(command, limits=QUICK):
@@ -123,7 +117,7 @@ async def test_invalid_utf8_is_replaced():
 async def test_only_the_end_of_long_output_is_kept():
     code = "for f in sys.stdout, sys.stderr: print('x' * 9_000_000 + 'end', end='', file=f)"
     value = (await run(python(code))).value
-    assert (len(value.text), len(value.stderr_tail)) == (MAX_TEXT, MAX_STDERR)
+    assert (len(value.text), len(value.stderr_tail)) == (8 * 1024 * 1024, 64 * 1024)
     assert (value.text[-4:], value.stderr_tail[-4:]) == ("xend", "xend")
 
 

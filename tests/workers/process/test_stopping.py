@@ -9,7 +9,6 @@ import anyio
 import pytest
 
 from stallwatch import Command, Limits, Supervisor
-from stallwatch._workers.process import child
 from stallwatch.testing import ManualClock
 from tests.support import until
 from tests.workers.process.support import (
@@ -100,18 +99,17 @@ async def test_a_descendant_that_never_stops_writing_does_not_hold_up_the_end():
 
 
 @pytest.fixture
-def held_launch(monkeypatch):
+def held_launch(inside):
     """Holds each launch until `go` is set, as a slow file system would."""
-    real = child.launch
 
-    def launch(program):
+    def launch(real):
         launch.begun.set()
         launch.go.wait(30)
-        launch.process = real(program)
+        launch.process = real()
         return launch.process
 
     launch.begun, launch.go = threading.Event(), threading.Event()
-    monkeypatch.setattr(child, "launch", launch)
+    inside.around_each_launch(launch)
     yield launch
     launch.go.set()
 
@@ -141,10 +139,9 @@ async def test_a_gateway_that_can_start_no_thread_fails_the_run_clearly(monkeypa
 
 
 async def test_a_burst_waits_its_turn_and_a_run_cancelled_meanwhile_never_starts(
-    held_launch, monkeypatch, tmp_path
+    held_launch, inside, tmp_path
 ):
-    monkeypatch.setattr(child._LAUNCHES, "at_once", 1)
-    monkeypatch.setattr(child._LAUNCHES, "LAPSE", 20)
+    inside.launch_one_at_a_time(lapse=20)
     async with Supervisor() as supervisor:
         first = supervisor.start(Command(["true"]))
         await until(held_launch.begun.is_set)
@@ -158,8 +155,8 @@ async def test_a_burst_waits_its_turn_and_a_run_cancelled_meanwhile_never_starts
     assert not (tmp_path / "ran").exists()
 
 
-async def test_launches_that_hang_hold_up_no_other(held_launch, monkeypatch):
-    monkeypatch.setattr(child._LAUNCHES, "at_once", 1)
+async def test_launches_that_hang_hold_up_no_other(held_launch, inside):
+    inside.launch_one_at_a_time()
     async with Supervisor() as supervisor:
         stuck = supervisor.start(Command(["true"]))
         await until(held_launch.begun.is_set)
