@@ -66,7 +66,8 @@ def test_a_timeout_names_the_setting_in_effect(cli, monkeypatch):
         result = cli("run", *flags, "--", "sleep", "60")
         assert (result.status, result.out) == (124, "")
         assert "/reset" not in result.err
-        return result.err.splitlines()[0]
+        # A variable that hides the value in the file is warned of before the run.
+        return next(line for line in result.err.splitlines() if "overrides" not in line)
 
     Path("config.yaml").write_text("agent:\n  gateway_timeout: 0.1\n")
     assert first_line().endswith("0.1 s with no activity (agent.gateway_timeout in config.yaml).")
