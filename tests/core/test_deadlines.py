@@ -5,7 +5,7 @@ from hypothesis import given, seed
 from hypothesis import strategies as st
 
 from stallwatch import Limits
-from stallwatch._core.activity import Reading, Wait
+from stallwatch._core.activity import Quiet, Reading, Wait
 from stallwatch._core.deadlines import NoticesSent, assess, next_deadline
 from stallwatch._core.pauses import Pauses
 
@@ -27,8 +27,8 @@ def look(now, reading=SILENT, sent=NOTHING_SENT, **limits):
         ({}, {"startup_timeout": 5}, (100, "idle", 100, "idle_timeout")),
         ({"waited": 7}, {"total_timeout": 50}, (57, "total", 50, "total_timeout")),
         ({"has_children": True}, {"total_timeout": 500}, (500, "total", 500, "total_timeout")),
-        ({"alive_at": 90, "quiet": ((90, 400),)}, {}, (490, "idle", 400, "idle_timeout")),
-        ({"quiet": ((0, 5),)}, {}, (100, "idle", 100, "idle_timeout")),
+        ({"alive_at": 90, "quiet": (Quiet(90, 400),)}, {}, (490, "idle", 400, "idle_timeout")),
+        ({"quiet": (Quiet(0, 5),)}, {}, (100, "idle", 100, "idle_timeout")),
         ({"waits": (Wait(5, 900, ""),)}, {"total_timeout": 50}, (905, "wait", 900, None)),
         ({"waits": (Wait(5, None, ""),)}, {}, (7205, "wait", 7200, "idle_timeout")),
     ],

@@ -2,7 +2,7 @@
 
 import argparse
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import ModuleType
 from typing import Any, NoReturn
@@ -11,6 +11,7 @@ from stallwatch._cli import exits
 from stallwatch._cli.text import printable
 from stallwatch._core.durations import parse_duration
 from stallwatch._core.limits import Limits, parse_count, shown
+from stallwatch._core.quiet_tools import parse_quiet_tools
 
 _EXAMPLES = """
     stallwatch run --session 'repo#14' --idle-timeout 10m -- ./agent.sh
@@ -31,6 +32,11 @@ _LIMITS = {
     "notify_interval": "print a 'still working' line this often",
     "poll_interval": "the longest time between two looks at it",
     "max_iterations": "only shown, as in 'iteration 12/90'",
+    "quiet_tools": "let these tools be silent for longer: task=2h,build=45m",
+}
+_NOT_DURATIONS: dict[str, tuple[str, Callable[[str], object]]] = {
+    "max_iterations": ("N", parse_count),
+    "quiet_tools": ("TOOL=D,...", parse_quiet_tools),
 }
 
 
@@ -97,11 +103,11 @@ def declare_limits(parser: argparse.ArgumentParser) -> None:
         "limits", "D is seconds, or a duration such as 90s, 30m or 1h30m. 0 turns a limit off."
     )
     for field, meaning in _LIMITS.items():
-        is_count = field == "max_iterations"
+        metavar, read = _NOT_DURATIONS.get(field, ("D", parse_duration))
         group.add_argument(
             flag(field),
-            metavar="N" if is_count else "D",
-            type=partial(_limit, is_count=is_count),
+            metavar=metavar,
+            type=partial(_limit, read),
             default=argparse.SUPPRESS,
             help=meaning,
         )
@@ -111,8 +117,8 @@ def given_limits(args: argparse.Namespace) -> dict[str, Any]:
     return {field: value for field, value in vars(args).items() if field in Limits.model_fields}
 
 
-def _limit(text: str, *, is_count: bool) -> float | None:
+def _limit(read: Callable[[str], object], text: str) -> object:
     try:
-        return parse_count(text) if is_count else parse_duration(text)
+        return read(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"got {shown(text)}, {error}") from None

@@ -14,7 +14,8 @@ from stallwatch._cli import exits
 from stallwatch._cli.arguments import flag
 from stallwatch._cli.context import Context
 from stallwatch._cli.relay import Relay
-from stallwatch._cli.text import exact_duration, quoted, setting_name
+from stallwatch._cli.text import exact_duration, quoted, setting_name, tool_durations
+from stallwatch._core.deadlines import Deadline
 from stallwatch._core.durations import format_duration
 from stallwatch._core.lifecycle import Liveness, Reason, State
 from stallwatch._core.limits import Limits
@@ -44,6 +45,7 @@ class Ending:
     limits: Limits
     flags: Mapping[str, Any]
     kept: Mapping[str, Any]
+    verdict: Deadline | None
 
     def report(self) -> int:
         """Gives the exit status."""
@@ -80,16 +82,21 @@ class Ending:
         return exits.OWN_FAILURE
 
     def _timed_out(self) -> int:
-        reason = self.outcome.reason
-        assert reason is not None
-        field = f"{reason}_timeout"
-        limit = getattr(self.limits, field)
+        assert self.verdict is not None
+        reason, limit = self.verdict.reason, self.verdict.limit
+        field = self.verdict.field or f"{reason}_timeout"
         self._say(f"{_TIMEOUTS[reason].format(exact_duration(limit))} ({self._source(field)}).")
         if reason is not Reason.QUEUE:
             self._say_whereabouts()
             self._suggest("To continue")
-            self._suggest("With more time", flag(field), _twice(limit))
+            self._suggest("With more time", flag(field), self._raised(field, limit))
         return exits.TIMED_OUT
+
+    def _raised(self, field: str, limit: float) -> str:
+        if field != "quiet_tools":
+            return _twice(limit)
+        tools = (self.limits.quiet_tools or {}).items()
+        return tool_durations({name: time * 2 if time == limit else time for name, time in tools})
 
     def _cancelled(self) -> int:
         reason, signals = self.outcome.reason, self.context.signals

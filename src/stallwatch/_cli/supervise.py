@@ -55,4 +55,5 @@ async def supervise(
         outcome = await run.wait()
     if not relay.is_plain and console.out.mid_line:
         console.out.write(b"\n")
-    return Ending(context, relay, outcome, run.plan.limits, flags, kept).report()
+    verdict = run.state.ending and run.state.ending.verdict
+    return Ending(context, relay, outcome, run.plan.limits, flags, kept, verdict).report()

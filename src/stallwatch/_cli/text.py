@@ -1,10 +1,11 @@
 """Names and tables as a terminal should get them."""
 
+import math
 import os
 import re
 import shlex
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from stallwatch._core.durations import format_duration, parse_duration
 from stallwatch._core.limits import Origin
@@ -40,6 +41,14 @@ def exact_duration(seconds: float) -> str:
     """In human units, unless they would round it."""
     text = f"{seconds / 86400:g} days" if seconds > 86400 else format_duration(seconds)
     return text if parse_duration(text) == seconds else f"{seconds:.10g} s"
+
+
+def tool_durations(tools: Mapping[str, float]) -> str:
+    """`quiet_tools`, as its flag takes it."""
+    return ",".join(
+        f"{name}={'unlimited' if seconds == math.inf else exact_duration(seconds).replace(' ', '')}"
+        for name, seconds in tools.items()
+    )
 
 
 def setting_name(origin: Origin) -> str:

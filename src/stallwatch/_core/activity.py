@@ -1,6 +1,7 @@
 """What is known about an agent at one moment."""
 
 from dataclasses import dataclass
+from math import inf
 from typing import NamedTuple
 
 
@@ -27,6 +28,27 @@ class Wait(NamedTuple):
     description: str
 
 
+class Quiet(NamedTuple):
+    """A silence that a running tool is allowed."""
+
+    since: float
+    seconds: float
+    is_listed: bool = False
+    """Whether `seconds` comes from `quiet_tools`, and not from the span's own `quiet_for`."""
+
+
+class Clues(NamedTuple):
+    """What can explain a timeout, beyond the `Activity`."""
+
+    requested_tools: tuple[str, ...] = ()
+    """Those that the model's last reply asked for, if there is no span to go by."""
+    rate_limit: int | None = None
+    """The HTTP status of the model's last reply, if that was a rate limit."""
+    retried: bool = False
+    """Whether a request has been sent since that reply."""
+    reported_nothing: bool = False
+
+
 class Reading(NamedTuple):
     """What deadlines depend on. Times are on the supervisor's clock."""
 
@@ -34,13 +56,19 @@ class Reading(NamedTuple):
     alive_at: float
     progress_at: float
     ready: bool = True
-    quiet: tuple[tuple[float, float], ...] = ()
-    """Each open tool that has announced a silence: when it was entered, and its `quiet_for`."""
+    quiet: tuple[Quiet, ...] = ()
     waits: tuple[Wait, ...] = ()
     waited: float = 0.0
     """The seconds spent in waits that are over."""
     has_children: bool = False
+    retry_at: float = -inf
+    """The end of a wait that a rate limit asked for. Until then the agent is not idle."""
+    clues: Clues = Clues()
+
+    @property
+    def silent_since(self) -> float:
+        return max(self.alive_at, self.retry_at)
 
     @property
     def quiet_for(self) -> float:
-        return max((seconds for _, seconds in self.quiet), default=0.0)
+        return max((quiet.seconds for quiet in self.quiet), default=0.0)

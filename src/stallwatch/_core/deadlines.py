@@ -2,14 +2,14 @@
 
 Progress and keep-alives only ever move a deadline later, so the poll loop can sleep until the
 earliest one without hearing of them. What can move one earlier (a wait that opens or closes, a
-quiet tool or a child that ends) is told to the poll loop.
+quiet tool or a child that ends, an early retry) is told to the poll loop.
 """
 
 from collections.abc import Iterator
 from math import inf
 from typing import NamedTuple
 
-from stallwatch._core.activity import Reading
+from stallwatch._core.activity import Clues, Reading
 from stallwatch._core.lifecycle import Reason
 from stallwatch._core.limits import Limits
 from stallwatch._core.pauses import Pauses
@@ -25,6 +25,7 @@ class Deadline(NamedTuple):
     """The setting that would raise the limit, if one would."""
     subject: str = ""
     """What a wait is for."""
+    clues: Clues = Clues()
 
 
 class NoticesSent(NamedTuple):
@@ -77,7 +78,8 @@ def assess(
 
 
 def next_deadline(limits: Limits, reading: Reading, pauses: Pauses) -> Deadline | None:
-    return min(_deadlines(limits, reading, pauses), key=lambda each: each.at, default=None)
+    first = min(_deadlines(limits, reading, pauses), key=lambda each: each.at, default=None)
+    return first and first._replace(clues=reading.clues)
 
 
 def deadline_of(reason: Reason, limits: Limits, at: float, subject: str = "") -> Deadline:
@@ -107,15 +109,18 @@ def _deadlines(limits: Limits, reading: Reading, pauses: Pauses) -> Iterator[Dea
 
     if not reading.has_children:
         for reason, field, limit, since in (
-            (Reason.IDLE, "idle_timeout", limits.idle_timeout, reading.alive_at),
+            (Reason.IDLE, "idle_timeout", limits.idle_timeout, reading.silent_since),
             (Reason.PROGRESS, "progress_timeout", limits.progress_timeout, reading.progress_at),
         ):
             if limit:
-                limit = max(limit, reading.quiet_for) if reading.quiet else limit
+                for quiet in reading.quiet:
+                    if quiet.seconds > limit:
+                        limit = quiet.seconds
+                        field = "quiet_tools" if quiet.is_listed else f"{reason}_timeout"
                 # Entering a tool is no progress, but its announced silence counts from then.
                 at = silence_ends(since, limit, pauses)
-                for entered, quiet_for in reading.quiet:
-                    at = max(at, silence_ends(entered, quiet_for, pauses))
+                for quiet in reading.quiet:
+                    at = max(at, silence_ends(quiet.since, quiet.seconds, pauses))
                 yield Deadline(at, reason, limit, field)
 
     if limit := limits.total_timeout:
@@ -126,4 +131,4 @@ def _deadlines(limits: Limits, reading: Reading, pauses: Pauses) -> Iterator[Dea
 def _warning_due(after: float, idle: float | None, reading: Reading, pauses: Pauses) -> float:
     if idle and reading.quiet_for > idle:
         after *= reading.quiet_for / idle
-    return silence_ends(reading.alive_at, after, pauses)
+    return silence_ends(reading.silent_since, after, pauses)

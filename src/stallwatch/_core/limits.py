@@ -4,10 +4,19 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypedDict, Unpack
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PlainSerializer,
+    ValidationError,
+    model_validator,
+)
 
 from stallwatch._core.durations import OFF_WORDS, Duration, parse_duration
 from stallwatch._core.errors import ConfigError
+from stallwatch._core.quiet_tools import parse_quiet_tools, quiet_tools_json
 from stallwatch._core.text import one_line
 
 CONFIRM_TIME = 2.0
@@ -45,6 +54,12 @@ def shown(value: object) -> str:
 Seconds = Annotated[float | None, BeforeValidator(lambda value: parse_duration(value))]
 Wait = Annotated[float, BeforeValidator(lambda value: parse_duration(value) or 0.0)]
 Count = Annotated[int | None, BeforeValidator(parse_count)]
+SecondsByTool = Annotated[
+    Mapping[str, float] | None,
+    BeforeValidator(parse_quiet_tools),
+    AfterValidator(parse_quiet_tools),  # In between, pydantic copies a mapping to a dict.
+    PlainSerializer(quiet_tools_json),
+]
 
 
 class Origin(NamedTuple):
@@ -72,6 +87,7 @@ class LimitValues(TypedDict, total=False):
     kill_wait: Duration
     poll_interval: Duration
     max_iterations: int | str | None
+    quiet_tools: Mapping[str, Duration] | str | None
 
 
 class Limits(BaseModel):
@@ -95,6 +111,7 @@ class Limits(BaseModel):
     kill_wait: Wait = 5.0
     poll_interval: Seconds = None
     max_iterations: Count = None
+    quiet_tools: SecondsByTool = None
 
     def __init__(self, **values: Unpack[LimitValues]) -> None:
         try:
@@ -128,6 +145,11 @@ def chosen(limits: Limits) -> dict[str, Any]:
     """The limits that someone set, without defaults and derived values."""
     given = limits.model_fields_set
     return {field: getattr(limits, field) for field in Limits.model_fields if field in given}
+
+
+def chosen_json(limits: Limits) -> dict[str, Any]:
+    """Like `chosen`, as JSON that the constructor takes back."""
+    return limits.model_dump(include=limits.model_fields_set)
 
 
 class Plan:

@@ -43,6 +43,7 @@ _LEFT_BEHIND = {
     Liveness.LIVE: "It has not stopped yet, and may still be running in the background.",
     Liveness.UNVERIFIABLE: "Its processes could not be confirmed as stopped, and may still run.",
 }
+_MOST_TOOLS = 5
 _WORTH_A_RETRY = {State.TIMED_OUT, State.FAILED}
 
 
@@ -126,10 +127,11 @@ def _diagnosis(verdict: Deadline, activity: Activity) -> list[str]:
     opening = _TIMEOUTS[verdict.reason].format(limit)
     if verdict.reason is Reason.STARTUP:
         return [opening, "Inspect its output for the cause, then retry."]
-    return [opening, _whereabouts(verdict.reason, activity)]
+    return [opening, _whereabouts(verdict, activity)]
 
 
-def _whereabouts(reason: Reason, activity: Activity) -> str:
+def _whereabouts(verdict: Deadline, activity: Activity) -> str:
+    reason, clues = verdict.reason, verdict.clues
     since = [f"last activity {format_seconds(activity.seconds_since_activity)} ago"]
     if reason is Reason.PROGRESS:
         since.insert(0, f"last progress {format_seconds(activity.seconds_since_progress)} ago")
@@ -141,12 +143,20 @@ def _whereabouts(reason: Reason, activity: Activity) -> str:
         seen = f'The last thing it reported was "{description}"{details}.'
     else:
         seen = f"It did not report what it was doing{details}."
+    # Among endless retries one may be under way. One that stays silent is a hang of its own.
+    if clues.rate_limit and not (clues.retried and reason is Reason.IDLE):
+        return f"{seen} The model's last reply was a rate limit (HTTP {clues.rate_limit})."
+    if clues.requested_tools:
+        tools = ", ".join(map(_quoted, clues.requested_tools[:_MOST_TOOLS]))
+        return f"{seen} It may have been running a tool that the model asked for: {tools}."
     return seen if reason is Reason.TOTAL else f"{seen} It may have been waiting for the model."
 
 
 @lru_cache(maxsize=64)
 def _how_to_raise(reason: Reason, limit: float, field: str, plan: Plan) -> str:
     name, notes = setting_name(field, plan), ["0 means no limit"]
+    if field == "quiet_tools":
+        return f"To allow more time, raise the tool's time in {name} (it may be unlimited)."
     if reason is Reason.WAIT:
         notes.insert(0, "a wait may last ten times as long")
     elif limit > (getattr(plan.limits, field) or inf):

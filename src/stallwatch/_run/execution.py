@@ -93,7 +93,7 @@ class Execution:
         state, plan, worker = self.state, self.plan, self.worker
         if worker is None or not state.launch(ready=plan.limits.startup_timeout is None):
             return False
-        state.log.sink = self
+        state.log.sink, state.log.quiet_tools = self, plan.limits.quiet_tools
         self.services.monitor.hold(plan.shortest_silence)
         if self.link is not None:
             self.link.started()

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from stallwatch._core.activity import Clues
 from stallwatch._core.lifecycle import Liveness, State
 from stallwatch._core.messages import setting_name
 from stallwatch._core.outcome import Outcome
@@ -9,8 +10,13 @@ from stallwatch._core.text import one_line
 from stallwatch._run.observers import Snapshot
 from stallwatch._system.clock import Clock
 from stallwatch._system.log import is_logged, log
+from stallwatch._workers.process.command import CommandResult
 
 _LEVELS = {State.FAILED: "error", State.CANCELLED: "info"}
+_UNHEARD = (
+    "The agent reported nothing. stallwatch.instrument() may be missing at start-up, "
+    "or the agent may use a library that it does not hear."
+)
 
 
 class LogLines:
@@ -45,6 +51,7 @@ def _log_outcome(run: Snapshot, outcome: Outcome[Any]) -> None:
         fields["setting"] = verdict.field and setting_name(verdict.field, run.plan)
         if verdict.subject:
             fields["waiting_for"] = verdict.subject
+        fields |= _clues(verdict.clues, outcome)
     if run.started is not None:
         fields |= {
             "seconds_since_activity": round(activity.seconds_since_activity, 3),
@@ -58,3 +65,13 @@ def _log_outcome(run: Snapshot, outcome: Outcome[Any]) -> None:
     if outcome.stack and (verdict or left_behind):
         fields["stack"] = outcome.stack
     log(level, outcome.state.value, error=outcome.error, **fields)
+
+
+def _clues(clues: Clues, outcome: Outcome[Any]) -> dict[str, object]:
+    is_unheard = clues.reported_nothing and not isinstance(outcome.partial, CommandResult)
+    fields = {
+        "requested_tools": [one_line(name) for name in clues.requested_tools],
+        "rate_limit": clues.rate_limit,
+        "hint": is_unheard and _UNHEARD,
+    }
+    return {name: value for name, value in fields.items() if value}

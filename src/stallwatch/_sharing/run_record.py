@@ -10,7 +10,7 @@ from typing import Any
 
 from stallwatch._core.deadlines import Deadline, deadline_of, next_deadline
 from stallwatch._core.lifecycle import Reason, State
-from stallwatch._core.limits import chosen
+from stallwatch._core.limits import chosen_json
 from stallwatch._core.messages import SLOT
 from stallwatch._core.text import as_text
 from stallwatch._run.observers import Snapshot
@@ -156,7 +156,7 @@ class RunRecord:
 
     def _describe(self) -> dict[str, Any]:
         facts = {
-            "limits": chosen(self._turn.plan.limits),
+            "limits": chosen_json(self._turn.plan.limits),
             "metadata": _as_json(self._turn.metadata),
             "started_at": time.time(),
             "period": self._period,

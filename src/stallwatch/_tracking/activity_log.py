@@ -5,18 +5,19 @@ under which a run also claims its final state. So a span is either entered befor
 gives a verdict, or refused.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from math import inf
 from types import FrameType
 from typing import Protocol
 
-from stallwatch._core.activity import Activity, Reading, Wait
+from stallwatch._core.activity import Activity, Clues, Quiet, Reading, Wait
 from stallwatch._core.text import as_text
 from stallwatch._system.threads import in_own_thread
 from stallwatch._tracking.followed import FollowedAgent
 from stallwatch._tracking.interrupt import Interrupt
+from stallwatch._tracking.replies import ModelReplies
 from stallwatch._tracking.spans import Kind, Span, holding_frame, trail_entry
 
 _TRAIL = 8
@@ -59,6 +60,8 @@ class ActivityLog:
     """Those that are open, oldest first."""
     open_waits: int = 0
     followed: tuple[FollowedAgent, ...] = ()
+    quiet_tools: Mapping[str, float] | None = None
+    _replies: ModelReplies | None = None
     _said_ready: bool = False
     _api_calls: int = 0
     _trail: tuple[tuple[str, str, float], ...] = ()
@@ -77,6 +80,9 @@ class ActivityLog:
             if (sink := self.sink) is None:
                 return
             span.since = self.now()
+            was_quiet = self._replies is not None and self._leave_requested(self._replies, span)
+            if span.kind is Kind.TOOL and (listed := self._listed(span.name)):
+                span.seconds = max(span.seconds or 0.0, listed)
             if span.kind is Kind.API_CALL:
                 self._api_calls += 1
             elif span.kind is Kind.WAIT:
@@ -86,7 +92,7 @@ class ActivityLog:
                 span.frame = holding_frame(frame)
             self.spans[span] = None
             self.alive = (span.since, span.label, self.progress)
-        if span.kind is Kind.WAIT:
+        if span.kind is Kind.WAIT or was_quiet:
             sink.span_changed(span)
 
     def exit(self, span: Span, failed: bool) -> None:
@@ -110,6 +116,42 @@ class ActivityLog:
         elif sink is not None and span.holds_deadlines_back:
             sink.span_changed(span)
 
+    def model_asked(self) -> None:
+        """A model request is being sent, which may be a retry within one API call."""
+        with self.lock:
+            sink = self.sink if self._replies is not None and self._replies.asked() else None
+        if sink is not None:
+            sink.span_changed(Span(self, Kind.API_CALL, "", None))
+
+    def model_answered(self, rate_limit: int | None, retry_after: float | None) -> None:
+        """A reply's headers are in. `rate_limit` is its status, if it is one."""
+        with self.lock:
+            if self.sink is not None and (rate_limit or self._replies):
+                self._replies = self._replies or ModelReplies()
+                self._replies.answered(self.now(), rate_limit, retry_after)
+
+    def model_requested(self, tools: tuple[str, ...]) -> None:
+        """A reply that asked for tools is complete."""
+        with self.lock:
+            if self.sink is not None:
+                begun = {span.name for span in list(self.spans) if span.kind is Kind.TOOL}
+                replies = self._replies = self._replies or ModelReplies()
+                replies.tools = tuple(dict.fromkeys(name for name in tools if name not in begun))
+                replies.requested_at = self.now()
+
+    def _leave_requested(self, replies: ModelReplies, span: Span) -> bool:
+        """True if `span` ends the silence that `quiet_tools` allowed for a requested tool."""
+        if span.kind not in (Kind.API_CALL, Kind.TOOL):
+            return False
+        ended = replies.moved_on(span.name if span.kind is Kind.TOOL else None)
+        if was_quiet := any(map(self._listed, ended)):
+            # As at the end of a tool's span, or the progress limit could be overdue at once.
+            self.progress = (span.since, span.label)
+        return was_quiet
+
+    def _listed(self, tool: str) -> float | None:
+        return self.quiet_tools.get(tool) if self.quiet_tools else None
+
     def is_ready(self, handshake: bool) -> bool:
         """With a handshake, only `ready` counts. Otherwise progress and spans do too."""
         if self._said_ready or handshake:
@@ -130,9 +172,18 @@ class ActivityLog:
             elif span.kind is Kind.CHILD:
                 has_children = True
             elif span.seconds is not None:
-                quiet.append((span.since, span.seconds))
+                quiet.append(
+                    Quiet(span.since, span.seconds, span.seconds == self._listed(span.name))
+                )
+        if (replies := self._replies) is None:
+            nothing = self.progress is _NEVER and self.alive[0] == -inf and not self.followed
+            retry_at, clues = -inf, Clues(reported_nothing=nothing)
+        else:
+            for seconds in filter(None, map(self._listed, replies.tools)):
+                quiet.append(Quiet(replies.requested_at, seconds, is_listed=True))
+            retry_at, clues = replies.retry_at, replies.clues(progress_at, bool(self.spans))
         held = (tuple(quiet), tuple(waits), self._waited, has_children)
-        return Reading(self.started, alive_at, progress_at, ready, *held)
+        return Reading(self.started, alive_at, progress_at, ready, *held, retry_at, clues)
 
     def snapshot(self) -> Activity:
         with self.lock:

@@ -4,9 +4,10 @@ The store's password and the config file's other keys are never shown.
 """
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping
 
 from stallwatch._cli.context import Context
-from stallwatch._cli.text import exact_duration, setting_name, table
+from stallwatch._cli.text import exact_duration, setting_name, table, tool_durations
 from stallwatch._config import store_location
 from stallwatch._core.limits import Origin
 from stallwatch._store import redact
@@ -38,6 +39,8 @@ async def execute(args: Namespace, context: Context) -> int:
 def _value(value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
+    if isinstance(value, Mapping):
+        return tool_durations(value)
     if isinstance(value, float):
         return exact_duration(value) if value else "0 s"
     return "off" if value is None or value == "" else str(value)

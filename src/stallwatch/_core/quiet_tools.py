@@ -1,0 +1,60 @@
+"""The value of the limit `quiet_tools`: how long each named tool may be silent."""
+
+from collections.abc import Iterator, Mapping
+from math import inf
+
+from stallwatch._core.durations import seconds_argument
+from stallwatch._core.errors import ConfigError
+from stallwatch._core.text import one_line
+
+_NO_TOOLS = frozenset({"", "0", "off", "false", "no", "none"})
+_EXPECTED = "expected tool names with durations, such as task=2h,build=45m, or off for none"
+
+
+class QuietTools(Mapping[str, float]):
+    """A mapping that cannot change, so that the `Limits` that holds it stays hashable."""
+
+    def __init__(self, seconds: Mapping[str, float]) -> None:
+        self._seconds = dict(seconds)
+
+    def __getitem__(self, name: str) -> float:
+        return self._seconds[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._seconds)
+
+    def __len__(self) -> int:
+        return len(self._seconds)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._seconds.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._seconds)
+
+
+def parse_quiet_tools(value: object) -> QuietTools | None:
+    """From a mapping, or text such as "task=2h,build=45m". None is off. Raises ValueError."""
+    if value in (None, 0) or (isinstance(value, str) and value.strip().lower() in _NO_TOOLS):
+        return None
+    if isinstance(value, str):
+        items = (item.rpartition("=") for item in value.split(",") if item.strip())
+        value = {name.strip(): duration for name, _, duration in items}
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) and key for key in value):
+        raise ValueError(_EXPECTED)
+    seconds = {}
+    for name, duration in value.items():
+        try:
+            if quiet_for := seconds_argument(name, duration):
+                seconds[name] = quiet_for
+        except ConfigError:
+            tool = one_line(name, 60)
+            raise ValueError(f"{tool!r} needs a duration such as 45m, or unlimited") from None
+    return QuietTools(seconds) if seconds else None
+
+
+def quiet_tools_json(tools: Mapping[str, float] | None) -> dict[str, float | str] | None:
+    """JSON has no infinity."""
+    if tools is None:
+        return None
+    return {name: "unlimited" if seconds == inf else seconds for name, seconds in tools.items()}
