@@ -24,6 +24,7 @@ def test_the_defaults_are_the_documented_ones():
         "kill_wait": 5,
         "poll_interval": None,
         "max_iterations": None,
+        "quiet_tools": None,
     }
 
 

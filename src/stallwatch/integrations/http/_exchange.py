@@ -1,15 +1,17 @@
 """One request and its response, as the run that made it hears them. It knows no HTTP library."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Protocol
 
 from stallwatch._core.errors import Interrupted
-from stallwatch._formats.model import ReplyReader, is_model_request
+from stallwatch._formats.model import ReplyReader, is_model_request, retry_after
+from stallwatch._formats.model.rate_limits import RATE_LIMITS
 from stallwatch._system.hook_faults import contain_faults, log_hook_fault
 from stallwatch._tracking.role import ROLE, Role
-from stallwatch._tracking.tracker import Tracker
+from stallwatch._tracking.tracker import Tracker, log_of
 from stallwatch.integrations._shared import (
     NO_CONTENT,
     STREAMING,
@@ -100,6 +102,8 @@ class Exchange:
                     elif not is_inner and not self._carry_model_call():
                         self._on_end.enter_context(tracker.api_call())
                     self._on_end.callback(tracker.on_interrupt(wire.cut))
+                    if self._is_call:
+                        log_of(tracker).model_asked()
                 yield
         finally:
             with suppress(ValueError):  # The collector closes a coroutine in another context.
@@ -174,6 +178,9 @@ class Exchange:
         reader = self._reader = ReplyReader(status, content_type, known_only=not self._is_call)
         self._feed = reader.feed if decoder is None else self._decoding(decoder, reader)
         self.tracker.keepalive(WAITING if self._is_call else _OTHER_REQUEST)
+        if self._is_call:
+            wait = retry_after(status, header, time.time())
+            log_of(self.tracker).model_answered(status if status in RATE_LIMITS else None, wait)
 
     def _decoding(self, decode: Decoder, reader: ReplyReader) -> Callable[[bytes], bool]:
         def feed(data: bytes) -> bool:
@@ -219,3 +226,5 @@ class Exchange:
             if error is None and (reader is None or not reader.succeeded or self._is_undecodable):
                 error = CallFailed()
             leave(self._on_end, error)
+            if error is None and self._is_call and reader is not None and reader.requested_tools:
+                log_of(self.tracker).model_requested(reader.requested_tools)
