@@ -1,6 +1,6 @@
 import pytest
 
-from stallwatch._core.pauses import Pauses
+from stallwatch._core.pauses import Pauses, PausesOfOthers
 
 
 @pytest.mark.parametrize(
@@ -29,3 +29,13 @@ def test_only_recent_gaps_are_kept():
         pauses.add(second, second + 0.5)
     assert pauses.credit(49_990, limit=100) == 5
     assert pauses.credit(0, limit=10**6) <= 10_000
+
+
+@pytest.mark.parametrize(("since", "credit"), [(0, 14), (12, 12), (17, 10), (25, 10), (45, 5)])
+def test_a_run_is_credited_with_every_pause_but_those_that_it_caused(since, credit):
+    shared = Pauses()
+    shared.add(10, 20)
+    pauses = PausesOfOthers(shared, [], ongoing=(40, 50))
+    pauses.exclude(14, 17)
+    assert pauses.exclude(17, 20) == 14
+    assert pauses.credit(since, 100) == credit

@@ -45,7 +45,7 @@ def test_a_suspended_gateway_loses_no_healthy_run_and_misses_no_hung_one():
     assert "stallwatch.paused" in output
 
 
-async def test_a_blocked_loop_is_credited_and_logged_once_with_its_stack(make, logs):
+async def test_a_blocked_loop_is_credited_to_the_others_and_logged_once_with_its_stack(make, logs):
     supervisor = make(real_time=True, idle_timeout=1)
 
     async def work():
@@ -58,7 +58,8 @@ async def test_a_blocked_loop_is_credited_and_logged_once_with_its_stack(make, l
 
     async with supervisor.lock("a") as lease:
         outcomes = await asyncio.gather(supervisor.run(work), supervisor.run(block_the_loop))
-        assert ([outcome.ok for outcome in outcomes], lease.held) == ([True, True], True)
+        assert [outcome.state for outcome in outcomes] == ["completed", "timed_out"]
+        assert lease.held
     blamed = [entry for entry in logged(logs, "loop_blocked") if "block_the_loop" in entry["stack"]]
     assert len(blamed) == 1
 

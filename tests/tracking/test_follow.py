@@ -274,3 +274,21 @@ async def test_a_summary_with_no_idle_time_is_reported_once(supervisor, clock, a
     await clock.advance(30)
     (entry,) = logged(logs, "summary_failed")
     assert "no seconds_since_activity" in entry["exception"]
+
+
+async def test_having_no_thread_to_read_a_summary_with_is_not_the_agents_silence(
+    supervisor, clock, agent, logs, monkeypatch
+):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    run, puppet = await started(supervisor)
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        puppet.tracker.follow(agent)
+        await clock.advance(600)
+    assert run.state == "running"
+    assert len(logged(logs, "summary_failed")) == 1
+    agent.get_activity_summary = lambda: {"seconds_since_activity": clock.now()}
+    await clock.advance(60)
+    assert run.state == "timed_out"

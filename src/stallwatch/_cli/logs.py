@@ -10,6 +10,7 @@ import structlog
 from stallwatch._cli.text import exact_duration, quoted
 from stallwatch._core.lifecycle import State
 from stallwatch._core.text import one_line
+from stallwatch._system.log import written_at_once
 from stallwatch._system.threads import on_loop, post
 
 # A command words its own run's outcome, and a pause such as Ctrl-Z is no news to who caused it.
@@ -42,7 +43,8 @@ def shown_by(show: Callable[[str], None]) -> Iterator[None]:
     before = structlog.get_config() if structlog.is_configured() else None
     structlog.configure(processors=[render])
     try:
-        yield
+        with written_at_once():
+            yield
     finally:
         if before is None:
             structlog.reset_defaults()

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from stallwatch._core.activity import Clues, Reading
 from stallwatch._core.lifecycle import Reason
 from stallwatch._core.limits import Limits
-from stallwatch._core.pauses import Pauses
+from stallwatch._core.pauses import Credit
 
 _SHORTEST_BACKSTOP = 7200.0
 
@@ -48,7 +48,7 @@ class Assessment(NamedTuple):
 
 
 def assess(
-    limits: Limits, reading: Reading, pauses: Pauses, sent: NoticesSent, now: float
+    limits: Limits, reading: Reading, pauses: Credit, sent: NoticesSent, now: float
 ) -> Assessment:
     """Give a verdict, or else what to tell the person and when to look again."""
     first = next_deadline(limits, reading, pauses)
@@ -77,7 +77,7 @@ def assess(
     return Assessment(None, warn, notice, sent, first, again_at)
 
 
-def next_deadline(limits: Limits, reading: Reading, pauses: Pauses) -> Deadline | None:
+def next_deadline(limits: Limits, reading: Reading, pauses: Credit) -> Deadline | None:
     first = min(_deadlines(limits, reading, pauses), key=lambda each: each.at, default=None)
     return first and first._replace(clues=reading.clues)
 
@@ -88,11 +88,11 @@ def deadline_of(reason: Reason, limits: Limits, at: float, subject: str = "") ->
     return Deadline(at, reason, getattr(limits, field or "idle_timeout") or 0.0, field, subject)
 
 
-def silence_ends(since: float, limit: float, pauses: Pauses) -> float:
+def silence_ends(since: float, limit: float, pauses: Credit) -> float:
     return since + limit + pauses.credit(since, limit)
 
 
-def _deadlines(limits: Limits, reading: Reading, pauses: Pauses) -> Iterator[Deadline]:
+def _deadlines(limits: Limits, reading: Reading, pauses: Credit) -> Iterator[Deadline]:
     """Every limit that is running. Of two that fall together, the first explains more."""
     if not reading.ready and (limit := limits.startup_timeout):
         at = silence_ends(reading.started, limit, pauses)
@@ -128,7 +128,7 @@ def _deadlines(limits: Limits, reading: Reading, pauses: Pauses) -> Iterator[Dea
         yield Deadline(at, Reason.TOTAL, limit, "total_timeout")
 
 
-def _warning_due(after: float, idle: float | None, reading: Reading, pauses: Pauses) -> float:
+def _warning_due(after: float, idle: float | None, reading: Reading, pauses: Credit) -> float:
     if idle and reading.quiet_for > idle:
         after *= reading.quiet_for / idle
     return silence_ends(reading.silent_since, after, pauses)

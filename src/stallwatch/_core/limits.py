@@ -172,11 +172,11 @@ class Plan:
         self.shortest_silence = _least(
             limits.idle_timeout, limits.progress_timeout, limits.startup_timeout
         )
+        self.shortest_limit = _least(self.shortest_silence, limits.total_timeout)
         self.first_look = _least(
-            self.shortest_silence,
+            self.shortest_limit,
             limits.idle_warning,
             limits.notify_interval,
-            limits.total_timeout,
             limits.poll_interval,
         )
         """After progress, nothing but the limit of a wait falls due sooner than this."""

@@ -18,6 +18,7 @@ from stallwatch._core.deadlines import Assessment, Deadline
 from stallwatch._core.lifecycle import Liveness, Reason
 from stallwatch._core.limits import Plan
 from stallwatch._core.outcome import Outcome
+from stallwatch._core.pauses import Credit
 from stallwatch._run.children import ChildLink
 from stallwatch._run.diagnosis import outcome_of
 from stallwatch._run.hooks import ThreadHook, call_hook, interrupt_text
@@ -63,6 +64,8 @@ class Execution:
     state: RunState
     worker: Worker | None
     observers: tuple[Observer, ...]
+    pauses: Credit
+    """Those of the gateway that are added to its silences."""
     context: Context = field(default_factory=caller_context)
     owner: Owner = field(init=False)
     link: "ChildLink[Execution] | None" = None
@@ -94,7 +97,7 @@ class Execution:
         if worker is None or not state.launch(ready=plan.limits.startup_timeout is None):
             return False
         state.log.sink, state.log.quiet_tools = self, plan.limits.quiet_tools
-        self.services.monitor.hold(plan.shortest_silence)
+        self.services.monitor.hold(plan.shortest_limit)
         if self.link is not None:
             self.link.started()
         self._poll = PollLoop(self)
@@ -242,7 +245,7 @@ class Execution:
             if not waiter.done():
                 waiter.set_result(None)
         if self.state.started is not None:
-            self.services.monitor.release(self.plan.shortest_silence)
+            self.services.monitor.release(self.plan.shortest_limit)
         if outcome.liveness is Liveness.EXITED:
             self._forget()
         owner.delivered()

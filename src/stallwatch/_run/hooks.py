@@ -1,6 +1,7 @@
 """Calling what an agent has registered for its own interrupt."""
 
 import inspect
+import threading
 from collections.abc import Callable
 
 from stallwatch._core.errors import Interrupted
@@ -36,13 +37,18 @@ class ThreadHook(Stoppable):
         super().__init__()
         self.liveness = Liveness.EXITED  # It is no part of the agent.
         self._host, self._hook, self._context = host, hook, host.context.copy()
+        self._once = threading.Lock()
 
     def stop(self) -> None:
+        if not self._once.acquire(blocking=False):
+            return
         try:
             self._host.services.in_thread(self._call, self._returned)
         except RuntimeError as error:
             log("error", "callback_failed", run_id=self._host.id, error=error)
             self.stopped = True
+
+    stop_without_loop = stop
 
     def _call(self) -> None:
         self._context.run(call_hook, self._host, self._hook)

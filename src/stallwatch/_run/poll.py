@@ -9,6 +9,7 @@ from typing import Protocol
 from stallwatch._core.activity import Reading
 from stallwatch._core.deadlines import Assessment, Deadline, NoticesSent, assess
 from stallwatch._core.lifecycle import Reason
+from stallwatch._core.pauses import Credit
 from stallwatch._run.state import RunState
 from stallwatch._run.summaries import SummaryRead, sample_period
 from stallwatch._system.clock import Timer
@@ -19,6 +20,7 @@ _NONE_SENT = NoticesSent()
 
 class Watched(Host, Protocol):
     state: RunState
+    pauses: Credit
 
     def claim(self, reason: Reason, verdict: Deadline) -> bool: ...
     def begin_stop(self) -> None: ...
@@ -36,11 +38,11 @@ class PollLoop:
         self._saw_wait = False
 
     def _look(self) -> None:
-        run, state, monitor = self._run, self._run.state, self._run.services.monitor
-        now = monitor.now()
+        run, state = self._run, self._run.state
+        now = run.services.monitor.now()
         with state.lock:  # So no span is entered between the reading and the verdict on it.
             reading = state.read()
-            assessment = assess(run.plan.limits, reading, monitor.pauses, self._sent, now)
+            assessment = assess(run.plan.limits, reading, run.pauses, self._sent, now)
             verdict = assessment.verdict
             timed_out = verdict is not None and run.claim(verdict.reason, verdict)
         if timed_out:

@@ -1,6 +1,7 @@
 """The stop of one run: everything that has to end with it, side by side and within the budget."""
 
 from collections.abc import Callable, Iterable, Sized
+from contextlib import suppress
 from functools import partial
 
 from stallwatch._core.lifecycle import Liveness
@@ -26,6 +27,7 @@ class Stop:
         self._seen_stopped = 0  # So many of the first `parts` need no further look.
         self._late: list[Stoppable] = []
         self._loop_hooks: list[Callable[[], object]] = []
+        self._quick_hooks: list[Callable[[], object]] = []
         self._before_worker: list[ThreadHook] = []
         self._children: Sized = ()
         self._timers: list[Timer] = []
@@ -37,7 +39,9 @@ class Stop:
         self.stack = "\n".join([self._worker.stack(), *(thread.stack for thread in threads)])
         self.parts += threads
         for hook in log.interrupt.fire():
-            if hook.loop is host.services.loop:
+            if hook.is_quick:
+                self._quick_hooks.append(hook.callback)
+            elif hook.loop is host.services.loop:
                 self._loop_hooks.append(hook.callback)
             else:
                 self.parts.append(ThreadHook(host, hook.callback))
@@ -47,9 +51,16 @@ class Stop:
             self._before_worker.append(ThreadHook(host, interrupt))
         self.parts += self._before_worker
 
+    def begin_without_loop(self) -> None:
+        """From any thread, any number of times. `begin` follows when the loop goes on."""
+        self._call_quick_hooks()
+        for part in list(self.parts):
+            part.stop_without_loop()
+
     def begin(self, children: Sized) -> None:
         """`children` is the run's own collection, which each child leaves with its outcome."""
         host, clock, limits = self._host, self._host.services.clock, self._host.plan.limits
+        self._call_quick_hooks()
         for hook in self._loop_hooks:
             host.services.callbacks.call(host.context, call_hook, host, hook)
         self._loop_hooks.clear()
@@ -97,6 +108,11 @@ class Stop:
             if part.liveness is Liveness.UNVERIFIABLE:
                 found = Liveness.UNVERIFIABLE
         return found
+
+    def _call_quick_hooks(self) -> None:
+        with suppress(IndexError):  # Two threads may be at it, and a list's pop is atomic.
+            while True:
+                call_hook(self._host, self._quick_hooks.pop())
 
     def _stop_worker(self) -> None:
         if not self._worker_told and all(part.stopped for part in self._before_worker):

@@ -14,31 +14,41 @@ def sample_period(plan: Plan) -> float:
     return min((plan.shortest_silence or inf) / 4, 5.0)
 
 
+def summary_patience(plan: Plan) -> float:
+    return min(sample_period(plan), 1.0)
+
+
+def read_summary(host: Host, followed: FollowedAgent, then: Callable[[], None]) -> bool:
+    """Begin a read, and call `then` on the loop after it. False if one is under way already."""
+    services = host.services
+    if followed.being_read:
+        return False
+    followed.being_read = True
+    try:
+        services.in_thread(partial(followed.read, services.clock.now, host.id), then)
+    except RuntimeError as error:
+        followed.excuse(services.clock.now(), host.id, error)
+        services.post(then)
+    return True
+
+
 class SummaryRead:
     """Reads every summary, then calls `then` on the loop: early if some read takes too long."""
 
     def __init__(
         self, host: Host, followed: Sequence[FollowedAgent], then: Callable[[], None]
     ) -> None:
-        services = host.services
         self._then: Callable[[], None] | None = then
-        self._unread = {each for each in followed if not each.being_read}
-        patience = min(sample_period(host.plan), 1.0) if self._unread else 0.0
-        self._timer = services.clock.call_later(patience, self._finish)
-        for each in list(self._unread):
-            each.being_read, done = True, partial(self._was_read, each)
-            try:
-                services.in_thread(partial(each.read, services.clock.now, host.id), done)
-            except RuntimeError:  # Out of threads. The next look tries again.
-                services.post(done)
+        self._unread = sum(read_summary(host, each, self._was_read) for each in followed)
+        patience = summary_patience(host.plan) if self._unread else 0.0
+        self._timer = host.services.clock.call_later(patience, self._finish)
 
     def cancel(self) -> None:
         self._then = None
         self._timer.cancel()
 
-    def _was_read(self, followed: FollowedAgent) -> None:
-        followed.being_read = False
-        self._unread.discard(followed)
+    def _was_read(self) -> None:
+        self._unread -= 1
         if not self._unread:
             self._finish()
 

@@ -29,6 +29,10 @@ class Roster:
     abandoned: "dict[str, Turn]" = field(default_factory=dict)
     """Those that have an outcome, for as long as something of them may be alive."""
 
+    def runs(self) -> list[Execution]:
+        """The unfinished ones. Safe from any thread."""
+        return [turn.run for turn in list(self.unfinished.values())]
+
     def has_too_many_abandoned(self, most: int | None) -> bool:
         """Only what is seen to be alive counts: an `unverifiable` run may stay so for good."""
         if most is None or len(self.abandoned) < most:

@@ -144,7 +144,7 @@ class RunRecord:
         """Its owner can freeze while it starts or stops a run too, when no limit is running."""
         limits, verdict = run.plan.limits, run.ending and run.ending.verdict
         if run.started is not None and run.ending is None:
-            return next_deadline(limits, self._turn.run.state.read(), self._services.monitor.pauses)
+            return next_deadline(limits, self._turn.run.state.read(), self._turn.run.pauses)
         if run.state in (State.COMPLETED, State.FAILED):  # Its result must not be overruled.
             return None
         if verdict is not None or limits.idle_timeout is None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from stallwatch._config import Settings, origins, store_location
 from stallwatch._core.limits import CONFIRM_TIME, Limits, Plan, chosen
 from stallwatch._core.outcome import Event
+from stallwatch._run.blocked_loop import BlockedLoopJudge
 from stallwatch._run.events import FOR_NOTIFY, FOR_ON_EVENT, EventSender
 from stallwatch._run.execution import Execution, execution_of
 from stallwatch._run.log_lines import LogLines
@@ -53,6 +54,7 @@ class Engine:
 
             self.sharing = sharing.Sharing(services, settings, store, self.name)
         self.sessions = Sessions(services, settings, on_event, self.sharing)
+        services.monitor.while_blocked(BlockedLoopJudge(services, self.sessions.roster.runs))
         self._numbers = itertools.count(1)
         self._plan = lru_cache(maxsize=256)(partial(_make_plan, settings))
 
@@ -84,7 +86,8 @@ class Engine:
             observers += (EventSender(self.services, notify, FOR_NOTIFY),)
         run_id = f"{self.name}-{next(self._numbers)}"
         state = RunState(self.services.clock.now, plan.limits.max_iterations, worker.handshake)
-        run = Execution(self.services, run_id, name, plan, state, worker, observers)
+        pauses = self.services.monitor.pauses
+        run = Execution(self.services, run_id, name, plan, state, worker, observers, pauses)
         copied = _NO_METADATA if metadata is None else dict(metadata)
         return self.sessions.admit_run(run, copied, lock, parent, if_busy)
 

@@ -1,19 +1,19 @@
 """The library's log: dotted event names, facts as fields, and nothing from a healthy run."""
 
+import atexit
 import logging
+import os
+import stat
+import sys
 import traceback
-from contextlib import suppress
-from functools import cache
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import copy_context
+from functools import cache, partial
 from typing import Any
 
 from stallwatch._core.text import indented, one_line
-
-
-@cache
-def _logger() -> Any:
-    import structlog  # Not at the top, so that a tool which only reports activity never loads it.
-
-    return structlog.get_logger("stallwatch")
+from stallwatch._system.log_writer import LogWriter
 
 
 def is_logged(level: str) -> bool:
@@ -24,10 +24,12 @@ def is_logged(level: str) -> bool:
 
 
 def log(level: str, event: str, /, **fields: object) -> None:
-    """Write one event. A broken log, such as a closed pipe, never disturbs supervision.
+    """Write one event. A log that is broken or blocked, such as a pipe, never stops supervision.
 
     An exception given as `error` becomes the fields `error_type` and `exception`.
     """
+    if not is_logged(level):
+        return
     with suppress(Exception):
         error = fields.pop("error", None)
         for key, value in fields.items():
@@ -37,4 +39,67 @@ def log(level: str, event: str, /, **fields: object) -> None:
             # Text rather than `exc_info`, from which some renderers print local variables.
             fields["error_type"] = type(error).__name__
             fields["exception"] = indented("".join(traceback.format_exception(error)))
-        getattr(_logger(), level)(f"stallwatch.{event}", **fields)
+        line = partial(copy_context().run, partial(_write, level, event, fields))
+        line() if _writer is None else _writer.write(line)
+
+
+@contextmanager
+def written_at_once() -> Iterator[None]:
+    """For a program whose own sink never blocks, and wants each line in the thread that logs it."""
+    global _writer
+    before, _writer = _writer, None
+    try:
+        yield
+    finally:
+        _writer = before
+
+
+@cache
+def _logger() -> Any:
+    import structlog  # Not at the top, so that a tool which only reports activity never loads it.
+
+    return structlog.get_logger("stallwatch")
+
+
+def _write(level: str, event: str, fields: dict[str, object]) -> None:
+    import structlog
+
+    with suppress(BaseException):  # Whatever the sink raises, the writer's thread must go on.
+        logger = structlog.wrap_logger(_Pipe()) if _prints_to_a_pipe() else _logger()
+        getattr(logger, level)(f"stallwatch.{event}", **fields)
+
+
+def _prints_to_a_pipe() -> bool:
+    """Whether the log goes to standard output, as by default, and that is a pipe or a socket."""
+    import structlog
+
+    factory = structlog.get_config()["logger_factory"]
+    if type(factory) is structlog.PrintLoggerFactory and not any(vars(factory).values()):
+        with suppress(Exception):
+            mode = os.fstat(sys.stdout.fileno()).st_mode
+            return sys.stdout is sys.__stdout__ and (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode))
+    return False
+
+
+class _Pipe:
+    """Prints without the lock of `sys.stdout`: Python cannot exit while a thread blocks with it."""
+
+    def msg(self, message: str) -> None:
+        sys.stdout.flush()
+        rest = f"{message}\n".encode(sys.stdout.encoding, "backslashreplace")
+        while rest:
+            rest = rest[os.write(sys.stdout.fileno(), rest) :]
+
+    info = warning = error = msg
+
+
+def _start_afresh() -> None:
+    global _writer
+    _writer = LogWriter(lambda count: _write("warning", "log_dropped", {"lines": count}))
+
+
+_writer: LogWriter | None
+_start_afresh()
+atexit.register(lambda: _writer.flush() if _writer else None)
+if hasattr(os, "register_at_fork"):  # The writer's thread is not in the child.
+    os.register_at_fork(after_in_child=_start_afresh)

@@ -1,15 +1,17 @@
 """Notices when the supervisor itself could not run: a suspended process, or a blocked loop.
 
 The loop beats while anything has a limit on silence. A gap between two beats is a pause, and is
-credited to the silences that it falls in. A blocked loop cannot say what blocks it, so a thread
-watches the beats and logs the loop's stack.
+credited to the silences that it falls in. A blocked loop can neither say what blocks it nor give a
+verdict, so a thread watches the beats, logs the loop's stack, and has the runs judged.
 """
 
 import threading
 import time
 from asyncio import AbstractEventLoop
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from math import inf
+from typing import NamedTuple
 
 from stallwatch._core.pauses import Pauses
 from stallwatch._system.clock import Clock, Timer
@@ -19,6 +21,21 @@ from stallwatch._system.threads import start_thread
 
 _JITTER = 0.02
 _REPEAT_AFTER = 60.0
+_WHILE_BLOCKED = 0.1
+"""How often the thread looks at a loop that it has found blocked."""
+
+
+class Block(NamedTuple):
+    """A blocked loop, as the watching thread finds it."""
+
+    began: float
+    last_seen: float
+    """From then until `now` the process was running, and only the loop stood still."""
+    now: float
+    stack: str
+
+
+Judge = Callable[[Block], Mapping[str, object]]
 
 
 class LoopMonitor:
@@ -29,6 +46,10 @@ class LoopMonitor:
         self._timer: Timer | None = None
         self._period = inf
         self._watcher = _Watcher(loop)
+
+    def while_blocked(self, judge: Judge) -> None:
+        """Call this from the thread, at each look. It gives fields for the log."""
+        self._watcher.judge = judge
 
     def now(self) -> float:
         """The time, with any pause up to it accounted for.
@@ -79,7 +100,7 @@ def _period_for(limit: float) -> float:
 
 
 class _Watcher:
-    """The thread that logs what blocks the loop. It ends soon after the beats are switched off."""
+    """The thread that looks into a blocked loop. It ends soon after the beats are switched off."""
 
     def __init__(self, loop: AbstractEventLoop) -> None:
         # The loop writes these two and the thread reads them.
@@ -87,6 +108,7 @@ class _Watcher:
         self.patience = inf
         # The thread writes this one: the last beat after which it found the loop blocked.
         self.explained = -inf
+        self.judge: Judge = lambda block: {}
         self._loop = loop
         self._loop_thread = threading.get_ident()
         self._thread: threading.Thread | None = None
@@ -101,7 +123,7 @@ class _Watcher:
             self.patience = patience
             if self._thread is None:
                 self._asleep_for = patience
-                with suppress(RuntimeError):  # Out of threads: only the stack in the log is lost.
+                with suppress(RuntimeError):  # Out of threads: a blocked loop goes unseen.
                     self._thread = start_thread("monitor", self._run)
             elif patience < self._asleep_for:
                 self._asleep_for = patience
@@ -113,6 +135,7 @@ class _Watcher:
             self._wake.set()
 
     def _run(self) -> None:
+        last_seen = -inf
         while True:
             beat, now = self.beat, time.monotonic()
             with self._handover:
@@ -124,20 +147,28 @@ class _Watcher:
                 wanted = self.patience  # Read once: the loop switches it off without the lock.
                 patience = self._asleep_for = self._asleep_for if wanted == inf else wanted
                 self._wake.clear()
-            due = now + patience if beat == self.explained else max(beat + patience, now + 0.05)
+            due = (
+                now + _WHILE_BLOCKED if beat == self.explained else max(beat + patience, now + 0.05)
+            )
             if self._wake.wait(due - now) or self.beat != beat or self.patience == inf:
                 continue
-            # If this thread overslept too, the whole process stood still, and no stack is to blame.
-            if time.monotonic() - due < patience / 2 and beat != self.explained:
-                self._explain(beat)
+            now = time.monotonic()
+            # If this thread overslept too, the whole process stood still, and nobody is to blame.
+            if now - due < patience / 2:
+                stack = format_frames(thread_frames(self._loop_thread))
+                self._look(Block(beat, max(beat, last_seen), now, stack))
+            last_seen = now
 
-    def _explain(self, beat: float) -> None:
-        stack = format_frames(thread_frames(self._loop_thread))
-        if self.beat != beat:
+    def _look(self, block: Block) -> None:
+        if self.beat != block.began:
             return
-        self.explained = beat
-        now = time.monotonic()
-        repeated = stack == self._logged[0] and now - self._logged[1] < _REPEAT_AFTER
-        if self._loop.is_running() and not repeated:
-            self._logged = (stack, now)
-            log("warning", "loop_blocked", seconds=round(now - beat, 3), stack=stack)
+        is_first, self.explained = self.explained != block.began, block.began
+        if not self._loop.is_running():
+            return
+        blame: Mapping[str, object] = {}
+        with suppress(LookupError, RuntimeError):  # The loop has just gone on, and changed things.
+            blame = self.judge(block)
+        stack, since = self._logged
+        if is_first and (block.stack != stack or block.now - since >= _REPEAT_AFTER):
+            self._logged, seconds = (block.stack, block.now), round(block.now - block.began, 3)
+            log("warning", "loop_blocked", seconds=seconds, **blame, stack=block.stack)

@@ -22,12 +22,15 @@ class Services:
         """For limits and notices."""
         self.monitor = LoopMonitor(self.clock, self.loop)
         self.pool = ThreadPool()
+        """For agents. Our own errands have another, so that agents cannot take its last thread."""
+        self._errands = ThreadPool()
         self.callbacks = Callbacks(self.loop)
 
     def in_thread(self, work: Callable[[], object], then: Callable[[], object]) -> None:
         """Call `work` in a thread, and `then` on the loop. RuntimeError if there is no thread."""
-        self.pool.submit(work, partial(self.post, then))
+        self._errands.submit(work, partial(self.post, then))
 
     def close(self) -> None:
         self.pool.close()
+        self._errands.close()
         self.monitor.close()

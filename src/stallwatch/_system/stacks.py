@@ -5,6 +5,7 @@ import gc
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
+from contextvars import Context
 from functools import lru_cache
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import Any
@@ -20,6 +21,13 @@ def thread_frames(thread_id: int) -> list[FrameType]:
     """The frames of a thread, outermost first."""
     innermost = sys._current_frames().get(thread_id)
     return [frame for frame, _ in traceback.walk_stack(innermost)][::-1] if innermost else []
+
+
+def running_context(loop: asyncio.AbstractEventLoop) -> Context:
+    """The context variables of the task that a loop is executing, seen from another thread."""
+    # Before Python 3.12, only the collector can see a task's context.
+    held = gc.get_referents(asyncio.current_task(loop))
+    return next((each for each in held if isinstance(each, Context)), Context())
 
 
 def task_frames(task: asyncio.Future[Any]) -> list[FrameType]:

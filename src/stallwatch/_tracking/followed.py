@@ -41,7 +41,7 @@ class FollowedAgent:
         self.agent = agent
         self.is_progress = counts_as == "progress"
         self.seen = Seen()  # Replaced whole by the one thread that is reading.
-        self.being_read = False  # Only the loop uses this.
+        self.being_read = False
         self._complained = False
 
     def read(self, now: Callable[[], float], run_id: str) -> None:
@@ -52,9 +52,19 @@ class FollowedAgent:
             if _get(summary, "seconds_since_activity", ...) is ...:
                 raise LookupError("the summary has no seconds_since_activity")
         except BaseException as error:
-            if not self._complained:
-                self._complained = True
-                log("warning", "summary_failed", run_id=run_id, error=error)
+            self._complain(run_id, error)
+        finally:
+            self.being_read = False
+
+    def excuse(self, now: float, run_id: str, error: Exception) -> None:
+        """There was no thread to read it with. That is our fault, and not its silence."""
+        self.seen, self.being_read = self.seen._replace(active_at=now), False
+        self._complain(run_id, error)
+
+    def _complain(self, run_id: str, error: BaseException) -> None:
+        if not self._complained:
+            self._complained = True
+            log("warning", "summary_failed", run_id=run_id, error=error)
 
     def _understand(self, summary: object, now: float) -> Seen:
         get = partial(_get, summary)

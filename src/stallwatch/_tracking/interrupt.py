@@ -15,6 +15,8 @@ class Hook(NamedTuple):
     callback: Callable[[], object]
     loop: asyncio.AbstractEventLoop | None
     """The loop that was running where it was registered."""
+    is_quick: bool
+    """It is safe in any thread and never blocks, so it need wait for no loop and no thread."""
 
 
 class Interrupt:
@@ -48,10 +50,12 @@ class Interrupt:
         woken.wait(min(seconds, threading.TIMEOUT_MAX))
         self.check()
 
-    def register(self, callback: Callable[[], object]) -> Callable[[], None] | None:
+    def register(
+        self, callback: Callable[[], object], *, is_quick: bool = False
+    ) -> Callable[[], None] | None:
         """Gives a function that undoes this, or None if it has fired already."""
         key = object()
-        added = self._add(key, Hook(callback, asyncio._get_running_loop()))
+        added = self._add(key, Hook(callback, asyncio._get_running_loop(), is_quick))
         return (lambda: self._remove(key)) if added else None
 
     def fire(self, error: type[BaseException] = Interrupted) -> list[Hook]:

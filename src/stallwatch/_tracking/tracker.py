@@ -122,6 +122,16 @@ def log_of(tracker: Tracker) -> ActivityLog:
     return tracker._log
 
 
+def on_interrupt_anywhere(tracker: Tracker, callback: Callable[[], object]) -> Callable[[], None]:
+    """As `Tracker.on_interrupt`, for a quick callback that is safe in any thread.
+
+    It is called even while the event loop is blocked, and so it can be what frees the loop.
+    """
+    log = tracker._log
+    undo = log.sink and log.interrupt.register(callback, is_quick=True)
+    return undo or tracker.on_interrupt(callback)
+
+
 def caller_context() -> Context:
     """A copy of the current context variables, with no current tracker."""
     context = copy_context()

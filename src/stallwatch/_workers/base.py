@@ -63,6 +63,9 @@ class Stoppable(ABC):
     def stop(self) -> None:
         """Begin to stop. Unless `abandonable`, turn `stopped` true within the `stop_budget`."""
 
+    def stop_without_loop(self) -> None:  # noqa: B027
+        """Do what can be done from another thread while the loop is blocked. `stop` follows."""
+
 
 class Worker(Stoppable):
     """One execution of an agent."""
@@ -85,6 +88,10 @@ class Worker(Stoppable):
     @abstractmethod
     def stack(self) -> str:
         """Where the agent is now. Called from any thread, before `stop`; quick, never raises."""
+
+    def is_heard_without_loop(self) -> bool:
+        """Asked in a thread while the loop is blocked: whether the agent's silence is its own."""
+        return False
 
     def program(self) -> ProgramFacts | None:
         """None unless the agent is a process of its own."""

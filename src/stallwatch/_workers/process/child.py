@@ -79,7 +79,7 @@ class Child:
         self._process: Launched | None = None
         # `_changed` guards the next three fields, and is notified whenever one changes.
         self._changed = threading.Condition()
-        self._exited = False
+        self.exited = False
         self._begun: float | None = None
         self._signal_at = math.inf
         self._launched = threading.Event()
@@ -147,7 +147,7 @@ class Child:
                 if self._loop.is_closed():
                     self.stop(0)
                 left = self._signal_at - time.monotonic()
-                if left <= 0 or (self._exited and self._begun is not None):
+                if left <= 0 or (self.exited and self._begun is not None):
                     return left
                 self._changed.wait(min(left, _LOOP_CHECK))
 
@@ -157,5 +157,5 @@ class Child:
             self._process.wait_exit()
             post(self._loop, self._listener.exited)
             with self._changed:
-                self._exited = True
+                self.exited = True
                 self._changed.notify_all()

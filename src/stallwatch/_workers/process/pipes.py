@@ -25,6 +25,7 @@ SELECTABLE = sys.platform != "win32"
 STDOUT, STDERR = 1, 2
 
 _CHUNK = 64 * 1024
+_SMALLEST_PIPE = 16 * 1024
 _LARGEST_PIPE = 1024 * 1024
 
 
@@ -88,6 +89,23 @@ class Pipes:
         """Close the agent's input once everything has been written."""
         if self._stdin is not None:
             self._stdin.finish()
+
+    def unread(self) -> int | None:
+        """From any thread: the bytes in the agent's outputs. None if it may be waiting for us."""
+        readers = list(self.readers.values())
+        if sys.platform == "win32" or not SELECTABLE or not readers:
+            return None
+        if isinstance(self._stdin, _LoopWriter) and self._stdin._unsent:
+            return None
+        import fcntl
+        import termios
+
+        try:
+            answers = [fcntl.ioctl(r._pipe, termios.FIONREAD, bytes(4)) for r in readers if r.open]
+        except (OSError, ValueError):
+            return None
+        unread = sum(int.from_bytes(answer, sys.byteorder) for answer in answers)
+        return unread if unread < _SMALLEST_PIPE // 2 else None
 
     def flush(self, then: Callable[[], None]) -> None:
         stdout, stderr = self.readers.values()

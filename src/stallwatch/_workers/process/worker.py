@@ -58,6 +58,7 @@ class ProcessWorker(Worker):
         self._last_lines: Timer | None = None
         self._deadline: Timer | None = None
         self._stop_by = inf
+        self._unread_seen = 0
         self._settled = self.stopping = self._aborted = self._awaiting_pipes = False
 
     def start(self, host: Host, context: Context) -> None:
@@ -83,6 +84,21 @@ class ProcessWorker(Worker):
 
     def stack(self) -> str:
         return self._transcript.whereabouts(self.agent)
+
+    def is_heard_without_loop(self) -> bool:
+        unread, child = self.pipes.unread(), self._child
+        if unread is None or child is None or child.exited or self._settled or self._finishing:
+            return False
+        if unread and isinstance(self._parser, JsonLines):  # It may be waiting for our answer.
+            return False
+        if unread > self._unread_seen:
+            self._unread_seen = unread
+            self.reporter.tracker.touch("writing output")
+        return True
+
+    def stop_without_loop(self) -> None:
+        if (child := self._child) is not None:
+            child.stop(0)  # A protocol's abort needs the loop.
 
     def stop(self) -> None:
         if self.reporter.tracker.interrupted:  # So whatever it reported as a failure came too late.
@@ -143,6 +159,7 @@ class ProcessWorker(Worker):
     # The agent's output.
 
     def _receive(self, stream: int, data: bytes) -> None:
+        self._unread_seen = 0
         if not data:
             if stream == STDOUT and self._last_lines is not None:
                 self._end_last_lines()

@@ -11,7 +11,7 @@ from stallwatch._formats.model import ReplyReader, is_model_request, retry_after
 from stallwatch._formats.model.rate_limits import RATE_LIMITS
 from stallwatch._system.hook_faults import contain_faults, log_hook_fault
 from stallwatch._tracking.role import ROLE, Role
-from stallwatch._tracking.tracker import Tracker, log_of
+from stallwatch._tracking.tracker import Tracker, log_of, on_interrupt_anywhere
 from stallwatch.integrations._shared import (
     NO_CONTENT,
     STREAMING,
@@ -101,7 +101,7 @@ class Exchange:
                         tracker.keepalive(_OTHER_REQUEST)
                     elif not is_inner and not self._carry_model_call():
                         self._on_end.enter_context(tracker.api_call())
-                    self._on_end.callback(tracker.on_interrupt(wire.cut))
+                    self._on_end.callback(on_interrupt_anywhere(tracker, wire.cut))
                     if self._is_call:
                         log_of(tracker).model_asked()
                 yield

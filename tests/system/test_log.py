@@ -1,0 +1,87 @@
+"""A sink that is slow, blocked or broken holds up no verdict and no outcome."""
+
+import asyncio
+import subprocess
+import threading
+
+import pytest
+import structlog
+
+from stallwatch import Limits
+from tests.support import hang, script, until
+
+
+@pytest.fixture
+def sink():
+    """The log's lines, with their context. It blocks while `sink.open` is clear."""
+
+    def receive(logger, level, fields):
+        receive.open.wait(60)
+        receive.lines.append(fields)
+        raise structlog.DropEvent
+
+    receive.lines, receive.open = [], threading.Event()
+    receive.open.set()
+    before = structlog.get_config()
+    structlog.configure(processors=[structlog.contextvars.merge_contextvars, receive])
+    yield receive
+    receive.open.set()
+    structlog.configure(**before)
+
+
+async def test_a_healthy_sink_has_each_line_with_its_context_before_the_outcome(
+    supervisor, clock, sink
+):
+    async def handle(number):
+        structlog.contextvars.bind_contextvars(chat=number)
+        outcome = await supervisor.run(hang)
+        return [line["chat"] for line in sink.lines if line["run_id"] == outcome.run_id]
+
+    handlers = asyncio.gather(*map(handle, range(1500)))
+    await clock.advance(1800)
+    assert await handlers == [[number] for number in range(1500)]
+
+
+async def test_a_blocked_sink_gets_the_first_lines_later_and_a_count_of_the_rest(
+    supervisor, clock, sink
+):
+    sink.open.clear()
+    runs = [supervisor.start(hang) for _ in range(1200)]
+    await clock.advance(1800)
+    assert {(await run.wait()).state for run in runs} == {"timed_out"}
+    assert sink.lines == []
+    sink.open.set()
+    await until(lambda: len(sink.lines) == 1001)
+    assert [line["run_id"] for line in sink.lines[:-1]] == [run.id for run in runs[:1000]]
+    assert sink.lines[-1] == {"event": "stallwatch.log_dropped", "lines": 200}
+
+    await asyncio.sleep(0.5)
+    late = supervisor.start(hang, limits=Limits(idle_timeout=1))
+    await clock.advance(1)
+    await until(lambda: sink.lines[-1].get("run_id") == late.id)
+
+
+GATEWAY = """
+    async def main():
+        async with Supervisor(Settings(idle_timeout=0.3)) as supervisor:
+            runs = [supervisor.start(asyncio.sleep, 99) for _ in range(300)]
+            runs.append(supervisor.start(Command(["sleep", "99"])))
+            print(*{(await run.wait()).state for run in runs}, file=sys.stderr)
+    run(main())
+"""
+
+
+@pytest.mark.parametrize("pipe", ["unread", "closed"])
+def test_a_gateway_whose_output_nobody_takes_gives_its_verdicts_and_exits(tmp_path, pipe):
+    python, _, source = script(GATEWAY)
+    (file := tmp_path / "gateway.py").write_text(source)  # Python flushes its output after a file.
+    with subprocess.Popen(
+        [python, file], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as gateway:
+        try:
+            if pipe == "closed":
+                gateway.stdout.close()
+            assert gateway.wait(60) == 0
+        finally:
+            gateway.kill()
+        assert gateway.stderr.read() == b"timed_out\n"
