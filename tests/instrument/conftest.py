@@ -5,6 +5,7 @@ import pytest
 import stallwatch
 from tests.instrument.clients import Http
 from tests.instrument.services import ServicesHandler
+from tests.instrument.threads import Gate
 from tests.integrations.conftest import (  # noqa: F401
     authority,
     bench,
@@ -55,3 +56,10 @@ def connect(server, closing, authority, trust):  # noqa: F811
     return lambda kind, url=None, **more: Http(
         kind, url or server.url, closing, authority, trust, **more
     )
+
+
+@pytest.fixture
+def gate():
+    gate = Gate()
+    yield gate
+    gate.open()

@@ -10,6 +10,7 @@ from contextvars import Context
 from dataclasses import dataclass, field
 from functools import partial
 from math import inf
+from types import FrameType
 from typing import Any, Protocol
 
 from stallwatch._core import messages
@@ -21,6 +22,7 @@ from stallwatch._core.outcome import Outcome
 from stallwatch._run.children import ChildLink
 from stallwatch._run.diagnosis import outcome_of
 from stallwatch._run.hooks import ThreadHook, call_hook, interrupt_text
+from stallwatch._run.jobs import RunningJobs
 from stallwatch._run.observers import Observer, Snapshot
 from stallwatch._run.poll import PollLoop
 from stallwatch._run.state import RunState
@@ -28,6 +30,7 @@ from stallwatch._run.stop import Stop
 from stallwatch._system.services import Services
 from stallwatch._system.threads import on_loop
 from stallwatch._tracking.followed import FollowedAgent
+from stallwatch._tracking.role import ROLE, Role
 from stallwatch._tracking.spans import Span
 from stallwatch._tracking.tracker import CURRENT, Tracker, caller_context, log_of
 from stallwatch._workers.base import Worker
@@ -72,6 +75,7 @@ class Execution:
     _children: "dict[ChildLink[Execution], None] | None" = None
     _poll: PollLoop | None = None
     _adopted: Adoptions | None = None
+    _jobs: RunningJobs | None = None
     _waiters: list[asyncio.Future[None]] = field(default_factory=list)
 
     # 1. Before it starts.
@@ -102,6 +106,8 @@ class Execution:
         self._announce("started")
         context = self.context.copy()
         context.run(CURRENT.set, Tracker(state.log))
+        if ROLE in context:
+            context.run(ROLE.set, Role.AGENT)
         worker.start(self, context)
         return True
 
@@ -142,16 +148,36 @@ class Execution:
             self.call_hook(interrupt)
 
     def adopt(self, process: object) -> None:
-        adopted = AdoptedProcess(process, self)
+        self._adopt(AdoptedProcess(process, self), Stop.add_late)
+
+    def hold_process(self, process: object) -> Callable[[], object]:
+        return self._adopt(AdoptedProcess(process, self), Stop.add_within_grace).holds.pop
+
+    def _adopt(
+        self, new: AdoptedProcess, join: Callable[[Stop, AdoptedProcess], None]
+    ) -> AdoptedProcess:
+        """`join` adds it to a stop that has begun. Gives the run's one record of the process."""
         with self.state.lock:
+            if self.state.ending is not None and not self.state.was_interrupted:
+                return new
+            self._adopted = self._adopted or Adoptions()
+            adopted = self._adopted.add(new)
+            if adopted is new and self.state.was_interrupted:
+                self.services.post(new.stop if self.stop is None else partial(join, self.stop, new))
+            return adopted
+
+    def trace_process(self, pid: int) -> None:
+        with self.state.lock:
+            adopted = self._adopted and self._adopted.get(pid)
+        if adopted:
+            adopted.trace()
+
+    def begin_job(self, caller: FrameType) -> Callable[[], None]:
+        with self.state.lock:
+            jobs = self._jobs or RunningJobs(self)
             if self.state.ending is None:
-                self._adopted = self._adopted or Adoptions()
-                self._adopted.add(adopted)
-            elif self.state.was_interrupted:
-                stop = self.stop
-                self.services.post(
-                    adopted.stop if stop is None else partial(stop.add_late, adopted)
-                )
+                self._jobs = jobs
+            return jobs.begin(caller)
 
     def call_hook(self, callback: Callable[[], object]) -> None:
         call_hook(self, callback)
@@ -184,7 +210,7 @@ class Execution:
         with state.lock:
             if not state.claim(reason, verdict):
                 return False
-            adopted, self._adopted = self._adopted or (), None
+            adopted = self._adopted.prune_released() if self._adopted else ()
             if state.started is None or worker is None:
                 return True
             if not state.was_interrupted:
@@ -193,7 +219,8 @@ class Execution:
                 self.stop = Stop(self, worker, adopted) if adopted and reason else None
             else:
                 self.stop = Stop(self, worker, adopted)
-                self.stop.interrupt(state)
+                self._jobs = self._jobs or RunningJobs(self)
+                self.stop.interrupt(state, self._jobs)
             return True
 
     def begin_stop(self) -> None:
@@ -256,7 +283,7 @@ class Execution:
         del self.owner
         if self.worker is not None:
             self.worker.value = self.worker.error = None
-        self.worker = self.stop = None
+        self.worker = self.stop = self._adopted = self._jobs = None
         self.context, self.observers = _NO_CONTEXT, ()
         self.state.forget_agent()
 

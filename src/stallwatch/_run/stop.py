@@ -6,10 +6,12 @@ from functools import partial
 from stallwatch._core.lifecycle import Liveness
 from stallwatch._run.agent_threads import agent_threads
 from stallwatch._run.hooks import ThreadHook, call_hook, interrupt_text
+from stallwatch._run.jobs import RunningJobs
 from stallwatch._run.state import RunState
 from stallwatch._system.clock import Timer
 from stallwatch._tracking.followed import Followable
 from stallwatch._workers.base import Host, Stoppable, Worker
+from stallwatch._workers.process.adopted import AdoptedProcess
 
 _HEAD_START = 0.1
 """How long the worker's stop waits for a followed agent's `interrupt` to return."""
@@ -30,12 +32,14 @@ class Stop:
         self._children: Sized = ()
         self._timers: list[Timer] = []
 
-    def interrupt(self, state: RunState) -> None:
+    def interrupt(self, state: RunState, jobs: RunningJobs) -> None:
         """Note where the agent is, and then fire its interrupt. The caller holds the lock."""
         host, log = self._host, state.log
-        threads = agent_threads(host, list(log.spans))
-        self.stack = "\n".join([self._worker.stack(), *(thread.stack for thread in threads)])
-        self.parts += threads
+        in_jobs = jobs.stacks()
+        threads = agent_threads(host, [s for s in list(log.spans) if s.thread_id not in in_jobs])
+        others = [*dict.fromkeys(in_jobs.values()), *(thread.stack for thread in threads)]
+        self.stack = "\n".join([self._worker.stack(), *others])
+        self.parts += [*threads, jobs]
         for hook in log.interrupt.fire():
             if hook.loop is host.services.loop:
                 self._loop_hooks.append(hook.callback)
@@ -65,6 +69,17 @@ class Stop:
         """The stop does not wait for this, as its budget began earlier. Liveness tells of it."""
         self._late.append(part)
         part.stop()
+
+    def add_within_grace(self, part: AdoptedProcess) -> None:
+        """Like `add_late`, but the stop waits for it during what is left of `interrupt_grace`."""
+        if not self._begun:
+            self.parts.append(part)
+        elif self.parts_stopped() or self._host.services.clock.now() >= self._grace_ends:
+            self.add_late(part)
+        else:
+            part.abandonable = True
+            self.parts.append(part)
+            part.stop()
 
     def advance(self) -> bool:
         """Do what has become possible. True when there is nothing more to wait for."""

@@ -40,11 +40,20 @@ class ActivitySink(Protocol):
 
     def adopt(self, process: object) -> None: ...
 
+    def hold_process(self, process: object) -> Callable[[], object]:
+        """Adopt it until the function that this gives is called, once."""
+
+    def trace_process(self, pid: int) -> None:
+        """If this process is being stopped, see that its descendants are known. It may block."""
+
+    def begin_job(self, caller: FrameType) -> Callable[[], None]:
+        """This frame, in a pool's thread, is about to call a job. Gives the way to say it ended."""
+
     def call_hook(self, callback: Callable[[], object]) -> None:
         """Call an `on_interrupt` callback in this thread."""
 
 
-@dataclass(slots=True, eq=False, repr=False)
+@dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
 class ActivityLog:
     now: Callable[[], float]
     lock: AbstractContextManager[object]
@@ -76,8 +85,9 @@ class ActivityLog:
 
     def enter(self, span: Span, frame: FrameType | None) -> None:
         with self.lock:
-            self.interrupt.check()
-            if (sink := self.sink) is None:
+            if span.raises_interrupted:
+                self.interrupt.check()
+            if (sink := self.sink) is None or self.interrupt.error is not None:
                 return
             span.since = self.now()
             was_quiet = self._replies is not None and self._leave_requested(self._replies, span)

@@ -53,7 +53,17 @@ class _Log(Protocol):
 class Span:
     """A span as its activity log sees it. The log's lock guards its fields."""
 
-    __slots__ = ("_log", "frame", "kind", "name", "on_exit", "seconds", "since", "thread_id")
+    __slots__ = (
+        "_log",
+        "frame",
+        "kind",
+        "name",
+        "on_exit",
+        "raises_interrupted",
+        "seconds",
+        "since",
+        "thread_id",
+    )
 
     def __init__(self, log: _Log, kind: Kind, name: str, seconds: float | None) -> None:
         self._log = log
@@ -61,6 +71,8 @@ class Span:
         self.name = as_text(name)[:_LONGEST_NAME]
         self.seconds = seconds
         """A tool's `quiet_for`, or a wait's limit."""
+        self.raises_interrupted = True
+        """Otherwise, entering it after an interrupt does nothing."""
         self.since = 0.0
         self.thread_id = 0
         self.frame: FrameType | None = None

@@ -2,9 +2,10 @@
 
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from contextvars import Context, ContextVar, copy_context
-from typing import Literal
+from typing import Any, Literal, cast
 
 from stallwatch._core.activity import Activity
 from stallwatch._core.durations import Duration, seconds_argument
@@ -69,8 +70,9 @@ class Tracker:
         """
         if not callable(callback):
             raise TypeError(f"on_interrupt needs a callable, not {type(callback).__name__}")
-        with self._log.lock:
-            if (sink := self._log.sink) and (undo := self._log.interrupt.register(callback)):
+        log = self._log
+        with log.lock:
+            if (sink := log.sink) and (undo := log.interrupt.register(callback)):
                 return undo
         if sink:
             sink.call_hook(callback)
@@ -108,14 +110,61 @@ class _NoTracker(Tracker):
     keepalive = touch
 
 
+class InheritedTracker(Tracker):
+    """The tracker of a plain thread that a run started, which may go on to serve other runs.
+
+    It never raises `Interrupted`, and keeps nothing of the run alive. Once the run is interrupted
+    or over it reports to nobody, and `current` no longer gives it.
+    """
+
+    __slots__ = ("_interrupt", "_run_log")
+
+    def __init__(self, log: ActivityLog, /) -> None:
+        self._run_log = weakref.ref(log)
+        self._interrupt = log.interrupt
+
+    @property
+    def _log(self) -> ActivityLog:  # type: ignore[override]
+        log = self._run_log()
+        return _UNREAD_LOG if log is None or log.sink is None or self.interrupted else log
+
+    @property
+    def interrupted(self) -> bool:
+        return self._interrupt.error is not None
+
+    def checkpoint(self) -> None:
+        pass
+
+    def sleep_blocking(self, seconds: float) -> None:
+        NO_TRACKER.sleep_blocking(seconds)
+
+    def api_call(self, *args: Any, **kwargs: Any) -> SpanContext:
+        return _never_refused(super().api_call(*args, **kwargs))
+
+    def tool(self, *args: Any, **kwargs: Any) -> SpanContext:
+        return _never_refused(super().tool(*args, **kwargs))
+
+    def waiting(self, *args: Any, **kwargs: Any) -> SpanContext:
+        return _never_refused(super().waiting(*args, **kwargs))
+
+
+def _never_refused(span: SpanContext) -> SpanContext:
+    cast(Span, span).raises_interrupted = False
+    return span
+
+
 _LOCK = threading.RLock()
 NO_TRACKER = _NoTracker(ActivityLog(time.monotonic, _LOCK, Interrupt(_LOCK)))
+_UNREAD_LOG = ActivityLog(time.monotonic, _LOCK, Interrupt(_LOCK))
 CURRENT: ContextVar[Tracker] = ContextVar("stallwatch.tracker", default=NO_TRACKER)
 
 
 def current() -> Tracker:
     """The tracker of the run that this is called in, or one that does nothing."""
-    return CURRENT.get()
+    tracker = CURRENT.get()
+    if type(tracker) is InheritedTracker and tracker._log.sink is None:
+        return NO_TRACKER
+    return tracker
 
 
 def log_of(tracker: Tracker) -> ActivityLog:

@@ -10,6 +10,11 @@ A hook passes straight through outside a run, and does its own work under `conta
 
 # The module to wait for, and the name of the layer that hooks it.
 LAYERS: dict[str, str] = {
+    "anyio._backends._asyncio": "anyio",
+    "asyncio.subprocess": "processes",
+    "concurrent.futures.thread": "jobs",
+    "subprocess": "processes",
+    "threading": "threads",
     "aiohttp": "aiohttp",
     "httpx": "httpx",
     "httpx2": "httpx",

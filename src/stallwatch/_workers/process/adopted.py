@@ -1,7 +1,9 @@
 """A subprocess that an agent's tool started, to be stopped if the run is."""
 
+import contextlib
 import math
 import os
+import threading
 import time
 
 from stallwatch._core.lifecycle import Liveness
@@ -21,13 +23,16 @@ _TOO_SOON_FOR_REUSE = 10.0
 class AdoptedProcess(Stoppable):
     """It is only ever looked at and signalled, never waited for: its status stays its owner's."""
 
-    __slots__ = ("_deadline", "_host", "_leader", "_root")
-
     def __init__(self, process: object, host: Host) -> None:
         super().__init__()
         self._host = host
         self._deadline: Timer | None = None
-        pid = _pid_of(process)
+        self._tracing = threading.Lock()
+        self._tree: TracedTree | None = None
+        self._leads = False
+        self.holds: list[None] = [None]
+        """An item for each adoption that still lasts. `pop` ends one, and needs no lock."""
+        pid = self.pid = _pid_of(process)
         entry = process_table.look_up(pid)
         # Asked after the look: if its owner had not reaped it by now, the pid was still its own.
         if entry is not None and _was_reaped(process):
@@ -49,10 +54,24 @@ class AdoptedProcess(Stoppable):
             return False
         return not (self._leader and process_table.group_exists(self._root.pid))
 
+    def is_same(self, other: "AdoptedProcess") -> bool:
+        """For one with the same pid. A process that was reaped is not a new one."""
+        return other._root in (self._root, None)
+
+    def trace(self) -> TracedTree | None:
+        """Find its descendants, once. They cannot be traced after it has ended. This blocks."""
+        with self._tracing:
+            if self._tree is None and self._root is not None:
+                self._leads = self._leader and _has_followers(self._root)
+                self._tree = TracedTree(self._root, leader=self._leads)
+                with contextlib.suppress(OSError):
+                    self._tree.members()
+            return self._tree
+
     def stop(self) -> None:
         if self.stopped or self._deadline is not None:
             return
-        if self._root is None or self.gone():
+        if self._root is None or (self.gone() and self._tree is None):
             self._conclude(Liveness.EXITED)
             return
         services, patience = self._host.services, self._host.plan.limits.stop_budget
@@ -60,18 +79,21 @@ class AdoptedProcess(Stoppable):
             patience - CONFIRM_TIME / 8, lambda: self._conclude(Liveness.UNVERIFIABLE)
         )
         try:
-            start_thread("stop", self._stop, self._root, time.monotonic())
+            start_thread("stop", self._stop, time.monotonic())
         except RuntimeError:  # With no thread to be had, this is all that is quick enough.
             process_table.send(self._root, "SIGKILL")
             services.post(self._conclude, Liveness.UNVERIFIABLE)
 
-    def _stop(self, root: Identity, begun: float) -> None:
-        leads = self._leader and _has_followers(root)
-        tree = TracedTree(root, leader=leads)
-        if not stop_tree(tree, self._host.plan.limits, begun):
+    def _stop(self, begun: float) -> None:
+        tree, limits = self.trace(), self._host.plan.limits
+        assert tree is not None
+        if not stop_tree(tree, limits, begun):
             self._host.services.post(self._conclude, Liveness.UNVERIFIABLE)
             wait_empty(tree, math.inf)
-        if self._leader and not leads and not self.gone():
+        elif time.monotonic() - begun >= limits.interrupt_grace:
+            # The run no longer waits for its agent, which this may only just have freed.
+            time.sleep(CONFIRM_TIME / 20)
+        if self._leader and not self._leads and not self.gone():
             # The group may be a stranger's, so it gets no signal; or the root's, so it is no exit.
             self._host.services.post(self._conclude, Liveness.UNVERIFIABLE)
             wait_until(self.gone, math.inf)
@@ -85,16 +107,29 @@ class AdoptedProcess(Stoppable):
             self._host.changed()
 
 
-class Adoptions(list[AdoptedProcess]):
-    """Those of one run. It drops the ones that have gone, as a long run can adopt thousands."""
+class Adoptions(dict[int, AdoptedProcess]):
+    """Those of one run, by pid. It drops those that have gone, as a run can adopt thousands."""
 
     _prune_at = 16
 
-    def add(self, process: AdoptedProcess) -> None:
+    def add(self, new: AdoptedProcess) -> AdoptedProcess:
+        """Gives the earlier record of the process if there is one, so that it is stopped once."""
+        if (known := self.get(new.pid)) is not None and known.is_same(new):
+            known.holds.append(None)
+            return known
         if len(self) >= self._prune_at:
-            self[:] = [each for each in self if not each.gone()]
+            for each in self.prune_released():
+                if each.gone():
+                    del self[each.pid]
             self._prune_at = 2 * len(self) + 16
-        self.append(process)
+        self[new.pid] = new
+        return new
+
+    def prune_released(self) -> list[AdoptedProcess]:
+        """Drop those that the run no longer holds. Gives the others."""
+        for pid in [pid for pid, each in self.items() if not each.holds]:
+            del self[pid]
+        return list(self.values())
 
 
 def _has_followers(root: Identity) -> bool:

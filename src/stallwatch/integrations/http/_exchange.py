@@ -10,7 +10,7 @@ from stallwatch._core.errors import Interrupted
 from stallwatch._formats.model import ReplyReader, is_model_request, retry_after
 from stallwatch._formats.model.rate_limits import RATE_LIMITS
 from stallwatch._system.hook_faults import contain_faults, log_hook_fault
-from stallwatch._tracking.role import ROLE, Role
+from stallwatch._tracking.role import Role, current_role
 from stallwatch._tracking.tracker import Tracker, log_of
 from stallwatch.integrations._shared import (
     NO_CONTENT,
@@ -56,7 +56,7 @@ def open_exchange(
 
     A model request is an API call, and so is any other if `is_call` says so.
     """
-    role, is_model = ROLE.get(), is_model_request(method, path)
+    role, is_model = current_role(), is_model_request(method, path)
     if role is Role.THREAD:
         if tracker.interrupted or not is_model:
             return None
