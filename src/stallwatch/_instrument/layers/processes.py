@@ -26,8 +26,8 @@ _in_block: WeakKeyDictionary[object, _Release] = WeakKeyDictionary()
 def install(module: ModuleType, patches: Patches) -> None:
     if module.__name__ == "subprocess":
         process_type, wait = module.Popen, _wait
-        patches.wrap(process_type, "__enter__", _enter)
-        patches.wrap(process_type, "__exit__", _exit)
+        patches.wrap(process_type, "__enter__", _enter_block)
+        patches.wrap(process_type, "__exit__", _leave_block)
     else:
         process_type, wait = module.Process, _wait_async
     patches.wrap(process_type, "__init__", _start)
@@ -91,7 +91,7 @@ def _wait_async(wrapped: Any, process: Any, args: _Args, kwargs: _Kwargs) -> Any
     return wait()
 
 
-def _enter(wrapped: Any, process: Any, args: _Args, kwargs: _Kwargs) -> Any:
+def _enter_block(wrapped: Any, process: Any, args: _Args, kwargs: _Kwargs) -> Any:
     entered = wrapped(*args, **kwargs)
     if current() is not NO_TRACKER:
         with contain_faults("processes"):
@@ -100,7 +100,7 @@ def _enter(wrapped: Any, process: Any, args: _Args, kwargs: _Kwargs) -> Any:
     return entered
 
 
-def _exit(wrapped: Any, process: Any, args: _Args, kwargs: _Kwargs) -> Any:
+def _leave_block(wrapped: Any, process: Any, args: _Args, kwargs: _Kwargs) -> Any:
     try:
         return _end(wrapped, process, args, kwargs)  # It closes the pipes.
     finally:
