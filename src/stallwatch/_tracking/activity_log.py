@@ -146,7 +146,9 @@ class ActivityLog:
             if self.sink is not None:
                 begun = {span.name for span in list(self.spans) if span.kind is Kind.TOOL}
                 replies = self._replies = self._replies or ModelReplies()
-                replies.tools = tuple(dict.fromkeys(name for name in tools if name not in begun))
+                # Any that are still there come from a call that overlapped this one.
+                names = dict.fromkeys((*replies.tools, *tools))
+                replies.tools = tuple(name for name in names if name not in begun)
                 replies.requested_at = self.now()
 
     def _leave_requested(self, replies: ModelReplies, span: Span) -> bool:
