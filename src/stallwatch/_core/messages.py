@@ -16,6 +16,8 @@ from stallwatch._core.text import inert
 
 SESSION = "session"
 SLOT = "slot"
+READER = "the reader of the reply"
+"""The subject of the wait verdict for a stream whose items nobody takes."""
 
 _WAITING_FOR = {
     SESSION: "an earlier request in this session to finish",
@@ -119,6 +121,8 @@ def _diagnosis(verdict: Deadline, activity: Activity) -> list[str]:
     if verdict.reason is Reason.QUEUE:
         cause = _WAITING_FOR[verdict.subject]
         return [f"The request timed out before it started, after waiting {limit} for {cause}."]
+    if verdict.subject == READER:
+        return [f"The request timed out because the reader of its reply read nothing for {limit}."]
     if verdict.reason is Reason.WAIT:
         subject = f" for {_quoted(verdict.subject)}" if inert(verdict.subject) else ""
         opening = f"The agent timed out after waiting {limit}{subject} with no answer"
