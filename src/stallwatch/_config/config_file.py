@@ -29,6 +29,18 @@ def read_config_file(path: str, known: Collection[str]) -> Iterator[Entry]:
         _warn_of_strays(root, [section for _, section in sections], path, known)
 
 
+def read_pairs(text: str, path: str) -> Iterator[Entry]:
+    """The top-level keys of a file that is all ours. Text keeps its spaces; no value is None."""
+    for root in documents(text, path):
+        _expect_mapping(root, "the file", path, "lines like `key: text`")
+        for key, node in _pairs(root):
+            entry = _entry(key, node, path)
+            if entry.value is UNSET and not getattr(node, "style", None):  # Not in quotes.
+                yield entry._replace(value=None)
+            else:
+                yield entry._replace(value=node.value if isinstance(_scalar(node), str) else ...)
+
+
 def _expect_mapping(node: Node, name: str, path: str, example: str) -> None:
     if not isinstance(node, MappingNode) and not _is_empty(node):
         what = "a list" if isinstance(node, SequenceNode) else "a single value"

@@ -14,8 +14,11 @@ from pydantic_settings import BaseSettings, InitSettingsSource, SettingsConfigDi
 from stallwatch._config import names
 from stallwatch._config.config_file import read_config_file
 from stallwatch._config.entries import Entry, by_field
+from stallwatch._config.templates import read_templates
 from stallwatch._config.variables import read_dotenv, read_environment
+from stallwatch._core.catalogue import Templates
 from stallwatch._core.durations import OFF_WORDS, Duration, parse_duration
+from stallwatch._core.english import ENGLISH
 from stallwatch._core.errors import ConfigError
 from stallwatch._core.limits import Count, Limits, LimitValues, Origin, Seconds, shown
 
@@ -39,14 +42,22 @@ def _parse_hint(value: object) -> str:
     return "" if value.strip().lower() in OFF_WORDS else value.strip()
 
 
-def _parse_store(value: object) -> str | None:
+def _parse_location(expected: str, value: object) -> str | None:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if value in (None, 0):
         return None
     if not isinstance(value, str):
-        raise ValueError("expected the path of a SQLite file, a redis:// URL, or off for none")
+        raise ValueError(f"expected {expected}, or off for none")
     return None if value.strip().lower() in {"", "0", *OFF_WORDS} else value
+
+
+def _parse_store(value: object) -> str | None:
+    return _parse_location("the path of a SQLite file, a redis:// URL", value)
+
+
+def _parse_message_file(value: object) -> str | None:
+    return _parse_location("the path of a YAML file", value)
 
 
 def _parse_lease(value: object) -> float:
@@ -63,6 +74,7 @@ class SettingValues(LimitValues, total=False):
     max_abandoned: int | str | None
     retry_hint: str | None
     config_hint: bool | str
+    message_file: str | os.PathLike[str] | None
     store: str | os.PathLike[str] | None
     store_prefix: str
     lease_timeout: Duration
@@ -90,10 +102,9 @@ class Settings(Limits, BaseSettings):
     max_concurrent: Count = None
     max_queued: Count = 10_000
     max_abandoned: Count = 256
-    retry_hint: Annotated[str, BeforeValidator(_parse_hint)] = (
-        "Send your message again to retry, or use /reset to start a fresh session."
-    )
+    retry_hint: Annotated[str, BeforeValidator(_parse_hint)] = ENGLISH["retry_hint"]
     config_hint: Annotated[bool, BeforeValidator(_parse_switch)] = True
+    message_file: Annotated[str | None, BeforeValidator(_parse_message_file)] = None
     # Not in the repr, as a URL may have a password.
     store: Annotated[str | None, BeforeValidator(_parse_store)] = Field(default=None, repr=False)
     store_prefix: str = "stallwatch"
@@ -111,6 +122,7 @@ class Settings(Limits, BaseSettings):
         else:
             self._provenance.path = _loading.get()
             _warn_of_late_warning(self)
+            configured_templates(self)  # So that a mistake in that file shows now.
             return
         # Raised afresh, because the parsers' exceptions and frames hold the text of files that
         # are full of a gateway's secrets, and error reporters print both.
@@ -211,5 +223,15 @@ def store_location(settings: Settings) -> str | None:
     """
     if settings.store is None or re.match(r"\s*[\w+.-]{2,}:|:memory:", settings.store):
         return settings.store
-    folder = os.path.dirname(origins(settings)["store"].path or "")
-    return os.path.join(folder, os.path.expanduser(settings.store))
+    return _beside_its_source(settings, "store")
+
+
+def configured_templates(settings: Settings) -> Templates:
+    """What `message_file` holds. Raises ConfigError."""
+    return read_templates(settings.message_file and _beside_its_source(settings, "message_file"))
+
+
+def _beside_its_source(settings: Settings, name: str) -> str:
+    folder = os.path.dirname(origins(settings)[name].path or "")
+    path: str = os.path.expanduser(getattr(settings, name))
+    return os.path.join(folder, path)

@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from stallwatch._core.catalogue import Catalogue, Templates
 from stallwatch._core.durations import OFF_WORDS, Duration, parse_duration
 from stallwatch._core.errors import ConfigError
 from stallwatch._core.quiet_tools import parse_quiet_tools, quiet_tools_json
@@ -162,10 +163,13 @@ class Plan:
         overrides: Mapping[str, Any],
         *,
         handshake: bool,
-        retry_hint: str = "",
+        templates: Templates = (),
+        retry_hint: str | None = None,
         config_hint: bool = True,
     ) -> None:
-        self.retry_hint, self.config_hint = retry_hint, config_hint
+        self.words, self.config_hint = Catalogue(templates), config_hint
+        self.retry_hint = retry_hint
+        """A hint that the settings chose over the catalogue's. It is no template."""
         values: dict[str, Any] = {"startup_timeout": HANDSHAKE_TIMEOUT} if handshake else {}
         limits = self.limits = Limits(**(values | chosen(settings) | dict(overrides)))
         self.origins = {**origins, **{field: Origin("argument", field) for field in overrides}}

@@ -1,6 +1,7 @@
-"""What the person in the chat reads.
+"""What the person in the chat reads: which templates are chosen, and what fills them.
 
-Text from an agent enters only through `_quoted`. Exception text, stacks and stderr never do.
+No word is written here. Text from an agent enters only through the catalogue's `quoted`,
+`activity` and `subject`. Exception text, stacks and stderr never do.
 """
 
 from functools import lru_cache
@@ -8,8 +9,8 @@ from math import inf
 from pathlib import PurePath
 
 from stallwatch._core.activity import Activity, Reading
+from stallwatch._core.catalogue import Catalogue
 from stallwatch._core.deadlines import Deadline
-from stallwatch._core.durations import format_duration, format_seconds
 from stallwatch._core.lifecycle import Liveness, Reason, State
 from stallwatch._core.limits import Plan
 from stallwatch._core.text import inert
@@ -19,32 +20,7 @@ SLOT = "slot"
 READER = "the reader of the reply"
 """The subject of the wait verdict for a stream whose items nobody takes."""
 
-_WAITING_FOR = {
-    SESSION: "an earlier request in this session to finish",
-    SLOT: "a free execution slot",
-}
-_TIMEOUTS = {
-    Reason.IDLE: "The agent timed out after {} with no activity.",
-    Reason.PROGRESS: "The agent timed out after {} with no progress.",
-    Reason.TOTAL: "The agent timed out at its total time limit of {}.",
-    Reason.STARTUP: "The agent's worker never became ready, and timed out after {}.",
-}
-_ENDINGS = {
-    Reason.ERROR: "The agent ran into an error and could not finish.",
-    Reason.EXITED: "The agent's program exited before it finished its work.",
-    Reason.REQUESTED: "The request was cancelled.",
-    Reason.SUPERSEDED: "The request was replaced by a newer one.",
-    Reason.PARENT: "The task was cancelled because the request it belongs to has ended.",
-    Reason.SHUTDOWN: "The request was cancelled because the service is shutting down.",
-    Reason.EVICTED: "The request was dropped because it no longer holds this session.",
-    Reason.BUSY: "The agent is busy with an earlier request. Try again when it has finished.",
-    Reason.OVERLOADED: "The service is overloaded right now. Try again in a moment.",
-    Reason.CLOSED: "The service is shutting down and takes no new requests. Try again shortly.",
-}
-_LEFT_BEHIND = {
-    Liveness.LIVE: "It has not stopped yet, and may still be running in the background.",
-    Liveness.UNVERIFIABLE: "Its processes could not be confirmed as stopped, and may still run.",
-}
+_IN_ENGLISH = Catalogue()
 _MOST_TOOLS = 5
 _WORTH_A_RETRY = {State.TIMED_OUT, State.FAILED}
 
@@ -58,137 +34,144 @@ def ending(
     plan: Plan,
 ) -> str:
     """The message of a run that did not complete. Only a timeout has a verdict."""
-    lines = [_ENDINGS[reason]] if verdict is None else _diagnosis(verdict, activity)
-    lines.append(_LEFT_BEHIND.get(liveness, ""))
+    words = plan.words
+    lines = [words(f"ended_{reason}")] if verdict is None else _diagnosis(words, verdict, activity)
+    if liveness is not Liveness.EXITED:
+        lines.append(words(f"left_{liveness}"))
     if verdict is not None and verdict.field is not None and plan.config_hint:
         lines.append(_how_to_raise(reason, verdict.limit, verdict.field, plan))
     if state in _WORTH_A_RETRY:
-        lines.append(plan.retry_hint)
+        lines.append(words("retry_hint") if plan.retry_hint is None else plan.retry_hint)
     return "\n".join(line for line in lines if line)
 
 
-def setting_name(field: str, plan: Plan) -> str:
+def setting_name(field: str, plan: Plan, words: Catalogue = _IN_ENGLISH) -> str:
     """A setting as the operator would find it."""
     origin = plan.origins[field]
     if origin.path is None:
         return origin.name
-    return f"{origin.name} in {inert(PurePath(origin.path).name)}"
+    return words("setting_in_file", setting=origin.name, file=inert(PurePath(origin.path).name))
 
 
-def queued(waiting_for: str) -> str:
-    return f"Your request is waiting for {_WAITING_FOR[waiting_for]}."
+def queued(words: Catalogue, waiting_for: str) -> str:
+    return words(f"notice_queued_{waiting_for}")
 
 
-def still_working(elapsed: float, activity: Activity, silent: bool) -> str:
-    opening = "Still waiting for the agent" if silent else "Still working"
-    return f"{opening} after {format_duration(elapsed)}{_brackets(_facts(activity))}."
+def still_working(words: Catalogue, elapsed: float, activity: Activity, silent: bool) -> str:
+    key = "notice_silent" if silent else "notice_working"
+    return _timed(words, key, elapsed, _facts(words, activity))
 
 
-def idle_warning(activity: Activity, coming: Deadline | None, now: float) -> str:
-    quiet = format_duration(activity.seconds_since_activity)
-    text = f"The agent has shown no activity for {quiet}{_brackets(_facts(activity))}."
+def idle_warning(words: Catalogue, activity: Activity, coming: Deadline | None, now: float) -> str:
+    text = _timed(words, "notice_idle", activity.seconds_since_activity, _facts(words, activity))
     if coming is None or coming.at == inf:
         return text
-    why = "at its total time limit" if coming.reason is Reason.TOTAL else "unless it responds"
-    return f"{text} It will be stopped in {format_duration(coming.at - now)} {why}."
+    key = "stop_at_total" if coming.reason is Reason.TOTAL else "stop_unless_active"
+    return f"{text} {words(key, duration=words.duration(coming.at - now))}".strip()
 
 
 def summary(
-    state: State, reason: Reason | None, age: float, activity: Activity, liveness: Liveness
+    words: Catalogue,
+    state: State,
+    reason: Reason | None,
+    age: float,
+    activity: Activity,
+    liveness: Liveness,
 ) -> str:
     """One line on a run that has started, or has ended."""
     if state in (State.STARTING, State.RUNNING):
-        idle = f"idle {format_duration(activity.seconds_since_activity)}"
-        return f"{state} for {format_duration(age)}{_brackets([*_facts(activity), idle])}"
-    left = {Liveness.LIVE: "still running", Liveness.UNVERIFIABLE: "exit not confirmed"}
-    notes = [note for note in (reason, left.get(liveness)) if note]
-    return f"{state.replace('_', ' ')} after {format_duration(age)}{_brackets(notes)}"
-
-
-def paused_summary(age: float, activity: Activity, reading: Reading) -> str:
-    """One line on a run whose clocks a wait or a child run has stopped."""
-    waiting_for = reading.waits[0].description if reading.waits else "a child run"
-    subject = _quoted(waiting_for) if inert(waiting_for) else "an answer"
-    facts = [*_iteration(activity), f"waiting for {subject}"]
-    return f"running for {format_duration(age)}{_brackets(facts)}"
-
-
-def queued_summary(age: float, waiting_for: str) -> str:
-    return f"queued for {format_duration(age)} (waiting for {_WAITING_FOR[waiting_for]})"
-
-
-def _diagnosis(verdict: Deadline, activity: Activity) -> list[str]:
-    limit = format_duration(verdict.limit)
-    if verdict.reason is Reason.QUEUE:
-        cause = _WAITING_FOR[verdict.subject]
-        return [f"The request timed out before it started, after waiting {limit} for {cause}."]
-    if verdict.subject == READER:
-        return [f"The request timed out because the reader of its reply read nothing for {limit}."]
-    if verdict.reason is Reason.WAIT:
-        subject = f" for {_quoted(verdict.subject)}" if inert(verdict.subject) else ""
-        opening = f"The agent timed out after waiting {limit}{subject} with no answer"
-        return [f"{opening}{_brackets(_iteration(activity))}."]
-    opening = _TIMEOUTS[verdict.reason].format(limit)
-    if verdict.reason is Reason.STARTUP:
-        return [opening, "Inspect its output for the cause, then retry."]
-    return [opening, _whereabouts(verdict, activity)]
-
-
-def _whereabouts(verdict: Deadline, activity: Activity) -> str:
-    reason, clues = verdict.reason, verdict.clues
-    since = [f"last activity {format_seconds(activity.seconds_since_activity)} ago"]
-    if reason is Reason.PROGRESS:
-        since.insert(0, f"last progress {format_seconds(activity.seconds_since_progress)} ago")
-    details = _brackets(since + _iteration(activity))
-    if activity.current_tool is not None:
-        verb = "using" if reason is Reason.TOTAL else "stuck on"
-        return f"It was {verb} the tool {_quoted(activity.current_tool)}{details}."
-    if description := inert(activity.last_activity_desc):
-        seen = f'The last thing it reported was "{description}"{details}.'
+        idle = words("fact_idle", duration=words.duration(activity.seconds_since_activity))
+        facts = [*_facts(words, activity), idle]
     else:
-        seen = f"It did not report what it was doing{details}."
+        facts = [words(f"reason_{reason}")] if reason else []
+        if liveness is not Liveness.EXITED:
+            facts.append(words(f"fact_{liveness}"))
+    return _timed(words, f"summary_{state}", age, facts)
+
+
+def paused_summary(words: Catalogue, age: float, activity: Activity, reading: Reading) -> str:
+    """One line on a run whose clocks a wait or a child run has stopped."""
+    subject = words.subject(reading.waits[0].description if reading.waits else "a child run")
+    facts = [*_iteration(words, activity), words("fact_waiting", subject=subject)]
+    return _timed(words, "summary_running", age, facts)
+
+
+def queued_summary(words: Catalogue, age: float, waiting_for: str) -> str:
+    return words(f"summary_queued_{waiting_for}", duration=words.duration(age))
+
+
+def _diagnosis(words: Catalogue, verdict: Deadline, activity: Activity) -> list[str]:
+    reason, subject, limit = verdict.reason, verdict.subject, words.duration(verdict.limit)
+    if reason is Reason.QUEUE:
+        return [words(f"ended_queue_{subject}", limit=limit)]
+    if subject == READER:
+        return [words("ended_wait_reader", limit=limit)]
+    if reason is Reason.WAIT:
+        key = "ended_wait" if inert(subject) else "ended_wait_unnamed"
+        details = words.details(_iteration(words, activity))
+        return [words(key, limit=limit, subject=words.subject(subject), details=details)]
+    opening = words(f"ended_{reason}", limit=limit)
+    if reason is Reason.STARTUP:
+        return [opening]
+    return [opening, _whereabouts(words, verdict, activity)]
+
+
+def _whereabouts(words: Catalogue, verdict: Deadline, activity: Activity) -> str:
+    since = [words("fact_last_activity", duration=words.seconds(activity.seconds_since_activity))]
+    if verdict.reason is Reason.PROGRESS:
+        stalled = words.seconds(activity.seconds_since_progress)
+        since.insert(0, words("fact_last_progress", duration=stalled))
+    details = words.details(since + _iteration(words, activity))
+    if activity.current_tool is not None:
+        key = "was_using" if verdict.reason is Reason.TOTAL else "was_stuck"
+        return words(key, tool=words.quoted(activity.current_tool), details=details)
+    if inert(activity.last_activity_desc):
+        seen = words("was_reported", activity=words.activity(activity), details=details)
+    else:
+        seen = words("was_unknown", details=details)
+    return f"{seen} {_likely_cause(words, verdict)}".strip()
+
+
+def _likely_cause(words: Catalogue, verdict: Deadline) -> str:
+    clues = verdict.clues
     # Among endless retries one may be under way. One that stays silent is a hang of its own.
-    if clues.rate_limit and not (clues.retried and reason is Reason.IDLE):
-        return f"{seen} The model's last reply was a rate limit (HTTP {clues.rate_limit})."
-    if clues.requested_tools:
-        tools = ", ".join(map(_quoted, clues.requested_tools[:_MOST_TOOLS]))
-        return f"{seen} It may have been running a tool that the model asked for: {tools}."
-    return seen if reason is Reason.TOTAL else f"{seen} It may have been waiting for the model."
+    if clues.rate_limit and not (clues.retried and verdict.reason is Reason.IDLE):
+        return words("cause_rate_limit", status=clues.rate_limit)
+    if tools := clues.requested_tools[:_MOST_TOOLS]:
+        return words("cause_tool", tool=words.listed(map(words.quoted, tools)))
+    return "" if verdict.reason is Reason.TOTAL else words("cause_model")
 
 
 @lru_cache(maxsize=64)
 def _how_to_raise(reason: Reason, limit: float, field: str, plan: Plan) -> str:
-    name, notes = setting_name(field, plan), ["0 means no limit"]
+    words, key = plan.words, "raise_limit"
     if field == "quiet_tools":
-        return f"To allow more time, raise the tool's time in {name} (it may be unlimited)."
-    if reason is Reason.WAIT:
-        notes.insert(0, "a wait may last ten times as long")
+        key = "raise_quiet_tools"
+    elif reason is Reason.WAIT:
+        key = "raise_wait"
     elif limit > (getattr(plan.limits, field) or inf):
-        name = f"the tool's quiet_for, or {name}"
+        key = "raise_quiet_for"
     elif field == "progress_timeout" and field not in plan.limits.model_fields_set:
-        notes.insert(0, f"by default twice {setting_name('idle_timeout', plan)}")
-    return f"To allow more time, raise {name} ({'; '.join(notes)})."
+        key = "raise_derived"
+    idle_setting = setting_name("idle_timeout", plan, words)
+    return words(key, setting=setting_name(field, plan, words), idle_setting=idle_setting)
 
 
-def _facts(activity: Activity) -> list[str]:
-    facts = _iteration(activity)
+def _timed(words: Catalogue, key: str, seconds: float, facts: list[str]) -> str:
+    return words(key, duration=words.duration(seconds), details=words.details(facts))
+
+
+def _facts(words: Catalogue, activity: Activity) -> list[str]:
+    facts = _iteration(words, activity)
     if activity.current_tool is not None:
-        facts.append(f"in the tool {_quoted(activity.current_tool)}")
+        facts.append(words("fact_tool", tool=words.quoted(activity.current_tool)))
     elif inert(activity.last_activity_desc):
-        facts.append(f"last reported {_quoted(activity.last_activity_desc)}")
+        facts.append(words("fact_reported", activity=words.activity(activity)))
     return facts
 
 
-def _iteration(activity: Activity) -> list[str]:
+def _iteration(words: Catalogue, activity: Activity) -> list[str]:
     count, most = activity.api_call_count, activity.max_iterations
-    if most:
-        return [f"iteration {count}/{most}"]
-    return [f"iteration {count}"] if count else []
-
-
-def _brackets(facts: list[str]) -> str:
-    return f" ({', '.join(facts)})" if facts else ""
-
-
-def _quoted(text: str) -> str:
-    return f'"{inert(text)}"'
+    if not count and not most:
+        return []
+    return [words("fact_iteration", count=f"{count}/{most}" if most else count)]

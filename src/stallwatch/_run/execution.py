@@ -109,11 +109,13 @@ class Execution:
         if not any("still_working" in observer.kinds for observer in self.observers):
             return
         if assessment.warn:
-            text = messages.idle_warning(self.activity, assessment.coming, now)
+            text = messages.idle_warning(self.plan.words, self.activity, assessment.coming, now)
             self._announce("idle_warning", text)
         if assessment.notice:
             silent = assessment.sent.warned_at > reading.alive_at
-            text = messages.still_working(now - reading.started, self.activity, silent)
+            text = messages.still_working(
+                self.plan.words, now - reading.started, self.activity, silent
+            )
             self._announce("still_working", text)
 
     # What its tracker reports to it, from any thread: see `ActivitySink`.

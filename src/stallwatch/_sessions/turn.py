@@ -56,7 +56,7 @@ class Turn(Waiter):
         return self.run.end(reason, verdict)
 
     def queued(self) -> None:
-        self.run.queued(messages.queued(self.waiting_for))
+        self.run.queued(messages.queued(self.plan.words, self.waiting_for))
 
     def admitted(self) -> None:
         lock = self.lock  # A run that cannot start has given it up by the time `launch` returns.

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypedDict, get_args
 
+from stallwatch._config import Messages
 from stallwatch._core.limits import Limits
 from stallwatch._core.outcome import Event
 from stallwatch._sessions.lock import Lease
@@ -19,6 +20,7 @@ class RunOptions(TypedDict, total=False):
     if_busy: IfBusy
     parent: Tracker | None
     metadata: Mapping[str, Any] | None
+    messages: Messages
 
 
 def session_name(session: object) -> str:

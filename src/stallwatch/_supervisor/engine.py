@@ -8,7 +8,9 @@ from functools import lru_cache, partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from stallwatch._config import Settings, origins, store_location
+from stallwatch._config import Messages, Settings, origins, read_templates, store_location
+from stallwatch._core.catalogue import Templates
+from stallwatch._core.english import ENGLISH
 from stallwatch._core.limits import CONFIRM_TIME, Limits, Plan, chosen
 from stallwatch._core.outcome import Event
 from stallwatch._run.events import FOR_NOTIFY, FOR_ON_EVENT, EventSender
@@ -43,6 +45,7 @@ class Engine:
         self, services: Services, settings: Settings, store: Store | None, on_event: Callback | None
     ) -> None:
         self.services, self.settings = services, settings
+        self.templates: Templates = ()
         self.name = os.urandom(6).hex()
         self.observers: tuple[Observer, ...] = (LogLines(services.clock),)
         if on_event is not None:
@@ -65,6 +68,7 @@ class Engine:
         if_busy: IfBusy = "queue",
         parent: Tracker | None = None,
         metadata: Mapping[str, Any] | None = None,
+        messages: Messages = None,
         *,
         caller_waits: bool = False,
     ) -> Turn:
@@ -79,7 +83,8 @@ class Engine:
             self.sessions.refuse_deadlock(name, lock)
 
         overrides = () if limits is None else tuple(chosen(limits).items())
-        plan, observers = self._plan(overrides, worker.handshake), self.observers
+        templates = self.templates + read_templates(messages)
+        plan, observers = self._plan(overrides, worker.handshake, templates), self.observers
         if notify is not None:
             observers += (EventSender(self.services, notify, FOR_NOTIFY),)
         run_id = f"{self.name}-{next(self._numbers)}"
@@ -94,7 +99,7 @@ class Engine:
         check_options(None, None, if_busy, None, None)
         if if_busy != "reject":
             self.sessions.refuse_deadlock(session, None)
-        return self.sessions.admit_lock(self._plan((), False), session, if_busy)
+        return self.sessions.admit_lock(self._plan((), False, self.templates), session, if_busy)
 
     async def cancel(self, session: str) -> bool:
         inside = self.sessions.holds_caller(session)
@@ -120,12 +125,18 @@ class Engine:
             await self.sharing.close(min(spare, CONFIRM_TIME) / 2)
 
 
-def _make_plan(settings: Settings, overrides: tuple[tuple[str, Any], ...], handshake: bool) -> Plan:
+def _make_plan(
+    settings: Settings,
+    overrides: tuple[tuple[str, Any], ...],
+    handshake: bool,
+    templates: Templates,
+) -> Plan:
     return Plan(
         settings,
         origins(settings),
         dict(overrides),
         handshake=handshake,
-        retry_hint=settings.retry_hint,
+        templates=templates,
+        retry_hint=None if settings.retry_hint == ENGLISH["retry_hint"] else settings.retry_hint,
         config_hint=settings.config_hint,
     )

@@ -59,15 +59,15 @@ class Run(Generic[T_co]):
         """One line for /status, safe to show in a chat."""
         with self._run.state.lock:
             run, reading = self._run.snapshot(), self._run.state.read()
-        now = self._run.services.clock.now()
+        now, words = self._run.services.clock.now(), run.plan.words
         if run.state is State.QUEUED:
-            return messages.queued_summary(now - self._turn.created, self._turn.waiting_for)
+            return messages.queued_summary(words, now - self._turn.created, self._turn.waiting_for)
         age = 0.0 if run.started is None else now - run.started
         if run.state is State.RUNNING and (reading.waits or reading.has_children):
-            return messages.paused_summary(age, run.activity, reading)
+            return messages.paused_summary(words, age, run.activity, reading)
         age = age if run.outcome is None else run.outcome.elapsed
         reason = run.ending and run.ending.reason
-        return messages.summary(run.state, reason, age, run.activity, run.liveness)
+        return messages.summary(words, run.state, reason, age, run.activity, run.liveness)
 
     def cancel(self) -> bool:
         """Cancel the run, from any thread. True only for the call that ended it."""

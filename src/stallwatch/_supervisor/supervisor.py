@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mappi
 from contextlib import asynccontextmanager
 from typing import Any, Protocol, Self, TypeVar, TypeVarTuple, Unpack, overload
 
-from stallwatch._config import Settings
+from stallwatch._config import Messages, Settings, configured_templates, read_templates
 from stallwatch._core.durations import Duration, seconds_argument
 from stallwatch._core.lifecycle import Reason
 from stallwatch._core.limits import Limits
@@ -47,6 +47,7 @@ class Supervisor:
         settings: Settings | None = None,
         *,
         on_event: Callable[[Event], object] | None = None,
+        messages: Messages = None,
         clock: _TestClock | None = None,
     ) -> None:
         if settings is not None and not isinstance(settings, Settings):
@@ -57,6 +58,7 @@ class Supervisor:
         if on_event is not None and not callable(on_event):
             raise TypeError(f"on_event must be callable, not {type(on_event).__name__}")
         self._settings = Settings() if settings is None else settings
+        self._templates = configured_templates(self._settings) + read_templates(messages)
         self._on_event = on_event
         self._clock = clock
         self._store = configured_store(self._settings)
@@ -84,13 +86,14 @@ class Supervisor:
         if_busy: IfBusy = "queue",
         parent: Tracker | None = None,
         metadata: Mapping[str, Any] | None = None,
+        messages: Messages = None,
     ) -> Outcome[Any]:
         """Run `agent(*args)` and give its outcome, which also holds any error of the agent's.
 
         A coroutine function runs in a task, another callable in a thread, and a `Command` as a
         child process. Cancelling the task that awaits this cancels the run.
         """
-        options = (session, limits, notify, if_busy, parent, metadata)
+        options = (session, limits, notify, if_busy, parent, metadata, messages)
         turn = self._bind().submit(worker_for(agent, args), *options, caller_waits=True)
         return await turn.run.wait(owns=True)
 
@@ -114,9 +117,10 @@ class Supervisor:
         if_busy: IfBusy = "queue",
         parent: Tracker | None = None,
         metadata: Mapping[str, Any] | None = None,
+        messages: Messages = None,
     ) -> Run[Any]:
         """Like `run`, but gives a `Run` at once. The run does not depend on the calling task."""
-        options = (session, limits, notify, if_busy, parent, metadata)
+        options = (session, limits, notify, if_busy, parent, metadata, messages)
         return handle(self._bind().submit(worker_for(agent, args), *options))
 
     @overload
@@ -141,6 +145,7 @@ class Supervisor:
         if_busy: IfBusy = "queue",
         parent: Tracker | None = None,
         metadata: Mapping[str, Any] | None = None,
+        messages: Messages = None,
     ) -> Outcome[Any]:
         """Like `run`, from a thread other than the event loop's."""
         engine = self._engine
@@ -153,7 +158,7 @@ class Supervisor:
             raise RuntimeError("run_blocking() would block its own event loop; await run() here")
 
         async def run() -> Outcome[Any]:
-            options = (session, limits, notify, if_busy, parent, metadata)
+            options = (session, limits, notify, if_busy, parent, metadata, messages)
             turn = engine.submit(worker_for(agent, args), *options, caller_waits=True)
             return await turn.run.wait(owns=True)
 
@@ -230,6 +235,7 @@ class Supervisor:
             raise RuntimeError("this Supervisor is bound to another event loop")
         parts = (self._settings, self._store, self._on_event)
         self._engine = self._clock._engine(*parts) if self._clock else Engine(Services(), *parts)
+        self._engine.templates = self._templates
         return self._engine
 
 

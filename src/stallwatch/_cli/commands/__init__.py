@@ -1,6 +1,6 @@
 """The commands. Each has `EXAMPLES`, `declare` and `execute`, and its docstring is its help."""
 
-from stallwatch._cli.commands import cancel, config, continue_, reap, run, status
+from stallwatch._cli.commands import cancel, config, continue_, messages, reap, run, status
 
 COMMANDS = {
     "run": run,
@@ -9,4 +9,5 @@ COMMANDS = {
     "continue": continue_,
     "reap": reap,
     "config": config,
+    "messages": messages,
 }
