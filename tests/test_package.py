@@ -20,8 +20,8 @@ def blocks(page, language):
 def test_the_public_names_are_these():
     names = """
         Activity Command CommandResult ConfigError Event Interrupted Lease Limits Liveness Outcome
-        Reason Run RunError SessionBusy SessionRecord Settings State Supervisor Tracker current
-        instrument
+        Reason Run RunError SessionBusy SessionRecord Settings State Stream Supervisor Tracker
+        current instrument
     """
     assert stallwatch.__all__ == names.split()
     visible = {name for name in dir(stallwatch) if not name.startswith("_")}

@@ -15,6 +15,7 @@ if _typing.TYPE_CHECKING:
     from stallwatch._sessions.lock import Lease
     from stallwatch._sharing.record import SessionRecord
     from stallwatch._supervisor.run import Run
+    from stallwatch._supervisor.stream import Stream
     from stallwatch._supervisor.supervisor import Supervisor
     from stallwatch._tracking.tracker import Tracker, current
     from stallwatch._workers.process.command import Command, CommandResult
@@ -42,6 +43,7 @@ _HOMES = {
     "_sessions.lock": "Lease",
     "_sharing.record": "SessionRecord",
     "_supervisor.run": "Run",
+    "_supervisor.stream": "Stream",
     "_supervisor.supervisor": "Supervisor",
     "_tracking.tracker": "Tracker current",
     "_workers.process.command": "Command CommandResult",
@@ -65,6 +67,7 @@ __all__ = [
     "SessionRecord",
     "Settings",
     "State",
+    "Stream",
     "Supervisor",
     "Tracker",
     "current",

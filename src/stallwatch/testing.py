@@ -155,10 +155,11 @@ class _TestEngine(Engine):
         run = self.sessions.roster.unfinished[snapshot.id].run
         worker = run.worker
         if kind == "stopping":
-            only_a_task = type(worker) is TaskWorker and not (run.stop and run.stop.parts[1:])
+            in_task = isinstance(worker, TaskWorker) and not worker.begins_in_thread
+            only_a_task = in_task and not (run.stop and run.stop.parts[1:])
             patience = 0.02 if only_a_task else 0.5
             self._time.expect(lambda: not run.stop or run.stop.parts_stopped(), patience)
-        elif isinstance(worker, ThreadWorker):
+        elif isinstance(worker, ThreadWorker) and worker.begins_in_thread:
             self._time.expect(lambda: worker.thread_id is not None or worker.stopped, 5.0, 0.05)
         elif isinstance(worker, ProcessWorker):
             self._time.expect(lambda: worker.agent is not None or worker.stopping, 5.0, 0.05)

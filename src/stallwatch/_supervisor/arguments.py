@@ -21,6 +21,12 @@ class RunOptions(TypedDict, total=False):
     metadata: Mapping[str, Any] | None
 
 
+def check_names(method: str, options: Mapping[str, object]) -> None:
+    """For a method that passes its options on, and so has no signature to refuse a wrong one."""
+    for name in options.keys() - RunOptions.__annotations__.keys():
+        raise TypeError(f"{method}() got an unexpected keyword argument {name!r}")
+
+
 def session_name(session: object) -> str:
     if isinstance(session, str):
         return session

@@ -42,6 +42,7 @@ class Engine:
         self, services: Services, settings: Settings, store: Store | None, on_event: Callback | None
     ) -> None:
         self.services, self.settings = services, settings
+        self.pid = os.getpid()
         self.name = os.urandom(6).hex()
         self.observers: tuple[Observer, ...] = (LogLines(services.clock),)
         if on_event is not None:

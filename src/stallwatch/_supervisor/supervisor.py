@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, Protocol, Self, TypeVar, TypeVarTuple, Unpack, overload
@@ -15,13 +16,15 @@ from stallwatch._sessions.lock import Lease
 from stallwatch._sessions.waiter import IfBusy
 from stallwatch._sharing.record import SessionRecord
 from stallwatch._store import Store
-from stallwatch._supervisor.arguments import RunOptions, session_name
+from stallwatch._supervisor.arguments import RunOptions, check_names, session_name
 from stallwatch._supervisor.engine import Engine, configured_store
 from stallwatch._supervisor.run import Run, handle
+from stallwatch._supervisor.stream import Items, LaterItems, Stream
 from stallwatch._system.callbacks import Callback
 from stallwatch._system.services import Services
 from stallwatch._tracking.tracker import Tracker
-from stallwatch._workers.choice import worker_for
+from stallwatch._workers.buffer import ItemBuffer
+from stallwatch._workers.choice import stream_worker_for, worker_for
 from stallwatch._workers.process.command import Command, CommandResult
 
 T = TypeVar("T")
@@ -143,7 +146,7 @@ class Supervisor:
         metadata: Mapping[str, Any] | None = None,
     ) -> Outcome[Any]:
         """Like `run`, from a thread other than the event loop's."""
-        engine = self._engine
+        engine = self._bound()
         if engine is None:
             raise RuntimeError(
                 "run_blocking() needs the Supervisor to have an event loop; "
@@ -159,6 +162,29 @@ class Supervisor:
 
         return _block_on(engine.services.loop, run)
 
+    @overload
+    def stream(self, agent: Command, **options: Unpack[RunOptions]) -> Stream[str]: ...
+    @overload
+    def stream(
+        self, agent: Callable[[*Ts], LaterItems[T]], *args: *Ts, **options: Unpack[RunOptions]
+    ) -> Stream[T]: ...
+    @overload
+    def stream(
+        self, agent: Callable[[*Ts], Items[T]], *args: *Ts, **options: Unpack[RunOptions]
+    ) -> Stream[T]: ...
+    def stream(  # type: ignore[misc]
+        self, agent: Command | Callable[..., Any], *args: Any, **options: Unpack[RunOptions]
+    ) -> Stream[Any]:
+        """Like `run`, for an agent that gives items: a generator function, or a `Command`.
+
+        Use it with `async with`, and read it with `async for`. Leaving the block cancels the run.
+        """
+        self._bound()
+        check_names("stream", options)
+        buffer = ItemBuffer()
+        worker = stream_worker_for(agent, args, buffer)
+        return Stream(buffer, lambda: self._bind().submit(worker, **options, caller_waits=True))
+
     async def cancel(self, session: str | Lease) -> bool:
         """End a session's runs and revoke its leases. True if that ended anything.
 
@@ -170,7 +196,7 @@ class Supervisor:
     def runs(self, session: str | Lease | None = None) -> list[Run[Any]]:
         """The runs that are queued, running or stopping, and those abandoned and still alive."""
         name = None if session is None else session_name(session)
-        if (engine := self._engine) is None:
+        if (engine := self._bound()) is None:
             return []
         turns = (engine.sessions.roster.abandoned | engine.sessions.roster.unfinished).values()
         return [handle(turn) for turn in turns if name is None or turn.run.session == name]
@@ -221,9 +247,19 @@ class Supervisor:
         with anyio.CancelScope(shield=True):
             await self.shutdown()
 
+    def _bound(self) -> Engine | None:
+        if self._engine is not None and self._engine.pid != os.getpid():
+            raise RuntimeError(
+                "this Supervisor was used before the process forked; make one in each process, "
+                "or use a BlockingSupervisor"
+            )
+        return self._engine
+
     def _bind(self) -> Engine:
+        # A forked child has no running loop, so it never takes this short way.
         if self._engine is not None and self._engine.services.on_loop():
             return self._engine
+        self._bound()
         if asyncio._get_running_loop() is None:
             raise RuntimeError("no event loop is running here; from a thread, use run_blocking()")
         if self._engine is not None:

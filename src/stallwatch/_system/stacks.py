@@ -32,7 +32,7 @@ def task_frames(task: asyncio.Future[Any]) -> list[FrameType]:
     future: object = task
     for _ in range(_DEEPEST):  # Two tasks can await each other.
         if isinstance(future, asyncio.Task):
-            frames += _awaited_frames(future.get_coro())
+            frames += awaited_frames(future.get_coro())
             future = _first_pending(_waited_for(frames)) or getattr(future, "_fut_waiter", None)
         elif children := getattr(future, "_children", None):  # The future of `gather`.
             future = _first_pending(children)
@@ -56,7 +56,7 @@ def _first_pending(futures: Iterable[object]) -> object:
     return next((each for each in futures if asyncio.isfuture(each) and not each.done()), None)
 
 
-def _awaited_frames(awaitable: object) -> Iterator[FrameType]:
+def awaited_frames(awaitable: object) -> Iterator[FrameType]:
     while awaitable is not None:
         frame = None
         if isinstance(awaitable, CoroutineType):

@@ -52,6 +52,7 @@ class ActivityLog:
         "_wait_began",
         "_waited",
         "alive",
+        "excused_until",
         "followed",
         "interrupt",
         "lock",
@@ -81,6 +82,8 @@ class ActivityLog:
         self.spans: dict[Span, None] = {}
         """Those that are open, oldest first."""
         self.followed: tuple[FollowedAgent, ...] = ()
+        self.excused_until: Callable[[], tuple[float, float]] | None = None
+        """Up to when someone else is to blame for a lack of life, and for a lack of progress."""
         self.open_waits = self._api_calls = 0
         self._wait_began = self._waited = 0.0
         self._max_iterations = max_iterations
@@ -145,6 +148,8 @@ class ActivityLog:
     def read(self, ready: bool) -> Reading:
         """What deadlines depend on. The caller holds the lock."""
         alive_at, progress_at, _ = self._latest()
+        if self.excused_until is not None:
+            alive_at, progress_at = map(max, (alive_at, progress_at), self.excused_until())
         quiet, waits, has_children = [], [], False
         for span in list(self.spans):  # A copy, as the collector can close a span at any moment.
             if span.kind is Kind.WAIT:

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from contextvars import Context
 from typing import Any, NamedTuple, Protocol
 
+from stallwatch._core.deadlines import Deadline
 from stallwatch._core.lifecycle import Liveness, Reason
 from stallwatch._core.limits import Plan
 from stallwatch._system.process_table import Identity
@@ -29,6 +30,9 @@ class Host(Protocol):
 
         Safe from any thread. A final state that the run has already stands.
         """
+
+    def end(self, reason: Reason, verdict: Deadline) -> bool:
+        """Time the run out, for a limit that the worker keeps itself."""
 
     def changed(self) -> None:
         """A part's `stopped` or `liveness` has changed. Call it for a late exit too."""

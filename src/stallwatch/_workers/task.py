@@ -5,17 +5,23 @@ import signal
 import threading
 from collections.abc import Callable
 from contextvars import Context
+from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
 from stallwatch._core.lifecycle import Liveness, Reason
+from stallwatch._system.log import log
 from stallwatch._system.stacks import format_frames, task_frames
 from stallwatch._workers.base import Host, Worker
+
+_GENERATORS = (GeneratorType, AsyncGeneratorType)
+_USE_STREAM = "the agent gave a generator, which this run does not iterate; use stream()"
 
 
 class TaskWorker(Worker):
     __slots__ = ("agent", "args", "host", "stopping", "task")
 
     abandonable = True
+    begins_in_thread = False
 
     def __init__(self, agent: Callable[..., Any], args: tuple[Any, ...]) -> None:
         super().__init__()
@@ -59,6 +65,9 @@ class TaskWorker(Worker):
 
     def finish(self) -> None:
         """The agent has returned. Called in whichever thread it ran."""
+        if isinstance(self.value, _GENERATORS):
+            facts = {"run_id": self.host.id, "problem": _USE_STREAM}
+            self.host.context.copy().run(log, "warning", "not_streamed", **facts)
         self.task, self.liveness, self.stopped = None, Liveness.EXITED, True
         self.host.finished(None if self.error is None else Reason.ERROR)
 

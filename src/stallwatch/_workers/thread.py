@@ -14,6 +14,8 @@ from stallwatch._workers.task import TaskWorker
 class ThreadWorker(TaskWorker):
     __slots__ = ("_context", "thread_id")
 
+    begins_in_thread = True
+
     def __init__(self, agent: Callable[..., Any], args: tuple[Any, ...]) -> None:
         super().__init__(agent, args)
         self.thread_id: int | None = None
@@ -48,22 +50,22 @@ class ThreadWorker(TaskWorker):
         if inspect.isawaitable(self.value):
             awaitable, self.value = self.value, None
             if not self.host.services.post(self._await, awaitable):
-                _discard(awaitable)
+                discard(awaitable)
         else:
             self.finish()
 
     def _await(self, awaitable: Awaitable[Any]) -> None:
         if self.stopping:
-            _discard(awaitable)
+            discard(awaitable)
             self.finish()
             return
         self.agent, self.args = lambda: awaitable, ()
         super().start(self.host, self._context)
         assert self.task is not None
-        self.task.add_done_callback(lambda task: _discard(awaitable) if task.cancelled() else None)
+        self.task.add_done_callback(lambda task: discard(awaitable) if task.cancelled() else None)
 
 
-def _discard(awaitable: Awaitable[Any]) -> None:
+def discard(awaitable: object) -> None:
     """Drop a coroutine that will never be awaited, without Python's warning about that."""
     if inspect.iscoroutine(awaitable):
         awaitable.close()

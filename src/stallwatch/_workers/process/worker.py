@@ -189,7 +189,7 @@ class ProcessWorker(Worker):
             self._finishing = None
             match event:
                 case said.Text(text):
-                    self._send_output(text)
+                    self.text_arrived(text)
                 case said.Send(data, last) if self._stdin is not None:
                     self._stdin.write(data)
                     if last:
@@ -205,7 +205,7 @@ class ProcessWorker(Worker):
             if not self.stopping:
                 self.reporter.report(event)
 
-    def _send_output(self, text: str) -> None:
+    def text_arrived(self, text: str) -> None:
         self._text.add(text.encode())
         if self._output is not None:
             self._output.send(text)

@@ -1,0 +1,144 @@
+"""An agent that gives an iterator, whose items go to a stream's buffer.
+
+An async iterator is run in a task and a sync one in a thread, and each is closed where it ran. The
+agent is called where `run` would call it, so the work may have to move from one to the other.
+"""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
+from contextlib import AsyncExitStack, ExitStack
+from contextvars import Context, copy_context
+from typing import Any
+
+from pydantic import BaseModel
+
+from stallwatch._system.stacks import awaited_frames, format_frames
+from stallwatch._tracking.tracker import current, log_of
+from stallwatch._workers.base import Host
+from stallwatch._workers.buffer import STREAMING, ItemBuffer, is_progress
+from stallwatch._workers.process.tail import Tail
+from stallwatch._workers.process.worker import MAX_TEXT
+from stallwatch._workers.task import TaskWorker
+from stallwatch._workers.thread import ThreadWorker, discard
+
+# These can be iterated, but an agent that gives one has given its whole answer by mistake.
+_WHOLE_ANSWERS = (str, bytes, Mapping, BaseModel)
+
+
+class GeneratorWorker(ThreadWorker):
+    def __init__(
+        self, agent: Callable[..., Any], args: tuple[Any, ...], buffer: ItemBuffer, is_async: bool
+    ) -> None:
+        super().__init__(self._call_in_task if is_async else self._call_in_thread, (agent, args))
+        self.begins_in_thread = not is_async
+        self._buffer = buffer
+        self._text = Tail(MAX_TEXT)
+        self._source: object = None
+        """What the agent gave."""
+        self._moves_to_thread = False
+        self._room: asyncio.Event | threading.Event | None = None
+
+    def start(self, host: Host, context: Context) -> None:
+        self._log = log_of(context.run(current))
+        self._buffer.open(host, self._log, self._release)
+        (ThreadWorker if self.begins_in_thread else TaskWorker).start(self, host, context)
+
+    def stack(self) -> str:
+        # A generator that is held back at a `yield` is on the stack of no task or thread.
+        frames = list(awaited_frames(self._source)) if self._buffer.is_holding else []
+        return format_frames(frames) if frames else super().stack()
+
+    def stop(self) -> None:
+        self.value = self._text.text()  # An agent that is abandoned never gets to `finish`.
+        super().stop()
+        self._release()
+
+    def finish(self) -> None:
+        if self._moves_to_thread and not self.stopping:
+            self._moves_to_thread, self.task = False, None
+            self.agent, self.args = self._iterate_in_thread, (self._source,)
+            ThreadWorker.start(self, self.host, copy_context())  # The task is still in its own.
+            return
+        discard(self._source)
+        self.value = self._text.text()
+        del self.agent  # It refers back to the worker, which should not wait for the collector.
+        super().finish()
+
+    def _call_in_thread(self, agent: Callable[..., Any], args: tuple[Any, ...]) -> object:
+        source = self._source = agent(*args)
+        is_async = isinstance(source, AsyncIterable) or inspect.isawaitable(source)
+        if is_async and not isinstance(source, Iterator):
+            return self._call_in_task(lambda: source, ())
+        return self._iterate_in_thread(source)
+
+    def _iterate_in_thread(self, source: object) -> str:
+        if not isinstance(source, Iterable) or isinstance(source, _WHOLE_ANSWERS):
+            raise TypeError(
+                f"the agent gave {type(source).__name__}, but stream() needs an iterator; "
+                "use run() for an agent that returns its whole answer"
+            )
+        room = self._room = threading.Event()
+        with ExitStack() as closing:
+            closing.callback(_close, source)
+            if (iterator := iter(source)) is not source:
+                closing.callback(_close, iterator)
+            for item in iterator:
+                self._put(item)
+                while self._buffer.is_holding and not self.stopping:
+                    room.wait()
+                    room.clear()
+                if self._log.interrupt.error:
+                    break
+        return self._text.text()
+
+    async def _call_in_task(self, agent: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        source = self._source = agent(*args)
+        if inspect.isawaitable(source) and not isinstance(source, AsyncIterable):
+            source = self._source = await source
+        if not isinstance(source, AsyncIterable):
+            self._moves_to_thread = True
+            return
+        room = self._room = asyncio.Event()
+        buffer, interrupt = self._buffer, self._log.interrupt
+        async with AsyncExitStack() as closing:
+            closing.push_async_callback(_aclose, source)
+            if (iterator := aiter(source)) is not source:
+                closing.push_async_callback(_aclose, iterator)
+            async for item in iterator:
+                self._put(item)
+                if buffer.is_holding and not self.stopping:
+                    room.clear()
+                    await room.wait()
+                if interrupt.error:
+                    break
+
+    def _put(self, item: object) -> None:
+        log = self._log
+        with log.lock:
+            if log.interrupt.error:
+                return
+            now = log.now()
+            if is_progress(item):
+                log.progress = (now, STREAMING)
+                if isinstance(item, str):
+                    self._text.add(item.encode("utf-8", "replace"))
+            else:
+                log.alive = (now, STREAMING, log.progress)
+            self._buffer.put(item, now)
+
+    def _release(self) -> None:
+        if self._room is not None:
+            self._room.set()
+
+
+def _close(source: object) -> None:
+    if close := getattr(source, "close", None):
+        close()
+
+
+async def _aclose(source: object) -> None:
+    close = getattr(source, "aclose", None) or getattr(source, "close", None)
+    if close and inspect.isawaitable(closed := close()):
+        await closed
