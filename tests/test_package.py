@@ -19,7 +19,8 @@ def blocks(page, language):
 
 def test_the_public_names_are_these():
     names = """
-        Activity Command CommandResult ConfigError Event Interrupted Lease Limits Liveness Outcome
+        Activity BlockingSupervisor
+        Command CommandResult ConfigError Event Interrupted Lease Limits Liveness Outcome
         Reason Run RunError SessionBusy SessionRecord Settings State Stream Supervisor Tracker
         current instrument
     """

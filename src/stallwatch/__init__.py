@@ -14,6 +14,7 @@ if _typing.TYPE_CHECKING:
     from stallwatch._instrument import instrument
     from stallwatch._sessions.lock import Lease
     from stallwatch._sharing.record import SessionRecord
+    from stallwatch._supervisor.blocking import BlockingSupervisor
     from stallwatch._supervisor.run import Run
     from stallwatch._supervisor.stream import Stream
     from stallwatch._supervisor.supervisor import Supervisor
@@ -42,6 +43,7 @@ _HOMES = {
     "_instrument": "instrument",
     "_sessions.lock": "Lease",
     "_sharing.record": "SessionRecord",
+    "_supervisor.blocking": "BlockingSupervisor",
     "_supervisor.run": "Run",
     "_supervisor.stream": "Stream",
     "_supervisor.supervisor": "Supervisor",
@@ -51,6 +53,7 @@ _HOMES = {
 
 __all__ = [
     "Activity",
+    "BlockingSupervisor",
     "Command",
     "CommandResult",
     "ConfigError",

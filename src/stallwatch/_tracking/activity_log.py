@@ -5,22 +5,23 @@ under which a run also claims its final state. So a span is either entered befor
 gives a verdict, or refused.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from math import inf
 from types import FrameType
 from typing import Protocol
 
-from stallwatch._core.activity import Activity, Reading, Wait
+from stallwatch._core.activity import Activity, Clues, Quiet, Reading, Wait
 from stallwatch._core.text import as_text
 from stallwatch._system.threads import in_own_thread
 from stallwatch._tracking.followed import FollowedAgent
 from stallwatch._tracking.interrupt import Interrupt
+from stallwatch._tracking.replies import ModelReplies
 from stallwatch._tracking.spans import Kind, Span, holding_frame, trail_entry
 
 _TRAIL = 8
 _NEVER = (-inf, "")
-_NO_SIGN = (-inf, "", None)
 
 
 class ActivitySink(Protocol):
@@ -43,52 +44,31 @@ class ActivitySink(Protocol):
         """Call an `on_interrupt` callback in this thread."""
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class ActivityLog:
-    __slots__ = (
-        "_api_calls",
-        "_max_iterations",
-        "_said_ready",
-        "_trail",
-        "_wait_began",
-        "_waited",
-        "alive",
-        "excused_until",
-        "followed",
-        "interrupt",
-        "lock",
-        "now",
-        "open_waits",
-        "progress",
-        "sink",
-        "spans",
-        "started",
-    )
-
-    def __init__(
-        self,
-        now: Callable[[], float],
-        lock: AbstractContextManager[object],
-        max_iterations: int | None = None,
-    ) -> None:
-        self.now = now
-        self.lock = lock
-        self.interrupt = Interrupt(lock)
-        self.sink: ActivitySink | None = None
-        """None before the agent starts, and after it has ended by itself. Spans then do nothing."""
-        self.started = inf
-        self.progress: tuple[float, str] = _NEVER
-        self.alive: tuple[float, str, object] = _NO_SIGN
-        """The last sign of life. Its third item is the progress it followed, which orders them."""
-        self.spans: dict[Span, None] = {}
-        """Those that are open, oldest first."""
-        self.followed: tuple[FollowedAgent, ...] = ()
-        self.excused_until: Callable[[], tuple[float, float]] | None = None
-        """Up to when someone else is to blame for a lack of life, and for a lack of progress."""
-        self.open_waits = self._api_calls = 0
-        self._wait_began = self._waited = 0.0
-        self._max_iterations = max_iterations
-        self._said_ready = False
-        self._trail: tuple[tuple[str, str, float], ...] = ()
+    now: Callable[[], float]
+    lock: AbstractContextManager[object]
+    interrupt: Interrupt
+    max_iterations: int | None = None
+    sink: ActivitySink | None = None
+    """None before the agent starts, and after it has ended by itself. Spans then do nothing."""
+    started: float = inf
+    progress: tuple[float, str] = _NEVER
+    alive: tuple[float, str, object] = (-inf, "", None)
+    """The last sign of life. Its third item is the progress that it followed, which orders them."""
+    spans: dict[Span, None] = field(default_factory=dict)
+    """Those that are open, oldest first."""
+    open_waits: int = 0
+    followed: tuple[FollowedAgent, ...] = ()
+    quiet_tools: Mapping[str, float] | None = None
+    excused_until: Callable[[], tuple[float, float]] | None = None
+    """Up to when someone else is to blame for a lack of life, and for a lack of progress."""
+    _replies: ModelReplies | None = None
+    _said_ready: bool = False
+    _api_calls: int = 0
+    _trail: tuple[tuple[str, str, float], ...] = ()
+    _wait_began: float = 0.0
+    _waited: float = 0.0
 
     def ready(self) -> None:
         with self.lock:
@@ -102,6 +82,9 @@ class ActivityLog:
             if (sink := self.sink) is None:
                 return
             span.since = self.now()
+            was_quiet = self._replies is not None and self._leave_requested(self._replies, span)
+            if span.kind is Kind.TOOL and (listed := self._listed(span.name)):
+                span.seconds = max(span.seconds or 0.0, listed)
             if span.kind is Kind.API_CALL:
                 self._api_calls += 1
             elif span.kind is Kind.WAIT:
@@ -111,7 +94,7 @@ class ActivityLog:
                 span.frame = holding_frame(frame)
             self.spans[span] = None
             self.alive = (span.since, span.label, self.progress)
-        if span.kind is Kind.WAIT:
+        if span.kind is Kind.WAIT or was_quiet:
             sink.span_changed(span)
 
     def exit(self, span: Span, failed: bool) -> None:
@@ -135,6 +118,42 @@ class ActivityLog:
         elif sink is not None and span.holds_deadlines_back:
             sink.span_changed(span)
 
+    def model_asked(self) -> None:
+        """A model request is being sent, which may be a retry within one API call."""
+        with self.lock:
+            sink = self.sink if self._replies is not None and self._replies.asked() else None
+        if sink is not None:
+            sink.span_changed(Span(self, Kind.API_CALL, "", None))
+
+    def model_answered(self, rate_limit: int | None, retry_after: float | None) -> None:
+        """A reply's headers are in. `rate_limit` is its status, if it is one."""
+        with self.lock:
+            if self.sink is not None and (rate_limit or self._replies):
+                self._replies = self._replies or ModelReplies()
+                self._replies.answered(self.now(), rate_limit, retry_after)
+
+    def model_requested(self, tools: tuple[str, ...]) -> None:
+        """A reply that asked for tools is complete."""
+        with self.lock:
+            if self.sink is not None:
+                begun = {span.name for span in list(self.spans) if span.kind is Kind.TOOL}
+                replies = self._replies = self._replies or ModelReplies()
+                replies.tools = tuple(dict.fromkeys(name for name in tools if name not in begun))
+                replies.requested_at = self.now()
+
+    def _leave_requested(self, replies: ModelReplies, span: Span) -> bool:
+        """True if `span` ends the silence that `quiet_tools` allowed for a requested tool."""
+        if span.kind not in (Kind.API_CALL, Kind.TOOL):
+            return False
+        ended = replies.moved_on(span.name if span.kind is Kind.TOOL else None)
+        if was_quiet := any(map(self._listed, ended)):
+            # As at the end of a tool's span, or the progress limit could be overdue at once.
+            self.progress = (span.since, span.label)
+        return was_quiet
+
+    def _listed(self, tool: str) -> float | None:
+        return self.quiet_tools.get(tool) if self.quiet_tools else None
+
     def is_ready(self, handshake: bool) -> bool:
         """With a handshake, only `ready` counts. Otherwise progress and spans do too."""
         if self._said_ready or handshake:
@@ -148,8 +167,6 @@ class ActivityLog:
     def read(self, ready: bool) -> Reading:
         """What deadlines depend on. The caller holds the lock."""
         alive_at, progress_at, _ = self._latest()
-        if self.excused_until is not None:
-            alive_at, progress_at = map(max, (alive_at, progress_at), self.excused_until())
         quiet, waits, has_children = [], [], False
         for span in list(self.spans):  # A copy, as the collector can close a span at any moment.
             if span.kind is Kind.WAIT:
@@ -157,15 +174,26 @@ class ActivityLog:
             elif span.kind is Kind.CHILD:
                 has_children = True
             elif span.seconds is not None:
-                quiet.append((span.since, span.seconds))
+                quiet.append(
+                    Quiet(span.since, span.seconds, span.seconds == self._listed(span.name))
+                )
+        if (replies := self._replies) is None:
+            nothing = self.progress is _NEVER and self.alive[0] == -inf and not self.followed
+            retry_at, clues = -inf, Clues(reported_nothing=nothing)
+        else:
+            for seconds in filter(None, map(self._listed, replies.tools)):
+                quiet.append(Quiet(replies.requested_at, seconds, is_listed=True))
+            retry_at, clues = replies.retry_at, replies.clues(progress_at, bool(self.spans))
+        if self.excused_until is not None:
+            alive_at, progress_at = map(max, (alive_at, progress_at), self.excused_until())
         held = (tuple(quiet), tuple(waits), self._waited, has_children)
-        return Reading(self.started, alive_at, progress_at, ready, *held)
+        return Reading(self.started, alive_at, progress_at, ready, *held, retry_at, clues)
 
     def snapshot(self) -> Activity:
         with self.lock:
             now = self.now()
             alive_at, progress_at, description = self._latest()
-            count, most, tool = self._api_calls, self._max_iterations, None
+            count, most, tool = self._api_calls, self.max_iterations, None
             trail: tuple[str, ...] = ()
             if self.spans or self._trail:
                 spans = list(self.spans)
@@ -184,7 +212,7 @@ class ActivityLog:
         """When the agent was last alive, when it last made progress, and what it last said."""
         alive_at, description, follows = self.alive
         progress = self.progress
-        progress_at = max(progress[0], self.started)
+        progress_at = progress[0] if progress[0] > self.started else self.started
         if follows is not progress:
             description = progress[1]
         for followed in self.followed:

@@ -7,7 +7,8 @@ from stallwatch._workers.base import Host
 from stallwatch._workers.buffer import ItemBuffer
 from stallwatch._workers.process.command import Command
 from stallwatch._workers.process.on_output import MOST_UNSENT
-from stallwatch._workers.process.worker import STDOUT, ProcessWorker
+from stallwatch._workers.process.pipes import STDOUT
+from stallwatch._workers.process.worker import ProcessWorker
 
 
 class CommandStreamWorker(ProcessWorker):
@@ -37,5 +38,5 @@ class CommandStreamWorker(ProcessWorker):
             self._update_hold()
 
     def _update_hold(self) -> None:
-        if self.readers:
-            self.readers[STDOUT].hold(self._buffer, self._buffer.is_holding and not self.stopping)
+        if readers := self.pipes.readers:
+            readers[STDOUT].hold(self._buffer, self._buffer.is_holding and not self.stopping)

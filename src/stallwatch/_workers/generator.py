@@ -18,8 +18,7 @@ from stallwatch._system.stacks import awaited_frames, format_frames
 from stallwatch._tracking.tracker import current, log_of
 from stallwatch._workers.base import Host
 from stallwatch._workers.buffer import STREAMING, ItemBuffer, is_progress
-from stallwatch._workers.process.tail import Tail
-from stallwatch._workers.process.worker import MAX_TEXT
+from stallwatch._workers.process.transcript import MAX_TEXT, Tail
 from stallwatch._workers.task import TaskWorker
 from stallwatch._workers.thread import ThreadWorker, discard
 

@@ -14,4 +14,11 @@ LAYERS: dict[str, str] = {
     "httpx": "httpx",
     "httpx2": "httpx",
     "urllib3": "urllib3",
+    "agent.conversation_loop": "hermes",
+    "agents.run": "openai_agents",
+    "langchain_core.callbacks.manager": "langchain",
+    "langgraph.runtime": "langgraph",
+    "mcp.client.session": "mcp",
+    "mcp.shared.jsonrpc_dispatcher": "mcp_transport",
+    "pydantic_ai": "pydantic_ai",
 }

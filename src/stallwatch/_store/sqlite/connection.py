@@ -1,4 +1,4 @@
-"""An open database of ours. All of this blocks, and belongs to one thread.
+"""An open database of ours. All of this blocks, and belongs to one thread at a time.
 
 Python gives up the GIL for every statement and every row, and a busy event loop keeps it for 5 ms
 each time. So that no other process waits on that, a transaction is a fixed number of statements,
@@ -7,6 +7,7 @@ and lists go in and come out as one JSON value.
 
 import contextlib
 import json
+import os
 import sqlite3
 import time
 from collections.abc import Iterator
@@ -28,7 +29,9 @@ class Connection:
         self._path = path
         self._schema = schema
         self._file = files.ensure(path)
-        self._db = sqlite3.connect(path, timeout=LOCK_WAIT, isolation_level=None)
+        self._db = sqlite3.connect(
+            path, timeout=LOCK_WAIT, isolation_level=None, check_same_thread=False
+        )
         self._db.text_factory = from_bytes
         try:
             self._prepare()
@@ -87,7 +90,9 @@ class Connection:
 
     def is_current(self) -> bool:
         """False once the file has been deleted or replaced, and is shared with no newcomer."""
-        return files.is_same(self._path, self._file)
+        with contextlib.suppress(FileNotFoundError):
+            return os.path.samestat(os.stat(self._path), self._file)
+        return False
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
