@@ -144,8 +144,8 @@ class Sessions:
         task = asyncio.current_task()
         if not lock and any(isinstance(h, SessionLock) and h.task is task for h in line.holders):
             raise RuntimeError(
-                f"session {session!r} is locked by this task, so waiting for it would never end; "
-                "inside lock(), pass session=lease"
+                f"session {session!r} is locked by this task or thread, so waiting for it would "
+                "never end; inside lock(), pass session=lease"
             )
 
     def cancel(self, session: str) -> tuple[bool, list[Execution]]:

@@ -46,6 +46,7 @@ class Engine:
     ) -> None:
         self.services, self.settings = services, settings
         self.templates: Templates = ()
+        self.pid = os.getpid()
         self.name = os.urandom(6).hex()
         self.observers: tuple[Observer, ...] = (LogLines(services.clock),)
         if on_event is not None:
