@@ -8,7 +8,15 @@ import re
 import pytest
 import yaml
 
-from stallwatch import Activity, Limits, SessionBusy, Settings, Supervisor, current
+from stallwatch import (
+    Activity,
+    BlockingSupervisor,
+    Limits,
+    SessionBusy,
+    Settings,
+    Supervisor,
+    current,
+)
 from stallwatch._core import messages
 from stallwatch._core.activity import Clues
 from stallwatch._core.catalogue import Catalogue
@@ -197,3 +205,19 @@ async def test_run_and_run_blocking_take_messages():
         assert (await supervisor.run(fail, messages=FILE)).message == GERMAN["ended_error"]
         outcome = await asyncio.to_thread(supervisor.run_blocking, fail, messages=FILE)
         assert outcome.message == GERMAN["ended_error"]
+
+
+async def test_a_stream_is_translated(make, clock):
+    async def agent():
+        yield "Hallo"
+        await hang()
+
+    async with make().stream(agent, messages=FILE) as stream:
+        async for _ in stream:
+            await clock.advance("1h")
+    assert GERMAN["activity_output"] in stream.outcome.message
+
+
+def test_a_blocking_supervisor_takes_messages():
+    with BlockingSupervisor(messages=FILE) as supervisor:
+        assert supervisor.run(int, "x").message.startswith(GERMAN["ended_error"])

@@ -13,7 +13,8 @@ _ACTIVITIES = {
     "activity_waiting": "API call( .+)?|waiting for a reply|calling the model"
     "|a keep-alive with no content",
     "activity_receiving": "receiving (a reply|the model's response)",
-    "activity_output": "writing (to a closed )?output|waiting for its output to be read",
+    "activity_output": "writing (to a closed )?output|waiting for its output to be read"
+    "|streaming its answer",
     "activity_tool_finished": "(tool|the MCP tool)( (?P<name>.+))? (finished|answered)",
     "activity_tool_failed": "tool( (?P<name>.+))? failed",
     "activity_other": "ready|planning|continuing|finished a step|reported an error"

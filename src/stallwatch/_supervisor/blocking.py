@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, Generic, Self, TypeVar, TypeVarTuple, Unpack, overload
 
-from stallwatch._config import Settings
+from stallwatch._config import Messages, Settings, read_templates
 from stallwatch._core.durations import Duration, seconds_argument
 from stallwatch._core.outcome import Event, Outcome, T_co
 from stallwatch._sessions.lock import Lease
@@ -37,9 +37,11 @@ class BlockingSupervisor:
         settings: Settings | None = None,
         *,
         on_event: Callable[[Event], object] | None = None,
+        messages: Messages = None,
     ) -> None:
         settings = Settings() if settings is None else settings
-        self._make = partial(Supervisor, settings, on_event=on_event)
+        templates = dict(read_templates(messages))
+        self._make = partial(Supervisor, settings, on_event=on_event, messages=templates)
         self._make()  # A wrong argument is refused now, and not at the first request.
         self._closed = False
         self._hostings: dict[int, Hosting] = {}

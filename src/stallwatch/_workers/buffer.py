@@ -24,7 +24,7 @@ MOST_ITEMS = 64
 MOST_TEXT = 256 * 1024
 """In characters, or bytes. At either bound the agent is held back, until half has been taken."""
 
-STREAMING = "streaming"
+STREAMING = "streaming its answer"
 _TEXT = (str, bytes)
 
 
