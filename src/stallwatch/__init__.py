@@ -14,7 +14,9 @@ if _typing.TYPE_CHECKING:
     from stallwatch._instrument import instrument
     from stallwatch._sessions.lock import Lease
     from stallwatch._sharing.record import SessionRecord
+    from stallwatch._supervisor.blocking import BlockingSupervisor
     from stallwatch._supervisor.run import Run
+    from stallwatch._supervisor.stream import Stream
     from stallwatch._supervisor.supervisor import Supervisor
     from stallwatch._tracking.tracker import Tracker, current
     from stallwatch._workers.process.command import Command, CommandResult
@@ -41,7 +43,9 @@ _HOMES = {
     "_instrument": "instrument",
     "_sessions.lock": "Lease",
     "_sharing.record": "SessionRecord",
+    "_supervisor.blocking": "BlockingSupervisor",
     "_supervisor.run": "Run",
+    "_supervisor.stream": "Stream",
     "_supervisor.supervisor": "Supervisor",
     "_tracking.tracker": "Tracker current",
     "_workers.process.command": "Command CommandResult",
@@ -49,6 +53,7 @@ _HOMES = {
 
 __all__ = [
     "Activity",
+    "BlockingSupervisor",
     "Command",
     "CommandResult",
     "ConfigError",
@@ -65,6 +70,7 @@ __all__ = [
     "SessionRecord",
     "Settings",
     "State",
+    "Stream",
     "Supervisor",
     "Tracker",
     "current",

@@ -70,6 +70,8 @@ class ActivityLog:
     open_waits: int = 0
     followed: tuple[FollowedAgent, ...] = ()
     quiet_tools: Mapping[str, float] | None = None
+    excused_until: Callable[[], tuple[float, float]] | None = None
+    """Up to when someone else is to blame for a lack of life, and for a lack of progress."""
     _replies: ModelReplies | None = None
     _said_ready: bool = False
     _api_calls: int = 0
@@ -194,6 +196,8 @@ class ActivityLog:
             for seconds in filter(None, map(self._listed, replies.tools)):
                 quiet.append(Quiet(replies.requested_at, seconds, is_listed=True))
             retry_at, clues = replies.retry_at, replies.clues(progress_at, bool(self.spans))
+        if self.excused_until is not None:
+            alive_at, progress_at = map(max, (alive_at, progress_at), self.excused_until())
         held = (tuple(quiet), tuple(waits), self._waited, has_children)
         return Reading(self.started, alive_at, progress_at, ready, *held, retry_at, clues)
 

@@ -14,6 +14,7 @@ from stallwatch._core.text import one_line
 from stallwatch._store.base import StoreError
 from stallwatch._store.codec import UNREADABLE
 from stallwatch._store.sqlite.connection import Connection, Refused
+from stallwatch._store.sqlite.forks import ConnectionSlot, connection_slot
 from stallwatch._store.sqlite.schema import Schema
 from stallwatch._system.threads import start_thread
 
@@ -61,27 +62,28 @@ class Database:
         return self._worker[1]
 
     def _serve(self, jobs: "queue.SimpleQueue[_Job | None]") -> None:
-        connection = None
-        while job := jobs.get():
-            work, future = job
-            if not future.set_running_or_notify_cancel():
-                continue
+        with connection_slot() as slot:
+            while job := jobs.get():
+                work, future = job
+                if future.set_running_or_notify_cancel():
+                    try:
+                        future.set_result(self._do(work, slot))
+                    except Exception as error:
+                        future.set_exception(self._explain(error))
+
+    def _do(self, work: Callable[[Connection], T], slot: ConnectionSlot) -> T:
+        with slot.lock:
             try:
-                if connection and not connection.is_current():
-                    connection.close()
-                    connection = None
+                if slot.connection and not slot.connection.is_current():
+                    slot.close()
                 # Links are followed first, so that every name for the records has the same leases.
-                connection = connection or Connection.open(
+                slot.connection = slot.connection or Connection.open(
                     os.path.realpath(self._path) + self._schema.suffix, self._schema
                 )
-                future.set_result(work(connection))
-            except Exception as error:
-                if connection:
-                    connection.close()
-                    connection = None
-                future.set_exception(self._explain(error))
-        if connection:
-            connection.close()
+                return work(slot.connection)
+            except Exception:
+                slot.close()
+                raise
 
     def _explain(self, error: Exception) -> Exception:
         if isinstance(error, sqlite3.Error | OSError | Refused):

@@ -187,7 +187,7 @@ class ProcessWorker(Worker):
             self._finishing = None
             match event:
                 case said.Text(text):
-                    self._send_output(text)
+                    self.text_arrived(text)
                 case said.Send(data, last):
                     self.pipes.write(data)
                     if last:
@@ -203,7 +203,7 @@ class ProcessWorker(Worker):
             if not self.stopping:
                 self.reporter.report(event)
 
-    def _send_output(self, text: str) -> None:
+    def text_arrived(self, text: str) -> None:
         self._transcript.answer.add(text.encode())
         if self._output is not None:
             self._output.send(text)
