@@ -8,10 +8,10 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from . import costs, crowds, faults, hearing
+from . import costs, crowds, faults, hearing, streaming
 from .peers import PEERS, filter_logging
 
-PARTS = ("costs", "crowds", "faults", "hearing")
+PARTS = ("costs", "crowds", "faults", "hearing", "streaming")
 BASELINE = "the fixed poll loop"
 UNITS = {"ns": 1e9, "µs": 1e6, "ms": 1e3, "% of a core": 100, "KB": 1e-3}
 
@@ -83,6 +83,15 @@ def hearing_ratios() -> list[Ratio]:
     ]
 
 
+def streaming_ratios() -> list[Ratio]:
+    agents = {"as they arrive": streaming.one_by_one, "of a backlog": streaming.backlog}
+    figures = {how: asyncio.run(streaming.item(agent)) for how, agent in agents.items()}
+    return [
+        Ratio(f"CPU for each streamed item, {how}", "an `asyncio.Queue` pump", 1.5, "µs", each)
+        for how, each in figures.items()
+    ]
+
+
 def plot(ratios: list[Ratio], path: str) -> None:
     from matplotlib.figure import Figure
 
@@ -123,6 +132,8 @@ def main() -> None:
         table(["", *PEERS], [["A no-op run", *(f"{digits(each * 1e6)} µs" for each in times)]])
     if "hearing" in parts:
         table(head, [ratio.cells() for ratio in hearing_ratios()])
+    if "streaming" in parts:
+        table(head, [ratio.cells() for ratio in streaming_ratios()])
     if "faults" in parts:
         matrix = asyncio.run(faults.matrix())
         table(["Fault", *PEERS], [[fault, *cells] for fault, cells in matrix.items()])

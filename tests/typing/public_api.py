@@ -1,9 +1,21 @@
 """Read only by the type checker. An ignore that is not needed is an error too."""
 
+from collections.abc import AsyncIterator, Generator, Iterator
 from datetime import timedelta
 from typing import assert_type
 
-from stallwatch import Command, CommandResult, Limits, Outcome, Run, Settings, Supervisor, current
+from stallwatch import (
+    BlockingSupervisor,
+    Command,
+    CommandResult,
+    Limits,
+    Outcome,
+    Run,
+    Settings,
+    Stream,
+    Supervisor,
+    current,
+)
 from stallwatch.testing import ManualClock
 
 
@@ -40,3 +52,41 @@ async def agent() -> int:
     with current().tool("build", quiet_for="1h"):
         async with current().api_call():
             return 1
+
+
+async def deltas(text: str) -> AsyncIterator[str]:
+    yield text
+
+
+def steps(count: int) -> Generator[int, None, None]:
+    yield count
+
+
+async def request(text: str) -> AsyncIterator[str]:
+    return deltas(text)
+
+
+async def sync_request() -> Iterator[int]:
+    return steps(1)
+
+
+async def streaming(supervisor: Supervisor) -> None:
+    assert_type(supervisor.stream(steps, 3, session="chat"), Stream[int])
+    assert_type(supervisor.stream(lambda: deltas("hi")), Stream[str])
+    assert_type(supervisor.stream(request, "hi"), Stream[str])
+    assert_type(supervisor.stream(sync_request), Stream[int])
+    assert_type(supervisor.stream(Command(["ls"])), Stream[str])
+    supervisor.stream(deltas, 7)  # type: ignore[arg-type]
+    supervisor.stream(in_task, "hi")  # type: ignore[arg-type]
+    async with supervisor.stream(deltas, "hi") as stream:
+        async for delta in stream:
+            assert_type(delta, str)
+    assert_type(stream.outcome.ok, bool)
+
+
+def without_a_loop() -> None:
+    with BlockingSupervisor(Settings()) as supervisor, supervisor.lock("chat") as lease:
+        assert_type(supervisor.run(in_task, "hi", session=lease), Outcome[int])
+        assert_type(supervisor.run(Command(["ls"])), Outcome[CommandResult])
+        with supervisor.stream(steps, 3) as stream:
+            assert_type(list(stream), list[int])

@@ -78,12 +78,12 @@ class Stream(Generic[T_co]):
     async def __anext__(self) -> T_co:
         buffer = self._buffer
         while not buffer.items:
-            run = self._started()
+            run = self._run or self._started()
             if run.outcome is not None:
                 raise StopAsyncIteration
-            if not run.on_loop():
+            if (loop := asyncio.get_running_loop()) is not run.services.loop:
                 raise RuntimeError("a stream must be read on its supervisor's event loop")
-            change, link = buffer.next_change(), run.link
+            change, link = buffer.next_change(loop), run.link
             try:
                 if link is not None:
                     link.awaited(1)
@@ -91,7 +91,11 @@ class Stream(Generic[T_co]):
             finally:
                 if link is not None:
                     link.awaited(-1)
-        item: T_co = buffer.take()
+        if buffer.thread_lock is None:
+            item: T_co = buffer.take()
+        else:
+            with buffer.thread_lock:
+                item = buffer.take()
         return item
 
     def _started(self) -> Execution:

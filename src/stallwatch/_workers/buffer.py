@@ -1,7 +1,7 @@
 """The items of a stream, between the agent that produces them and the reader that takes them.
 
-The agent may be in any thread, and the reader is on the loop. An item is added under the run's
-lock, so it comes either before the verdict or after it.
+The reader is on the loop. If the agent is too, no lock is needed. If it is in a thread, both hold
+`thread_lock` to put and to take.
 
 While an item is untaken the reader is the one that is waited for. The agent's silence then gets no
 verdict, and the reader gets one if it takes nothing for `idle_timeout`.
@@ -10,6 +10,7 @@ verdict, and the reader gets one if it takes nothing for `idle_timeout`.
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from math import inf
 from typing import Any
 
@@ -34,10 +35,13 @@ def is_progress(item: object) -> bool:
 
 class ItemBuffer:
     def __init__(self) -> None:
-        self.items: deque[Any] = deque()
+        self.items: deque[tuple[Any, int]] = deque()
+        """Each with its size."""
         self.text_size = 0
         self.is_holding = False
         """Whether the agent has to wait for the reader."""
+        self.thread_lock: AbstractContextManager[object] | None = None
+        """The run's lock, from before a thread puts its first item."""
         self._reader: asyncio.Future[None] | None = None
         self._untaken_since = 0.0
         self._timer: Timer | None = None
@@ -58,46 +62,43 @@ class ItemBuffer:
             self._log.excused_until = None
             del self._host, self._release
 
-    def put(self, item: object, now: float) -> None:
-        """The caller holds the run's lock, and waits afterwards if `is_holding`."""
+    def put(self, item: object, size: int, now: float) -> None:
+        """`size` is the length of text. The agent waits afterwards if `is_holding`."""
         items = self.items
-        items.append(item)
-        if isinstance(item, _TEXT):
-            self.text_size += len(item)
+        items.append((item, size))
+        self.text_size += size
         count = len(items)
         if count >= MOST_ITEMS or self.text_size >= MOST_TEXT:
             self.is_holding = True
         if count == 1:
             self._untaken_since = now
-            if self._host.services.on_loop():
+            if asyncio._get_running_loop() is self._host.services.loop:
                 self._first_item_came()
             else:
                 self._host.services.post(self._first_item_came)
 
     def take(self) -> Any:
         """The oldest item. There must be one."""
+        item, size = self.items.popleft()
+        self.text_size -= size
         log = self._log
-        with log.lock:
-            item = self.items.popleft()
-            if isinstance(item, _TEXT):
-                self.text_size -= len(item)
-            now = self._untaken_since = log.now()
-            if self.is_holding:
-                # The agent goes at the reader's pace, so its silence begins no earlier than this.
-                if is_progress(item):
-                    log.progress = (now, STREAMING)
-                else:
-                    log.alive = (now, STREAMING, log.progress)
-                if len(self.items) <= MOST_ITEMS // 2 and self.text_size <= MOST_TEXT // 2:
-                    self.is_holding = False
-                    self._release()
+        now = self._untaken_since = log.now()
+        if self.is_holding:
+            # The agent goes at the reader's pace, so its silence begins no earlier than this.
+            if size or is_progress(item):
+                log.progress = (now, STREAMING)
+            else:
+                log.alive = (now, STREAMING, log.progress)
+            if len(self.items) <= MOST_ITEMS // 2 and self.text_size <= MOST_TEXT // 2:
+                self.is_holding = False
+                self._release()
         return item
 
-    def next_change(self) -> "asyncio.Future[None]":
+    def next_change(self, loop: asyncio.AbstractEventLoop) -> "asyncio.Future[None]":
         """Done when an item may have come, or the buffer is closed."""
         if self._reader is not None and not self._reader.done():
             raise RuntimeError("another task is already waiting for this stream's next item")
-        self._reader = asyncio.get_running_loop().create_future()
+        self._reader = loop.create_future()
         return self._reader
 
     def _wake_reader(self) -> None:
@@ -127,5 +128,6 @@ class ItemBuffer:
 
     def _excused_until(self) -> tuple[float, float]:
         """Empty items excuse no lack of progress, or an agent could send them for ever."""
-        now = self._log.now() if self.items else -inf
-        return now, now if any(map(is_progress, self.items)) else -inf
+        items = self.items.copy()  # This is called from any thread.
+        now = self._log.now() if items else -inf
+        return now, now if any(is_progress(item) for item, _ in items) else -inf

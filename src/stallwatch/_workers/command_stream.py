@@ -33,8 +33,7 @@ class CommandStreamWorker(ProcessWorker):
         if self.stopping and self._buffer.text_size > MOST_UNSENT:
             self._overflowed = True
         if text and not self._overflowed and not self.stopped:
-            with self._log.lock:
-                self._buffer.put(text, self._log.now())
+            self._buffer.put(text, len(text), self._log.now())
             self._update_hold()
 
     def _update_hold(self) -> None:

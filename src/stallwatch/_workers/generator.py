@@ -24,6 +24,8 @@ from stallwatch._workers.thread import ThreadWorker, discard
 
 # These can be iterated, but an agent that gives one has given its whole answer by mistake.
 _WHOLE_ANSWERS = (str, bytes, Mapping, BaseModel)
+_BATCH = 16 * 1024
+"""Text goes to its `Tail` in batches, as that costs as much as all else that an item needs."""
 
 
 class GeneratorWorker(ThreadWorker):
@@ -34,6 +36,8 @@ class GeneratorWorker(ThreadWorker):
         self.begins_in_thread = not is_async
         self._buffer = buffer
         self._text = Tail(MAX_TEXT)
+        self._recent: list[str] = []
+        self._recent_size = 0
         self._source: object = None
         """What the agent gave."""
         self._moves_to_thread = False
@@ -50,7 +54,7 @@ class GeneratorWorker(ThreadWorker):
         return format_frames(frames) if frames else super().stack()
 
     def stop(self) -> None:
-        self.value = self._text.text()  # An agent that is abandoned never gets to `finish`.
+        self.value = self._joined()  # An agent that is abandoned never gets to `finish`.
         super().stop()
         self._release()
 
@@ -61,7 +65,7 @@ class GeneratorWorker(ThreadWorker):
             ThreadWorker.start(self, self.host, copy_context())  # The task is still in its own.
             return
         discard(self._source)
-        self.value = self._text.text()
+        self.value = self._joined()
         del self.agent  # It refers back to the worker, which should not wait for the collector.
         super().finish()
 
@@ -79,18 +83,20 @@ class GeneratorWorker(ThreadWorker):
                 "use run() for an agent that returns its whole answer"
             )
         room = self._room = threading.Event()
+        lock = self._buffer.thread_lock = self._log.lock
         with ExitStack() as closing:
             closing.callback(_close, source)
             if (iterator := iter(source)) is not source:
                 closing.callback(_close, iterator)
-            for item in iterator:
-                self._put(item)
+            for item in () if self.stopping else iterator:
+                with lock:
+                    self._put(item)
                 while self._buffer.is_holding and not self.stopping:
                     room.wait()
                     room.clear()
                 if self._log.interrupt.error:
                     break
-        return self._text.text()
+        return self._joined()
 
     async def _call_in_task(self, agent: Callable[..., Any], args: tuple[Any, ...]) -> None:
         source = self._source = agent(*args)
@@ -115,17 +121,31 @@ class GeneratorWorker(ThreadWorker):
 
     def _put(self, item: object) -> None:
         log = self._log
-        with log.lock:
-            if log.interrupt.error:
-                return
-            now = log.now()
-            if is_progress(item):
-                log.progress = (now, STREAMING)
-                if isinstance(item, str):
-                    self._text.add(item.encode("utf-8", "replace"))
-            else:
-                log.alive = (now, STREAMING, log.progress)
-            self._buffer.put(item, now)
+        if log.interrupt.error:
+            return
+        if isinstance(item, str):
+            if size := len(item):
+                self._recent.append(item)
+                self._recent_size += size
+                if self._recent_size > _BATCH:
+                    self._keep_recent()
+        else:
+            size = len(item) if isinstance(item, bytes) else 0
+        now = log.now()
+        if size or is_progress(item):
+            log.progress = (now, STREAMING)
+        else:
+            log.alive = (now, STREAMING, log.progress)
+        self._buffer.put(item, size, now)
+
+    def _keep_recent(self) -> None:
+        self._text.add("".join(self._recent).encode("utf-8", "replace"))
+        self._recent, self._recent_size = [], 0
+
+    def _joined(self) -> str:
+        with self._log.lock:
+            self._keep_recent()
+            return self._text.text()
 
     def _release(self) -> None:
         if self._room is not None:
