@@ -5,6 +5,7 @@ import contextvars
 import functools
 import gc
 import threading
+import time
 import weakref
 
 import pytest
@@ -390,3 +391,14 @@ async def test_a_stream_that_is_kept_does_not_keep_its_agents_arguments(make, ag
     del thing
     await until(lambda: gc.collect() >= 0 and gone() is None)
     assert stream.outcome.liveness == "exited"
+
+
+async def test_a_thread_that_is_always_ahead_does_not_keep_the_reader_on_the_loop(supervisor):
+    loop_turned = asyncio.Event()
+    async with supervisor.stream(in_thread, *range(1000)) as stream:
+        await anext(stream)
+        asyncio.get_running_loop().call_soon(loop_turned.set)
+        for _ in range(300):
+            time.sleep(0.001)  # As a write to a socket, it lets the thread refill the buffer.
+            await anext(stream)
+        assert loop_turned.is_set()

@@ -148,8 +148,10 @@ class GeneratorWorker(ThreadWorker):
             return self._text.text()
 
     def _release(self) -> None:
+        # By way of the loop. A thread that refilled the buffer at once could keep a reader from
+        # ever waiting, and so keep everything else off the loop.
         if self._room is not None:
-            self._room.set()
+            self.host.services.post(self._room.set)
 
 
 def _close(source: object) -> None:
