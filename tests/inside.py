@@ -48,10 +48,13 @@ class Inside:
         self._patch(poll, "assess", assess)
 
     def ask_for_a_look(self, run):
-        run._run._look_within(0)
+        run._run.sink.look_by(0)
 
     def time_out(self, run, reason):
         run._turn.record.overrule(reason)
+
+    def is_in_review(self, run):
+        return run._run.state.in_review
 
     def complete(self, run):
         run._run.end(None)

@@ -189,3 +189,12 @@ def test_a_bad_argument_is_a_config_error(arguments, message):
 @pytest.mark.parametrize("word", ["none", "∞"])
 def test_the_words_for_off_work_as_flags(field, word):
     assert getattr(parse(COMMANDS, ["continue", "s", flag(field), word]), field) is None
+
+
+@pytest.mark.parametrize("word", ["true", "Yes", "on", "1"])
+def test_a_word_for_on_is_not_taken_for_the_name_of_a_store(refusal, word):
+    assert "expected the path of a SQLite file" in refusal(f"agent: {{store: {word}}}")
+
+
+def test_an_infinite_count_is_off():
+    assert Settings(max_iterations=float("inf")).max_iterations is None

@@ -224,3 +224,21 @@ async def test_a_queued_child_suspends_the_total_limit_just_while_it_is_awaited(
     parent = supervisor.start(delegate, limits=Limits(total_timeout=60))
     await clock.advance(2000)
     assert (await parent.wait()).elapsed == 1060
+
+
+@pytest.mark.parametrize("between", [0, 600])
+async def test_a_parent_that_polls_a_queued_child_reaches_the_limit_of_a_wait(
+    supervisor, clock, blocked, between
+):
+    async def delegate():
+        child = blocked(current())
+        while True:
+            waiting = asyncio.create_task(child.wait())
+            await clock.sleep(7)
+            waiting.cancel()
+            await clock.sleep(between)
+
+    parent = supervisor.start(delegate, limits=Limits(idle_timeout=720, notify_interval=0))
+    await clock.advance(7200 + 607)
+    assert parent.state == "timed_out"
+    assert (await parent.wait()).reason == "wait"

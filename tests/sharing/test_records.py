@@ -315,3 +315,25 @@ async def test_after_200_kills_every_outcome_that_was_returned_is_in_the_store(t
     await records.close()
     assert len(returned) >= 150
     assert set(returned) <= completed
+
+
+@one_store
+async def test_a_slow_store_lets_no_limit_or_cancel_replace_a_programs_failure(
+    make, store, clock, monkeypatch, inside
+):
+    async def slowly(records, rows, write=SqliteRecords.write):
+        if os.path.exists(store + ".exited"):
+            await answered.wait()
+        return await write(records, rows)
+
+    answered = asyncio.Event()
+    monkeypatch.setattr(SqliteRecords, "write", slowly)
+    inside.wait_for_the_store(60)
+    run = make(store=store).start(Command(["sh", "-c", 'touch "$0.exited"; exit 3', store]))
+    await until(lambda: inside.is_in_review(run))
+    await clock.advance("1h")
+    assert run.cancel() is False
+    answered.set()
+    outcome = await run.wait()
+    assert outcome.reason == "exited"
+    assert "status 3" in str(outcome.error)

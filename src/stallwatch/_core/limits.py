@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from math import inf
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypedDict, Unpack
 
 from pydantic import (
@@ -37,7 +38,7 @@ def parse_count(value: object) -> int | None:
             value = int(whole[1])
     elif isinstance(value, float) and value.is_integer():
         value = int(value)
-    if value is None or value is False:
+    if value is None or value is False or value == inf:
         return None
     if not isinstance(value, int) or value is True:
         raise ValueError("expected a whole number, or 0, off, false or unlimited for no limit")

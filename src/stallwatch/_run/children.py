@@ -43,7 +43,7 @@ class _Steps:
 class ChildLink(Generic[R]):
     """Shows the child as a span of its parent's, which pauses the parent's clocks."""
 
-    __slots__ = ("_awaiting", "_child", "_queued", "_span", "_steps", "parent")
+    __slots__ = ("_awaiting", "_child", "_first_awaited", "_queued", "_span", "_steps", "parent")
 
     def __init__(self, parent: R, child: R, above: "ChildLink[R] | None") -> None:
         self.parent, self._child = parent, child
@@ -51,6 +51,7 @@ class ChildLink(Generic[R]):
         self._span: Span | None = None
         self._queued = False
         self._awaiting = 0
+        self._first_awaited: float | None = None
 
     def queued(self) -> None:
         self._queued = True
@@ -82,6 +83,10 @@ class ChildLink(Generic[R]):
         last, self._span = self._span, None
         if kind is not None:
             self._span = Span(self.parent.state.log, kind, name, None)
+            if kind is Kind.WAIT:  # Or a parent that polls its child could wait for ever.
+                if self._first_awaited is None:
+                    self._first_awaited = self.parent.state.log.now()
+                self._span.began = self._first_awaited
             with suppress(Interrupted):
                 self._span.__enter__()
         if last is not None:

@@ -5,12 +5,9 @@ short. Only the claim of a final state happens in any thread; every step after i
 """
 
 import asyncio
-from collections.abc import Callable
 from contextvars import Context
 from dataclasses import dataclass, field
-from functools import partial
 from math import inf
-from types import FrameType
 from typing import Any, Protocol
 
 from stallwatch._core import messages
@@ -22,35 +19,32 @@ from stallwatch._core.outcome import Outcome
 from stallwatch._core.pauses import Credit
 from stallwatch._run.children import ChildLink
 from stallwatch._run.diagnosis import outcome_of
-from stallwatch._run.hooks import ThreadHook, call_hook, interrupt_text
 from stallwatch._run.jobs import RunningJobs
 from stallwatch._run.observers import Observer, Snapshot
 from stallwatch._run.poll import PollLoop
+from stallwatch._run.sink import RunSink
 from stallwatch._run.state import RunState
 from stallwatch._run.stop import Stop
 from stallwatch._system.services import Services
 from stallwatch._system.threads import on_loop
-from stallwatch._tracking.followed import FollowedAgent
 from stallwatch._tracking.role import ROLE, Role
-from stallwatch._tracking.spans import Span
 from stallwatch._tracking.tracker import CURRENT, Tracker, caller_context, log_of
 from stallwatch._workers.base import Worker
-from stallwatch._workers.process.adopted import AdoptedProcess, Adoptions
 
 _NO_CONTEXT = Context()
 
 
-class Owner(Protocol):
+class Launcher(Protocol):
     """Whoever calls `launch`. All but the first of these are called on the loop."""
 
     def agent_finished(self, reason: Reason | None) -> bool:
-        """The agent has ended by itself. True if the owner will call `end` for that, later."""
+        """The agent has ended by itself. True if `conclude` will be called later."""
 
     def stop_waiting(self) -> None:
         """The run has ended before its launch."""
 
     def stopped(self) -> None:
-        """Nothing is left to wait for. The owner calls `deliver` when the outcome may be seen."""
+        """Nothing is left to wait for. The launcher calls `deliver` when the outcome may be seen."""
 
     def delivered(self) -> None: ...
 
@@ -70,15 +64,14 @@ class Execution:
     pauses: Credit
     """Those of the gateway that are added to its silences."""
     context: Context = field(default_factory=caller_context)
-    owner: Owner = field(init=False)
+    launcher: Launcher = field(init=False)
     link: "ChildLink[Execution] | None" = None
     """To its parent."""
     stop: Stop | None = None
     outcome: Outcome[Any] | None = None
     _children: "dict[ChildLink[Execution], None] | None" = None
-    _poll: PollLoop | None = None
-    _adopted: Adoptions | None = None
-    _jobs: RunningJobs | None = None
+    poll: PollLoop | None = None
+    sink: RunSink | None = None
     _waiters: list[asyncio.Future[None]] = field(default_factory=list)
 
     # 1. Before it starts.
@@ -98,14 +91,16 @@ class Execution:
     def launch(self) -> bool:
         """False if another thread has just cancelled it, so that `begin_stop` is on its way."""
         state, plan, worker = self.state, self.plan, self.worker
-        if worker is None or not state.launch(ready=plan.limits.startup_timeout is None):
-            return False
-        state.log.sink, state.log.quiet_tools = self, plan.limits.quiet_tools
+        with state.lock:
+            if worker is None or not state.launch(ready=plan.limits.startup_timeout is None):
+                return False
+            state.log.sink = self.sink = RunSink(self)
+        state.log.quiet_tools = plan.limits.quiet_tools
         self.services.monitor.hold(plan.shortest_limit)
         if self.link is not None:
             self.link.started()
-        self._poll = PollLoop(self)
-        self._poll.sleep_until(state.log.started + (plan.first_look or inf))
+        self.poll = PollLoop(self)
+        self.poll.sleep_until(state.log.started + (plan.first_look or inf))
         self._announce("started")
         context = self.context.copy()
         context.run(CURRENT.set, Tracker(state.log))
@@ -127,77 +122,21 @@ class Execution:
             )
             self._announce("still_working", text)
 
-    # What its tracker reports to it, from any thread: see `ActivitySink`.
-
-    def on_loop(self) -> bool:
-        return on_loop(self.services.loop)
-
-    def span_changed(self, span: Span) -> None:
-        self._look_within(min(self.plan.first_look or inf, span.seconds or inf))
-
-    def follow(self, followed: FollowedAgent) -> None:
-        with self.state.lock:
-            log, late = self.state.log, self.state.was_interrupted
-            for known in log.followed:
-                if known.agent is followed.agent:
-                    known.is_progress = followed.is_progress
-                    return
-            if log.sink is self:
-                log.followed += (followed,)
-        interrupt = partial(followed.agent.interrupt, interrupt_text(self.state))
-        if not late:
-            self._look_within(0.0)
-        elif self.on_loop():
-            ThreadHook(self, interrupt).stop()
-        else:  # Whoever follows it is about to run it, so this cannot wait.
-            self.call_hook(interrupt)
-
-    def adopt(self, process: object) -> None:
-        self._adopt(AdoptedProcess(process, self), Stop.add_late)
-
-    def hold_process(self, process: object) -> Callable[[], object]:
-        return self._adopt(AdoptedProcess(process, self), Stop.add_within_grace).holds.pop
-
-    def _adopt(
-        self, new: AdoptedProcess, join: Callable[[Stop, AdoptedProcess], None]
-    ) -> AdoptedProcess:
-        """`join` adds it to a stop that has begun. Gives the run's one record of the process."""
-        with self.state.lock:
-            if self.state.ending is not None and not self.state.was_interrupted:
-                return new
-            self._adopted = self._adopted or Adoptions()
-            adopted = self._adopted.add(new)
-            if adopted is new and self.state.was_interrupted:
-                self.services.post(new.stop if self.stop is None else partial(join, self.stop, new))
-            return adopted
-
-    def trace_process(self, pid: int) -> None:
-        with self.state.lock:
-            adopted = self._adopted and self._adopted.get(pid)
-        if adopted:
-            adopted.trace()
-
-    def begin_job(self, caller: FrameType) -> Callable[[], None]:
-        with self.state.lock:
-            jobs = self._jobs or RunningJobs(self)
-            if self.state.ending is None:
-                self._jobs = jobs
-            return jobs.begin(caller)
-
-    def call_hook(self, callback: Callable[[], object]) -> None:
-        call_hook(self, callback)
-
-    def _look_within(self, seconds: float) -> None:
-        if (poll := self._poll) is not None:
-            self.services.post(poll.look_by, self.services.clock.now() + seconds)
-
     # 3. Stop.
 
     def finished(self, reason: Reason | None) -> None:
-        if self.state.ending is None and self.owner.agent_finished(reason):
-            return
-        if not self.end(reason):
+        if self.state.ending is None and self.launcher.agent_finished(reason):
+            self.state.in_review = True
+        elif not self.end(reason):
             self.services.post(self.changed)
+
+    def conclude(self, reason: Reason | None, verdict: Deadline | None = None) -> None:
+        """Like `end`, for the launcher, which alone can end a run that it has in review."""
+        with self.state.lock:
+            self.state.in_review = False
+            claimed = self.claim(reason, verdict)
+        if claimed:
+            self.begin_stop()
 
     def end(self, reason: Reason | None, verdict: Deadline | None = None) -> bool:
         """Claim a final state and begin the stop, from any thread. True if this call ended it."""
@@ -211,29 +150,33 @@ class Execution:
 
     def claim(self, reason: Reason | None, verdict: Deadline | None = None) -> bool:
         """The half of `end` that is done under the lock. If it is true, `begin_stop` is owed."""
-        state, worker = self.state, self.worker
+        state = self.state
         with state.lock:
+            worker, sink = self.worker, self.sink
             if not state.claim(reason, verdict):
                 return False
-            adopted = self._adopted.prune_released() if self._adopted else ()
-            if state.started is None or worker is None:
+            if sink is None or worker is None:  # It never started.
                 return True
-            if not state.was_interrupted:
-                state.log.sink = None
-                state.log.interrupt.close()
-                self.stop = Stop(self, worker, adopted) if adopted and reason else None
-            else:
+            adopted = sink.adopted.prune_released() if sink.adopted else ()
+            if state.was_interrupted:
                 self.stop = Stop(self, worker, adopted)
-                self._jobs = self._jobs or RunningJobs(self)
-                self.stop.interrupt(state, self._jobs)
+                sink.jobs = sink.jobs or RunningJobs(self)
+                self.stop.interrupt(state, sink.jobs)
+                return True
+            state.log.sink = None
+            state.log.interrupt.close()
+            if adopted and reason:
+                self.stop = Stop(self, worker, adopted)
+            elif sink.adopted:
+                sink.adopted.let_go()
             return True
 
     def begin_stop(self) -> None:
-        if self._poll is not None:
-            self._poll.sleep_until(inf)
-            self._poll = None
+        if self.poll is not None:
+            self.poll.sleep_until(inf)
+            self.poll = None
         if self.state.started is None:
-            self.owner.stop_waiting()
+            self.launcher.stop_waiting()
         self._announce("stopping")
         worker = None if self.state.started is None else self.worker
         if self.stop is None and worker is not None and (self._children or not worker.stopped):
@@ -258,12 +201,12 @@ class Execution:
 
     def _stop_is_over(self) -> None:
         self.state.stopped = self.services.clock.now()
-        self.owner.stopped()
+        self.launcher.stopped()
 
     # 4. Deliver.
 
     def deliver(self) -> None:
-        owner, link, self.link = self.owner, self.link, None
+        launcher, link, self.link = self.launcher, self.link, None
         outcome = self.outcome = outcome_of(
             self, self.liveness, self.stop.stack if self.stop else ""
         )
@@ -277,18 +220,20 @@ class Execution:
             self.services.monitor.release(self.plan.shortest_limit)
         if outcome.liveness is Liveness.EXITED:
             self._forget()
-        owner.delivered()
+        launcher.delivered()
         if link is not None and link.parent._children is not None:
             del link.parent._children[link]
             link.close(failed=not outcome.ok)
 
     def _forget(self) -> None:
         """Drop all that would keep the agent, its arguments or this run alive."""
-        self.owner.gone()
-        del self.owner
+        self.launcher.gone()
+        del self.launcher
         if self.worker is not None:
             self.worker.value = self.worker.error = None
-        self.worker = self.stop = self._adopted = self._jobs = None
+        if self.sink is not None:
+            self.sink.adopted = self.sink.jobs = None
+        self.worker = self.stop = self.sink = None
         self.context, self.observers = _NO_CONTEXT, ()
         self.state.forget_agent()
 
@@ -346,4 +291,4 @@ class Execution:
 def execution_of(tracker: Tracker) -> Execution | None:
     """None outside a run, and once the run has ended by itself."""
     sink = log_of(tracker).sink
-    return sink if isinstance(sink, Execution) else None
+    return sink.run if isinstance(sink, RunSink) and isinstance(sink.run, Execution) else None

@@ -47,9 +47,11 @@ class PollLoop:
             timed_out = verdict is not None and run.claim(verdict.reason, verdict)
         if timed_out:
             run.begin_stop()
-        elif state.ending is None and verdict is not None:  # It became ready just in time.
+        elif state.ending is not None or state.in_review:
+            return
+        elif verdict is not None:  # It became ready just in time.
             self._look()
-        elif state.ending is None:
+        else:
             self._sent, self._saw_wait = assessment.sent, bool(reading.waits)
             sample_at = now + sample_period(run.plan) if state.log.followed else inf
             self.sleep_until(min(assessment.again_at, sample_at))

@@ -31,7 +31,7 @@ class Ending(NamedTuple):
 class RunState:
     """Safe from any thread."""
 
-    __slots__ = ("_handshake", "_state", "ending", "lock", "log", "started", "stopped")
+    __slots__ = ("_handshake", "_state", "ending", "in_review", "lock", "log", "started", "stopped")
 
     def __init__(self, now: Callable[[], float], max_iterations: int | None, handshake: bool):
         # Reentrant, because the collector can close a generator, and so a span, at any moment.
@@ -41,6 +41,8 @@ class RunState:
         self.ending: Ending | None = None
         self.stopped: float | None = None
         """When the stop that followed its ending was over."""
+        self.in_review = False
+        """The agent has ended by itself, and nothing may be claimed until that is confirmed."""
         self._state = State.QUEUED
         self._handshake = handshake
 
@@ -68,7 +70,8 @@ class RunState:
     def claim(self, reason: Reason | None, verdict: Deadline | None) -> bool:
         """Take the final state that `reason` leads to. False if it does not apply now."""
         with self.lock:
-            if (state := transition(self.value, reason or Step.COMPLETE)) is None:
+            state = transition(self.value, reason or Step.COMPLETE)
+            if state is None or self.in_review:
                 return False
             self._state = state
             self.ending = Ending(reason, verdict, self.log.now(), self.log.snapshot())

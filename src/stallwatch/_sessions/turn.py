@@ -16,7 +16,7 @@ class Record(Gate, Protocol):
     """A run's record in a store. It is the run's last gate, and has a say in its end."""
 
     def reviews(self, reason: Reason | None) -> bool:
-        """As `Owner.agent_finished`."""
+        """As `Launcher.agent_finished`."""
 
     def write_end(self, then: Callable[[], None]) -> None: ...
 
@@ -41,7 +41,7 @@ class Roster:
 
 
 class Turn(Waiter):
-    """It is the run's `Owner`."""
+    """It is the run's `Launcher`."""
 
     __slots__ = ("_roster", "handle", "lock", "metadata", "record", "run")
 
@@ -54,7 +54,7 @@ class Turn(Waiter):
         self.record: Record | None = None
         self.handle: Any = None
         """The `Run` that the gateway was given, if it asked for one."""
-        run.owner = roster.unfinished[run.id] = self
+        run.launcher = roster.unfinished[run.id] = self
 
     def end(self, reason: Reason, verdict: Deadline | None = None) -> bool:
         return self.run.end(reason, verdict)

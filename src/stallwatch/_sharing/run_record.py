@@ -75,14 +75,14 @@ class RunRecord:
         if reason is None and machine.now().uptime < self._reapable_at:
             return False
         recorder.put(self.id, self)
-        recorder.writer.flush(self._deadline_for_store(), lambda: self._turn.run.end(reason))
+        recorder.writer.flush(self._deadline_for_store(), lambda: self._turn.run.conclude(reason))
         return True
 
     def overrule(self, reason: str | None) -> None:
         """A reaper has timed this run out. That stands unless the run has a final state here."""
         run, now = self._turn.run, self._services.clock.now()
         for each in (*(known for known in _REAPED_FOR if known == reason), Reason.IDLE):
-            run.end(each, deadline_of(each, run.plan.limits, now))
+            run.conclude(each, deadline_of(each, run.plan.limits, now))
 
     def write_end(self, then: Callable[[], None]) -> None:
         """Record the run's end, then free its session, then call back.

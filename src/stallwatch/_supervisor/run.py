@@ -75,7 +75,7 @@ class Run(Generic[T_co]):
 
     async def wait(self) -> Outcome[T_co]:
         """Wait for the outcome. Cancelling this leaves the run alone."""
-        if self._run.outcome is None and not self._run.on_loop():
+        if self._run.outcome is None and not self._run.services.on_loop():
             raise RuntimeError("Run.wait() must be awaited on its supervisor's event loop")
         return await self._run.wait()
 

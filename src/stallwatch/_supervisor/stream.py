@@ -62,7 +62,7 @@ class Stream(Generic[T_co]):
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         run, task, self._entered_in, self._left = self._started(), self._entered_in, None, True
         run.end(Reason.REQUESTED)
-        if not run.on_loop():  # The collector is closing a coroutine whose loop has gone.
+        if not run.services.on_loop():  # The collector is closing a coroutine whose loop has gone.
             return
         if task is not None:
             task.remove_done_callback(self._task_ended)

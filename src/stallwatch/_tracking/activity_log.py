@@ -91,19 +91,20 @@ class ActivityLog:
                 self.interrupt.check()
             if (sink := self.sink) is None or self.interrupt.error is not None:
                 return
-            span.since = self.now()
+            now = self.now()
+            span.since = now if span.began is None else span.began
             was_quiet = self._replies is not None and self._leave_requested(self._replies, span)
             if span.kind is Kind.TOOL and (listed := self._listed(span.name)):
                 span.seconds = max(span.seconds or 0.0, listed)
             if span.kind is Kind.API_CALL:
                 self._api_calls += 1
             elif span.kind is Kind.WAIT:
-                self._wait_began = self._wait_began if self.open_waits else span.since
+                self._wait_began = self._wait_began if self.open_waits else now
                 self.open_waits += 1
             if not sink.on_loop() and not in_own_thread():
                 span.frame = holding_frame(frame)
             self.spans[span] = None
-            self.alive = (span.since, span.label, self.progress)
+            self.alive = (now, span.label, self.progress)
         if span.kind is Kind.WAIT or was_quiet:
             sink.span_changed(span)
 

@@ -55,6 +55,7 @@ class Span:
 
     __slots__ = (
         "_log",
+        "began",
         "frame",
         "kind",
         "name",
@@ -74,6 +75,8 @@ class Span:
         self.raises_interrupted = True
         """Otherwise, entering it after an interrupt does nothing."""
         self.since = 0.0
+        self.began: float | None = None
+        """If it goes on from an earlier span: when that began, which its limit counts from."""
         self.thread_id = 0
         self.frame: FrameType | None = None
         """The frame that holds the span open, if it is in a thread that the agent started."""

@@ -14,7 +14,7 @@ import pytest
 from stallwatch import Supervisor, current
 from stallwatch._system import process_table
 from stallwatch._workers.process.adopted import AdoptedProcess
-from tests.support import until
+from tests.support import script, until
 from tests.workers.process.support import QUICK, has_survivor, is_running, shape_argv
 
 SLEEP = ["sleep", "45"]
@@ -160,3 +160,41 @@ async def test_what_is_no_subprocess_is_refused_clearly(make, error, says):
         outcome = await supervisor.run(lambda: current().adopt(make()))
     assert isinstance(outcome.error, error)
     assert says in str(outcome.error)
+
+
+@pytest.mark.parametrize("ends", ["by Ctrl-C", "by returning", "after the run completed"])
+def test_an_adopted_process_outlives_the_interpreter_only_if_its_run_completed(ends):
+    source = """
+        import signal, subprocess
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        supervisor, adopted = Supervisor(), threading.Event()
+        def agent():
+            argv = ["sh", "-c", "trap '' TERM; echo; exec sleep 100"]
+            tool = subprocess.Popen(
+                argv, start_new_session=True, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+            )
+            tool.stdout.readline()
+            current().adopt(tool)
+            print(tool.pid, flush=True)
+            adopted.set()
+            return tool if "completed" in sys.argv[1] else tool.wait()
+        async def main():
+            global going
+            going = supervisor.start(agent)
+            await asyncio.to_thread(adopted.wait)
+            if "Ctrl-C" in sys.argv[1]:
+                signal.raise_signal(signal.SIGINT)
+            if "returning" not in sys.argv[1]:
+                await going.wait()
+        run(main())
+    """
+    done = subprocess.run(script(source, ends), capture_output=True, text=True, timeout=60)
+    try:
+        tool = psutil.Process(int(done.stdout.split()[0]))
+        deadline = time.monotonic() + (0.2 if "completed" in ends else 10)
+        while (alive := tool.status() != psutil.STATUS_ZOMBIE) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        tool.kill()
+    except psutil.NoSuchProcess:
+        alive = False
+    assert alive == ("completed" in ends)

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from stallwatch import Command, Limits
-from tests.support import hang
+from tests.support import hang, logged, until
 
 COUNTING = ["sh", "-c", "for n in 1 2 3 4 5; do echo $n; sleep 0.02; done"]
 
@@ -35,19 +35,19 @@ async def test_a_callback_that_fails_still_gets_the_rest(supervisor, logs):
     assert "".join(sent) == "1\n2\n3\n4\n5\n"
 
 
-async def test_a_callback_that_hangs_is_given_up_on_and_not_called_again(supervisor):
+async def test_a_callback_that_hangs_is_cancelled_and_the_loss_is_logged(supervisor, logs):
     async def send(text):
-        sent.append(text)
         await released.wait()
+        sent.append(text)
 
     sent, released = [], asyncio.Event()
-    command = Command(COUNTING, on_output=send)
-    outcome = await supervisor.run(command, limits=Limits(interrupt_grace=0))
+    limits = Limits(interrupt_grace=0, terminate_grace=0, kill_wait=0)
+    outcome = await supervisor.run(Command(COUNTING, on_output=send), limits=limits)
     released.set()
     await asyncio.sleep(0.05)
     assert outcome.value.text == "1\n2\n3\n4\n5\n"
-    assert outcome.liveness == "exited"
-    assert len(sent) == 1
+    assert sent == []
+    assert [entry["run_id"] for entry in logged(logs, "output_dropped")] == [outcome.run_id]
 
 
 @pytest.mark.parametrize("selectable", [True, False], ids=["on the loop", "in threads"])
@@ -64,8 +64,21 @@ async def test_a_slow_callback_slows_the_program_and_loses_nothing(supervisor, i
     assert max(sizes) < 6_000_000
 
 
-async def test_a_program_that_a_hung_callback_holds_back_still_ends(supervisor):
-    limits = Limits(idle_timeout=0.5, interrupt_grace=0)
-    outcome = await supervisor.run(Command(["yes"], on_output=lambda _: hang()), limits=limits)
-    assert outcome.state == "timed_out"
+async def test_a_program_that_a_hung_callback_holds_back_is_waiting_and_not_idle(make, clock):
+    command = Command(["yes"], on_output=lambda _: hang())
+    run = make(interrupt_grace=0).start(command)
+    await until(lambda: 'waiting for "on_output"' in run.summary)
+    await clock.advance("5h")
+    outcome = await run.wait()
+    assert outcome.reason == "wait"
     assert outcome.liveness == "exited"
+
+
+async def test_a_callback_can_cancel_its_own_run_and_go_on(supervisor, logs):
+    async def send(text):
+        done.set_result(await supervisor.cancel("a"))
+
+    done = asyncio.get_running_loop().create_future()
+    await supervisor.run(Command(["sh", "-c", "echo 1; sleep 99"], on_output=send), session="a")
+    assert await done is True
+    assert logged(logs, "output_dropped") == []

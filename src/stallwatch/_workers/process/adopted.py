@@ -1,10 +1,13 @@
 """A subprocess that an agent's tool started, to be stopped if the run is."""
 
+import atexit
 import contextlib
+import copy
 import math
 import os
 import threading
 import time
+from weakref import WeakKeyDictionary
 
 from stallwatch._core.lifecycle import Liveness
 from stallwatch._core.limits import CONFIRM_TIME
@@ -28,6 +31,7 @@ class AdoptedProcess(Stoppable):
         self._host = host
         self._deadline: Timer | None = None
         self._tracing = threading.Lock()
+        self._stopping = threading.Lock()  # It is taken by the first stop, and never released.
         self._tree: TracedTree | None = None
         self._leads = False
         self.holds: list[None] = [None]
@@ -68,16 +72,27 @@ class AdoptedProcess(Stoppable):
                     self._tree.members()
             return self._tree
 
+    def unfinished_tree(self) -> TracedTree | None:
+        """Its tree, if it is still held or is being stopped."""
+        if self.liveness is Liveness.EXITED or not (self.holds or self._stopping.locked()):
+            return None
+        return copy.copy(self.trace())  # A stop that is under way is using the original.
+
     def stop(self) -> None:
-        if self.stopped or self._deadline is not None:
+        self.stop_without_loop()
+        if not self.stopped and self._deadline is None:
+            self._deadline = self._host.services.real_clock.call_later(
+                self._host.plan.limits.stop_budget - CONFIRM_TIME / 8,
+                lambda: self._conclude(Liveness.UNVERIFIABLE),
+            )
+
+    def stop_without_loop(self) -> None:
+        services = self._host.services
+        if not self._stopping.acquire(blocking=False):
             return
         if self._root is None or (self.gone() and self._tree is None):
-            self._conclude(Liveness.EXITED)
+            services.post(self._conclude, Liveness.EXITED)
             return
-        services, patience = self._host.services, self._host.plan.limits.stop_budget
-        self._deadline = services.real_clock.call_later(
-            patience - CONFIRM_TIME / 8, lambda: self._conclude(Liveness.UNVERIFIABLE)
-        )
         try:
             start_thread("stop", self._stop, time.monotonic())
         except RuntimeError:  # With no thread to be had, this is all that is quick enough.
@@ -123,13 +138,40 @@ class Adoptions(dict[int, AdoptedProcess]):
                     del self[each.pid]
             self._prune_at = 2 * len(self) + 16
         self[new.pid] = new
+        _UNFINISHED[new] = os.getpid()
         return new
+
+    def let_go(self) -> None:
+        """The run has completed, so these are no longer ours to stop."""
+        for each in self.values():
+            _UNFINISHED.pop(each, None)
 
     def prune_released(self) -> list[AdoptedProcess]:
         """Drop those that the run no longer holds. Gives the others."""
         for pid in [pid for pid, each in self.items() if not each.holds]:
             del self[pid]
         return list(self.values())
+
+
+_UNFINISHED: WeakKeyDictionary[AdoptedProcess, int] = WeakKeyDictionary()
+"""Those whose run has not completed, each with the pid of its gateway, which a fork must spare."""
+
+
+@atexit.register
+def _stop_at_exit() -> None:
+    """The threads that would have stopped these end with the interpreter."""
+    held = filter(None, (each() for each in _UNFINISHED.keyrefs()))
+    ours = [each for each in held if _UNFINISHED.get(each) == os.getpid()]
+    trees = [tree for each in ours if (tree := each.unfinished_tree())]
+    try:
+        for tree in trees:
+            with contextlib.suppress(OSError):
+                tree.terminate()
+        wait_until(lambda: all(wait_empty(tree, 0) for tree in trees), CONFIRM_TIME / 2)
+    finally:  # A second Ctrl-C skips the wait, but not this.
+        for tree in trees:
+            with contextlib.suppress(OSError):
+                tree.kill()
 
 
 def _has_followers(root: Identity) -> bool:

@@ -20,7 +20,7 @@ from stallwatch._workers.base import Host, ProgramFacts, Worker
 from stallwatch._workers.process.child import Child
 from stallwatch._workers.process.command import Command, CommandResult
 from stallwatch._workers.process.launch import Launched, Program
-from stallwatch._workers.process.on_output import MOST_UNSENT, OutputSender
+from stallwatch._workers.process.on_output import OutputSender
 from stallwatch._workers.process.pipes import STDERR, STDOUT, Pipes
 from stallwatch._workers.process.reporter import Reporter
 from stallwatch._workers.process.transcript import Transcript
@@ -65,7 +65,9 @@ class ProcessWorker(Worker):
         self.host, self._clock, command = host, host.services.real_clock, self.command
         self.reporter = Reporter(context.run(current))
         if command.on_output is not None:
-            self._output = OutputSender(host, command.on_output, self._output_sent)
+            self._output = OutputSender(
+                host, self.reporter.tracker, command.on_output, self._hold_output, self._output_sent
+            )
         cwd = command.cwd or "."
         with suppress(OSError):  # The gateway's own directory may have been removed.
             cwd = os.path.abspath(cwd)
@@ -109,7 +111,8 @@ class ProcessWorker(Worker):
         _cancel(self._finishing)
         _cancel(self._last_lines)
         self._finishing = self._last_lines = None
-        self._hold_output(False)  # The agent's answer to an abort is to come.
+        if self._output is not None:
+            self._output.run_ended()
         if self._child is None:
             self._conclude(Liveness.EXITED)
             return
@@ -207,17 +210,13 @@ class ProcessWorker(Worker):
         self._transcript.answer.add(text.encode())
         if self._output is not None:
             self._output.send(text)
-            if self._output.unsent > MOST_UNSENT and not self.stopping:
-                self._hold_output(True)
 
     def _hold_output(self, held: bool) -> None:
         if self.pipes.readers:
             self.pipes.readers[STDOUT].hold(self, held)
 
     def _output_sent(self) -> None:
-        if self._output is not None and not self._output.unsent:
-            self._hold_output(False)
-        if self.liveness is not Liveness.LIVE and not (self._output and self._output.busy):
+        if self.liveness is not Liveness.LIVE and self._output and not self._output.busy:
             self._end_stop()
 
     def _after_a_moment(self, callback: Callable[[], None]) -> Timer:
@@ -299,7 +298,8 @@ class ProcessWorker(Worker):
         answer, stderr = self._transcript.take_answer(), self._transcript.stderr.text()
         self.value = CommandResult(answer, self._exit_code(), self.agent_session_id, stderr)
         if self._output is not None and self._output.busy:
-            patience = max(self.host.plan.limits.interrupt_grace, CONFIRM_TIME)
+            grace = max(self.host.plan.limits.interrupt_grace, CONFIRM_TIME)
+            patience = grace if self.reporter.tracker.interrupted else inf
             self._set_deadline(min(self._clock.now() + patience, self._stop_by), self._end_stop)
         else:
             self._end_stop()
