@@ -175,6 +175,7 @@ async def test_a_pool_keeps_no_finished_runs_arguments(bench, pool):
 
 async def test_a_job_gets_its_arguments_and_no_other_context_variables(bench, pool):
     variable = contextvars.ContextVar("variable", default="unset")
+    pool.submit(int).result()  # Python itself may give a new thread a copy of the context.
 
     def agent():
         variable.set("set")
