@@ -12,6 +12,7 @@ from redis.exceptions import RedisError
 
 from stallwatch._store.codec import UNREADABLE, from_bytes, to_bytes, to_json
 from stallwatch._store.redis.server import Server
+from stallwatch._system.patience import patient_timeout
 
 T = TypeVar("T")
 
@@ -57,7 +58,7 @@ class Script:
         args = [prefix, operation.encode(), to_bytes(to_json(request))]
         timeout = TIMEOUT + min(len(args[-1]) // _BYTES_A_SECOND, _MOST_EXTRA)
         try:
-            async with asyncio.timeout(timeout), link.turns:
+            async with patient_timeout(timeout), link.turns:
                 answer = await link.evaluate(keys, args)
         except TimeoutError:
             fault = self._server.error(f"no answer in {timeout:g} s")

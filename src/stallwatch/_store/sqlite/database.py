@@ -15,6 +15,7 @@ from stallwatch._store.base import StoreError
 from stallwatch._store.codec import UNREADABLE
 from stallwatch._store.sqlite.connection import Connection, Refused
 from stallwatch._store.sqlite.schema import Schema
+from stallwatch._system.patience import patient_timeout
 from stallwatch._system.threads import start_thread
 
 T = TypeVar("T")
@@ -36,7 +37,7 @@ class Database:
         future: Future[T] = Future()
         self._jobs().put((work, future))
         try:
-            async with asyncio.timeout(TIMEOUT):
+            async with patient_timeout(TIMEOUT):
                 return await asyncio.wrap_future(future)
         except TimeoutError:
             raise self._error(f"no answer in {TIMEOUT:g} s") from None
