@@ -47,7 +47,7 @@ def _parse_location(expected: str, value: object) -> str | None:
         value = os.fspath(value)
     if value in (None, 0):
         return None
-    if not isinstance(value, str) or _SWITCH.get(value.strip().lower()):  # "yes" names no file.
+    if not isinstance(value, str) or value.strip().lower() in _ON:  # "yes" names no file.
         raise ValueError(f"expected {expected}, or off for none")
     return None if value.strip().lower() in {"", "0", *OFF_WORDS} else value
 

@@ -35,7 +35,7 @@ class AwsEventStream(Framing):
             if self._unreadable or self._bytes_to_pass:
                 size = len(buffer) if self._unreadable else min(self._bytes_to_pass, len(buffer))
                 self._bytes_to_pass = max(self._bytes_to_pass - size, 0)
-                progress |= self._judge.fragment(buffer[:size])
+                progress |= self.judge.fragment(buffer[:size])
             elif len(buffer) < _PRELUDE.size:
                 break
             else:
@@ -56,10 +56,10 @@ class AwsEventStream(Framing):
     def _take_frame(self, frame: bytes, payload_start: int) -> bool:
         headers, payload = frame[_PRELUDE.size : payload_start], frame[payload_start:]
         if _FAILURE.search(headers):
-            return self._judge.event(payload, b"error")
+            return self.judge.event(payload, b"error")
         found = _EVENT_TYPE.search(headers)
         name = headers[found.end() : found.end() + ord(found[1])] if found else b""
         if name == b"chunk" and (encoded := _MODELS_OWN_EVENT.search(payload)):
             with suppress(binascii.Error):
                 payload = binascii.a2b_base64(encoded[1])
-        return self._judge.event(payload, name)
+        return self.judge.event(payload, name)

@@ -14,7 +14,7 @@ class Framing(ABC):
     endings: tuple[bytes, ...] = ()
 
     def __init__(self, judge: Judge) -> None:
-        self._judge = judge
+        self.judge = judge
 
     @property
     def is_between_events(self) -> bool:

@@ -27,7 +27,7 @@ class JsonObjects(Framing):
 
     def feed(self, data: bytes) -> bool:
         if self._unreadable:
-            return self._judge.fragment(data)
+            return self.judge.fragment(data)
         masked = self._mask_escapes(data)
         progress, start = False, 0
         while start < len(data) and not self._unreadable:
@@ -39,12 +39,12 @@ class JsonObjects(Framing):
             self._object += data[start:end]
             start = end
             if not self._depth:
-                progress |= self._judge.event(bytes(self._object))
+                progress |= self.judge.event(bytes(self._object))
                 self._object.clear()
             elif len(self._object) == LONGEST_EVENT:
                 self._unreadable = True
                 self._object.clear()
-        return self._judge.fragment(data[start:]) or progress
+        return self.judge.fragment(data[start:]) or progress
 
     def _mask_escapes(self, data: bytes) -> bytes:
         """The chunk at the same length, in which every quote starts or ends a string."""
@@ -58,7 +58,7 @@ class JsonObjects(Framing):
         gap = _BETWEEN_OBJECTS.match(data, position)
         assert gap  # The pattern matches even nothing.
         self._in_array |= b"[" in gap[0]
-        is_download = self._in_array and self._judge.unknown_events >= _MOST_UNKNOWN_ITEMS
+        is_download = self._in_array and self.judge.unknown_events >= _MOST_UNKNOWN_ITEMS
         self._unreadable = is_download or data[gap.end() : gap.end() + 1] not in (b"{", b"")
         return position if is_download else gap.end()
 

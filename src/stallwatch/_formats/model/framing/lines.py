@@ -36,9 +36,9 @@ class Lines(Framing):
         return not is_cut_short(self._line) and self._take_line(bytes(self._line))
 
     def _take_line(self, line: bytes) -> bool:
-        return bool(line) and self._judge.event(line)
+        return bool(line) and self.judge.event(line)
 
     def _extend_line(self, data: bytes) -> bool:
         room = LONGEST_EVENT - len(self._line)
         self._line += data[:room]
-        return self._line.startswith(self.opening) and self._judge.fragment(data[room:])
+        return self._line.startswith(self.opening) and self.judge.fragment(data[room:])

@@ -45,7 +45,7 @@ class ServerSentEvents(Lines):
             self._name = value.strip()
             return progress
         if field == b"error":
-            return self._dispatch() | self._judge.event(value, field)
+            return self._dispatch() | self.judge.event(value, field)
         if _IGNORED.match(line):
             return False
         progress = self._add_data(line.strip())
@@ -62,11 +62,11 @@ class ServerSentEvents(Lines):
         progress = not continues and self._dispatch()
         room = LONGEST_EVENT - len(self._data)
         self._data += line[:room]
-        return self._judge.fragment(line[room:]) or progress
+        return self.judge.fragment(line[room:]) or progress
 
     def _dispatch(self) -> bool:
         if not self._data and self._name != b"error":
             return False
         data = bytes(self._data)
         self._data.clear()
-        return self._judge.event(data, self._name)
+        return self.judge.event(data, self._name)
