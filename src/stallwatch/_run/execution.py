@@ -44,7 +44,7 @@ class Launcher(Protocol):
         """The run has ended before its launch."""
 
     def stopped(self) -> None:
-        """Nothing is left to wait for. The launcher calls `deliver` when the outcome may be seen."""
+        """Nothing is left to wait for. It calls `deliver` when the outcome may be seen."""
 
     def delivered(self) -> None: ...
 
