@@ -61,6 +61,11 @@ def _line(event: str, fields: Mapping[str, Any]) -> str:
         return f"Reaped {name} as {fields['state']}: {fields['why']} ({owner}).{left}"
     if event == "store_failed":
         return str(fields["problem"])
+    if event == "store_may_evict":
+        return (
+            f"The store {fields['store']} may drop stallwatch's keys, as its maxmemory-policy is "
+            f"{fields['policy']}. Set that to noeviction."
+        )
     if event == "store_recovered":
         return "The store works again."
     facts = (f"{key}={value}" for key, value in fields.items() if key not in ("event", "exception"))

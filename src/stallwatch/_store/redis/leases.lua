@@ -1,5 +1,8 @@
 -- The operations of leases.py. The rules are those at the top of sqlite/lines.py, and
 -- docs/store-format.md lists the keys.
+--
+-- Any one key may be missing, if the server evicts keys. What it knew is worked out again where
+-- that is safe. Otherwise it counts as lost data: its owner is dropped, and grants are held back.
 
 local CLOCK_CAP = 2 ^ 52
 
@@ -35,14 +38,15 @@ local function tell(owner, id, kind)
 end
 
 local function ask_to_end(serial, kind)
-  if call('HSETNX', ticket_key(serial), kind, 1) == 0 then return false end
   local owner, id = unpack(call('HMGET', ticket_key(serial), 'owner', 'ticket'))
+  if not owner then return true end
+  if call('HSETNX', ticket_key(serial), kind, 1) == 0 then return false end
   tell(owner, id, kind)
   return true
 end
 
 local function is_live(owner)
-  local expires = call('ZSCORE', awake, owner)
+  local expires = owner and call('ZSCORE', awake, owner)
   return expires and tonumber(expires) > now
 end
 
@@ -69,11 +73,10 @@ local function remove(serial)
 end
 
 local function drop(owner)
-  if call('DEL', owner_key(owner)) == 0 then return false end
   for _, serial in ipairs(call('HVALS', tickets_key(owner))) do remove(serial) end
-  call('DEL', tickets_key(owner), news_key(owner))
-  call('ZREM', awake, owner)
-  call('ZREM', dormant, owner)
+  local found = call('DEL', owner_key(owner), tickets_key(owner), news_key(owner))
+    + call('ZREM', awake, owner) + call('ZREM', dormant, owner)
+  if found == 0 then return false end
   meta.dropped = next_number()
   return true
 end
@@ -81,9 +84,9 @@ end
 local function grant()
   for _, line in ipairs(meta.hold_until == 0 and vacated or {}) do
     local first = at(line, 0)
-    if first and call('HSETNX', ticket_key(first), 'since', digits(now)) == 1 then
-      local owner, id = unpack(call('HMGET', ticket_key(first), 'owner', 'ticket'))
-      tell(owner, id, 'granted')
+    local owner = first and call('HGET', ticket_key(first), 'owner')
+    if owner and call('HSETNX', ticket_key(first), 'since', digits(now)) == 1 then
+      tell(owner, call('HGET', ticket_key(first), 'ticket'), 'granted')
     end
   end
   vacated = {}
@@ -91,8 +94,9 @@ end
 
 local function keeps_waiting(owner)
   for _, serial in ipairs(call('HVALS', tickets_key(owner))) do
-    local line = line_key(call('HGET', ticket_key(serial), 'line'))
-    local behind = call('ZRANGEBYSCORE', line, '(' .. serial, '+inf', 'LIMIT', 0, 1)[1]
+    local line = call('HGET', ticket_key(serial), 'line')
+    local behind = line
+      and call('ZRANGEBYSCORE', line_key(line), '(' .. serial, '+inf', 'LIMIT', 0, 1)[1]
     if behind and call('HGET', ticket_key(behind), 'owner') ~= owner then return true end
   end
   return false
@@ -103,7 +107,7 @@ local function end_hold()
   for _, owners in ipairs({awake, dormant}) do
     for _, owner in ipairs(call('ZRANGE', owners, 0, -1)) do
       for _, serial in ipairs(call('HVALS', tickets_key(owner))) do
-        vacated[#vacated + 1] = call('HGET', ticket_key(serial), 'line')
+        vacated[#vacated + 1] = call('HGET', ticket_key(serial), 'line') or nil
       end
     end
   end
@@ -127,14 +131,104 @@ local function sweep(caller)
   grant()
 end
 
+-- Missing keys
+
+-- The owner, if one is known, may be using a session, so it is given the time to learn and to stop.
+local function give_up_on(owner)
+  local expires = owner and tonumber(call('ZSCORE', awake, owner)) or 0
+  meta.hold_until = math.max(meta.hold_until, now + request.ttl * 1000000, expires)
+  if owner then drop(owner) end
+end
+
+-- Whether the ticket can still leave, and its owner. An owner that could never expire is given
+-- one more term.
+local function examine(serial)
+  local owner, id = unpack(call('HMGET', ticket_key(serial), 'owner', 'ticket'))
+  if not owner or call('HGET', tickets_key(owner), id) ~= serial then return false, owner end
+  if not call('ZSCORE', awake, owner) and not call('ZSCORE', dormant, owner) then
+    call('ZADD', awake, digits(now + request.ttl * 1000000), owner)
+  end
+  return true, owner
+end
+
+-- Whether each of the owner's tickets is still there, and in its line.
+local function is_whole(owner)
+  for _, serial in ipairs(call('HVALS', tickets_key(owner))) do
+    local line = call('HGET', ticket_key(serial), 'line')
+    if not line or not call('ZSCORE', line_key(line), serial) then return false end
+  end
+  return true
+end
+
+-- A line that was evicted looks like a free session, except that the session's last run is active.
+-- The records are only a hint here, so a fault in them is ignored.
+local function check_empty(line, caller)
+  local id = redis.pcall('ZREVRANGE', prefix .. 'runs:' .. line, 0, 0)[1]
+  if not id then return end
+  local state, owner = unpack(redis.pcall('HMGET', prefix .. 'run:' .. id, 'state', 'owner'))
+  if state == 'active' and owner ~= caller and is_live(owner) and not is_whole(owner) then
+    give_up_on(owner)
+  end
+end
+
+-- Clears a line whose first ticket would block it for ever. The caller has checked its own index
+-- of tickets, so a stray ticket with its name is from an earlier generation.
+local function mend(line, caller)
+  local first = at(line, 0)
+  if not first then return check_empty(line, caller) end
+  if examine(first) then return end
+  for _, serial in ipairs(call('ZRANGE', line_key(line), 0, -1)) do
+    local is_sound, owner = examine(serial)
+    if not is_sound then
+      give_up_on(owner ~= caller and owner)
+      call('DEL', ticket_key(serial))
+      call('ZREM', line_key(line), serial)
+    end
+  end
+end
+
+-- Gets the owner's lines moving, and repeats the news that it has neither had nor is about to.
+local function audit(owner)
+  local pending = {}
+  for _, entry in ipairs(call('ZRANGE', news_key(owner), 0, -1)) do
+    pending[string.match(entry, '^%d+ (.*)$')] = true
+  end
+  for _, serial in ipairs(call('HVALS', tickets_key(owner))) do
+    local ticket = read_hash(ticket_key(serial))
+    ticket.granted = ticket.since
+    for _, kind in ipairs({'granted', 'requested', 'superseded'}) do
+      local is_told = ticket['heard_' .. kind] or pending[kind .. ' ' .. ticket.ticket]
+      if ticket[kind] and not is_told then tell(owner, ticket.ticket, kind) end
+    end
+    if not ticket.granted then
+      mend(ticket.line, owner)
+      vacated[#vacated + 1] = ticket.line
+    end
+  end
+end
+
+local function confirm_news(owner, cursor)
+  for _, entry in ipairs(call('ZRANGEBYSCORE', news_key(owner), '-inf', digits(cursor))) do
+    local kind, id = string.match(entry, '^%d+ (%a+) (.*)$')
+    local serial = call('HGET', tickets_key(owner), id)
+    if serial and call('EXISTS', ticket_key(serial)) == 1 then
+      call('HSET', ticket_key(serial), 'heard_' .. kind, 1)
+    end
+  end
+  call('ZREMRANGEBYSCORE', news_key(owner), '-inf', digits(cursor))
+end
+
 -- Joining
 
 local function join(owner, id, line, session, if_busy, is_lock)
+  mend(line, owner)
   local first = owner_at(line, 0)
   local must_wait = meta.hold_until ~= 0 or (first and not call('ZSCORE', dormant, first))
   if must_wait and if_busy == 'reject' then return tell(owner, id, 'busy') end
   local last = first and owner_at(line, -1)
-  if last and call('ZSCORE', dormant, last) then drop(last) end
+  for _, other in ipairs({first, last}) do
+    if other and call('ZSCORE', dormant, other) then drop(other) end
+  end
   if if_busy == 'replace' then
     -- All that are ahead of a superseded ticket are superseded too.
     local place = -1
@@ -153,7 +247,7 @@ local function recognise(owner, known, cursor)
   if cursor == null then return known and known.generation or digits(next_number()) end
   meta.counter = math.max(meta.counter, cursor)
   if known and cursor <= tonumber(known.cursor) then
-    call('ZREMRANGEBYSCORE', news_key(owner), '-inf', digits(cursor))
+    confirm_news(owner, cursor)
     return known.generation
   end
   if known or not (meta.born < cursor and cursor < meta.dropped) then
@@ -171,6 +265,15 @@ function operations.exchange()
   if known and known.client == request.client and tonumber(known.call) > request.call then
     return null -- overtaken by its repeat, so nobody is waiting for the answer
   end
+  -- An owner cannot tell by itself that a key has gone, so ten times in a term it has all checked.
+  local audited = known and tonumber(known.audited) or 0
+  local is_audit_due = math.abs(now - audited) > request.ttl * 100000
+  local count = call('HLEN', tickets_key(owner))
+  local expected = not known and 0 or tonumber(known.tickets) or count
+  if count ~= expected or is_audit_due and not is_whole(owner) then
+    give_up_on(owner)
+    known = nil
+  end
   local generation = recognise(owner, known, request.cursor)
   call('ZREM', dormant, owner)
   call('ZADD', awake, digits(now + request.ttl * 1000000), owner)
@@ -184,6 +287,7 @@ function operations.exchange()
       remove(serial)
     end
   end
+  if is_audit_due then audit(owner) end
   sweep(owner)
   for _, entry in ipairs(request.join[1] and call('ZRANGE', news_key(owner), 0, -1) or {}) do
     local id = string.match(entry, '^%d+ busy (.*)$')
@@ -199,7 +303,8 @@ function operations.exchange()
 
   local cursor = digits(next_number())
   call('HSET', owner_key(owner), 'generation', generation, 'cursor', cursor,
-    'client', request.client, 'call', digits(request.call))
+    'client', request.client, 'call', digits(request.call),
+    'tickets', call('HLEN', tickets_key(owner)), 'audited', digits(is_audit_due and now or audited))
   save_meta()
   return {generation, cursor, call('ZRANGE', news_key(owner), 0, -1)}
 end

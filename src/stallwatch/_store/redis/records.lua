@@ -24,16 +24,23 @@ local function rows_of(ids)
 end
 
 local function insert(id, session, digest)
-  call('HSETNX', meta_key, 'stallwatch_format', FORMAT)
-  local serial = call('HINCRBY', meta_key, 'counter', 1)
-  call('HSET', run_key(id), 'serial', serial)
+  if call('HSETNX', meta_key, 'stallwatch_format', FORMAT) == 1 then
+    -- If only the counter was lost, it goes on from the newest run.
+    call('HSET', meta_key, 'counter', call('ZREVRANGE', overview, 0, 0, 'WITHSCORES')[2] or 0)
+  end
+  call('HSET', run_key(id), 'serial', call('HINCRBY', meta_key, 'counter', 1))
   if session ~= null then
     call('HSET', run_key(id), 'session', session, 'digest', digest)
     local previous = latest_of(digest)[1]
     if previous then call('ZREM', overview, previous) end
-    call('ZADD', session_key(digest), serial, id)
   end
-  call('ZADD', overview, serial, id)
+end
+
+-- Done at each write of an active run, which puts it back in an index that was evicted.
+local function list(id, digest)
+  local serial = call('HGET', run_key(id), 'serial')
+  if digest ~= null then call('ZADD', session_key(digest), serial, id) end
+  if digest == null or latest_of(digest)[1] == id then call('ZADD', overview, serial, id) end
   call('ZADD', active, serial, id)
 end
 
@@ -58,6 +65,7 @@ local function write(id, session, owner, state, reason, liveness, revision, deta
   if final then
     call('HSET', key, 'liveness', had == 'exited' and had or liveness, 'written', digits(now))
   else
+    list(id, digest)
     set_state(id, state, reason, liveness)
   end
   if not final or state ~= 'active' then
@@ -93,7 +101,17 @@ end
 
 function operations.page()
   local index, after = prefix .. request.index, '(' .. digits(request.after)
-  return rows_of(call('ZRANGEBYSCORE', index, after, '+inf', 'LIMIT', 0, request.limit))
+  local ids, is_whole
+  repeat -- A page that was short of an evicted run would be taken for the last.
+    ids, is_whole = call('ZRANGEBYSCORE', index, after, '+inf', 'LIMIT', 0, request.limit), true
+    for _, id in ipairs(ids) do
+      if call('EXISTS', run_key(id)) == 0 then
+        call('ZREM', index, id)
+        is_whole = false
+      end
+    end
+  until is_whole
+  return rows_of(ids)
 end
 
 function operations.prune()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from importlib import resources
 from typing import Any, TypeVar
 
-from redis.exceptions import RedisError
+from redis.exceptions import RedisError, ResponseError
 
 from stallwatch._store.codec import UNREADABLE, from_bytes, to_bytes, to_json
 from stallwatch._store.redis.server import Server
@@ -37,8 +37,17 @@ def digest(session: str) -> str:
 class _Link:
     def __init__(self, server: Server, source: str) -> None:
         self.client = server.client()
-        self.evaluate = self.client.register_script(source)  # loads it again on NOSCRIPT
+        self._evaluate = self.client.register_script(source)  # loads it again on NOSCRIPT
         self.turns = asyncio.Semaphore(_CONNECTIONS)
+
+    async def run(self, keys: list[bytes], args: list[bytes]) -> Any:
+        try:
+            return await self._evaluate(keys, args)
+        except ResponseError:
+            # A server that is no longer the primary has several ways to refuse a script, and keeps
+            # its connections open. New ones go to where the address leads now.
+            await self.client.connection_pool.disconnect(inuse_connections=False)
+            raise
 
 
 class Script:
@@ -59,7 +68,8 @@ class Script:
         timeout = TIMEOUT + min(len(args[-1]) // _BYTES_A_SECOND, _MOST_EXTRA)
         try:
             async with patient_timeout(timeout), link.turns:
-                answer = await link.evaluate(keys, args)
+                await self._server.check_policy(link.client)
+                answer = await link.run(keys, args)
         except TimeoutError:
             fault = self._server.error(f"no answer in {timeout:g} s")
         except Exception as error:  # a lost connection is not always a RedisError or an OSError

@@ -1,6 +1,7 @@
 """A Redis URL. This is the only object that knows the password, and it never shows it."""
 
 import re
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -9,10 +10,12 @@ from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import ConnectionError as Disconnected
+from redis.exceptions import ReadOnlyError, ResponseError
 
 from stallwatch._core.errors import ConfigError
 from stallwatch._core.text import one_line
 from stallwatch._store.base import StoreError
+from stallwatch._system.log import log
 
 # The caller sets one deadline for a whole command. With `socket_timeout`, redis-py would use
 # asyncio.wait_for, which can swallow a cancellation on Python 3.11.
@@ -30,12 +33,27 @@ class Server:
             )
         self._options = options
         self._name = name
+        self._is_policy_checked = False
 
     def client(self) -> Redis:
         """It connects when it is used, and again after a fault."""
-        # One retry, for a connection that the server or a firewall closed while it was idle.
-        retry: dict[str, Any] = {"retry": Retry(NoBackoff(), 1), "retry_on_error": [Disconnected]}
+        # One retry, for a connection that the server or a firewall closed while it was idle,
+        # or whose server has become a replica. It connects afresh, to where the address leads now.
+        faults = [Disconnected, ReadOnlyError]
+        retry: dict[str, Any] = {"retry": Retry(NoBackoff(), 1), "retry_on_error": faults}
         return Redis.from_pool(ConnectionPool(**self._options | retry))
+
+    async def check_policy(self, client: Redis) -> None:
+        """Warn, once, if the server may evict keys that have no TTL, as ours have not."""
+        if self._is_policy_checked:
+            return
+        policy = ""
+        with suppress(ResponseError):  # This user may not ask.
+            policy = str((await client.info("memory")).get("maxmemory_policy"))
+        # Another call may have had its answer meanwhile.
+        was_checked, self._is_policy_checked = self._is_policy_checked, True
+        if policy.startswith("allkeys") and not was_checked:
+            log("warning", "store_may_evict", store=self._name, policy=policy)
 
     def error(self, why: str) -> StoreError:
         # A server that does not know AUTH quotes the start of its arguments back.
