@@ -233,3 +233,30 @@ async def test_version_1_files_open_whole(backend, store, monkeypatch):
         ("second", "waiting"),
         ("second", "granted"),
     ]
+
+
+async def test_the_log_stays_short_and_is_checkpointed_only_under_the_write_lock(
+    backend, store, monkeypatch
+):
+    connect, was_locked = sqlite3.connect, []
+
+    def note(sql):
+        if "wal_checkpoint" in sql:
+            with contextlib.closing(connect(backend.path, timeout=0)) as rival:
+                try:
+                    rival.execute("BEGIN IMMEDIATE")
+                    was_locked.append(False)
+                except sqlite3.OperationalError:
+                    was_locked.append(True)
+
+    def traced(*args, **options):
+        db = connect(*args, **options)
+        db.set_trace_callback(note)
+        return db
+
+    monkeypatch.setattr(sqlite3, "connect", traced)
+    for number in range(24):
+        await store.records.write([row(f"run{number}", details={"text": "x" * 500_000})])
+    assert await store.records.call(lambda db: db.one("PRAGMA wal_autocheckpoint")) == (0,)
+    assert set(was_locked) == {True}
+    assert os.path.getsize(f"{backend.path}-wal") < 6 << 20

@@ -7,7 +7,7 @@ seconds if it cannot do its work, and tries afresh when next called, even after 
 A call that raised, or was cancelled, may still have taken effect.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -22,6 +22,10 @@ DORMANT_LIFE = 86400.0
 
 class StoreError(OSError):
     """The store cannot be used. The text is one line, names the store, and has no password."""
+
+
+class StoreFull(StoreError):
+    """The store has no room for the change, and has made none of it."""
 
 
 @dataclass(frozen=True)
@@ -77,13 +81,18 @@ class Records(Protocol):
         return await self._read("active")
 
     async def _read(self, index: Literal["overview", "active"]) -> list[Row]:
-        """All of a long list, in steps short enough to hold up neither the loop nor the store."""
+        return [row async for page in self.pages(index) for row in page]
+
+    async def pages(self, index: Literal["overview", "active"]) -> AsyncIterator[list[Row]]:
+        """All of a long list, in steps short enough to hold up neither the loop nor the store.
+
+        A session comes again in a later page if it has had a new run meanwhile.
+        """
         page = await self.page(index, 0)
-        rows = list(page.values())
+        yield list(page.values())
         while len(page) == PAGE:
             page = await self.page(index, max(page))
-            rows += page.values()
-        return rows
+            yield list(page.values())
 
     async def prune(self, age: float) -> int:
         """Delete the rows that ended more than `age` seconds ago. Gives how many."""

@@ -3,6 +3,9 @@
 Python gives up the GIL for every statement and every row, and a busy event loop keeps it for 5 ms
 each time. So that no other process waits on that, a transaction is a fixed number of statements,
 and lists go in and come out as one JSON value.
+
+A full disk still lets a file be written over. So the leases keep a reserve, of free pages in the
+database and of as many bytes in its write-ahead log, and a log that cannot grow is started again.
 """
 
 import contextlib
@@ -10,24 +13,36 @@ import json
 import os
 import sqlite3
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
 
 from stallwatch._store.codec import from_bytes, to_bytes, to_json
 from stallwatch._store.sqlite import files
 from stallwatch._store.sqlite.schema import Schema
 
+T = TypeVar("T")
+
 LOCK_WAIT = 2.0
+RESERVE = 512 << 10
+_LONGEST_LOG = 4 << 20
+_RESTARTS = 5
 
 
 class Refused(Exception):
     """The file is not one that this release may use."""
 
 
+def result_code(error: Exception) -> int | None:
+    code: int | None = getattr(error, "sqlite_errorcode", None)
+    return code and code & 0xFF
+
+
 class Connection:
     def __init__(self, path: str, schema: Schema) -> None:
         self._path = path
         self._schema = schema
+        self._may_grow = True
         self._file = files.ensure(path)
         self._db = sqlite3.connect(path, timeout=LOCK_WAIT, isolation_level=None)
         self._db.text_factory = from_bytes
@@ -45,8 +60,8 @@ class Connection:
             try:
                 return cls(path, schema)
             except (BlockingIOError, sqlite3.OperationalError) as error:
-                code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_BUSY)
-                if code & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                is_busy = result_code(error) in (None, sqlite3.SQLITE_BUSY)
+                if not is_busy or time.monotonic() > deadline:
                     raise
             time.sleep(0.005)
 
@@ -56,7 +71,9 @@ class Connection:
         if self.one("PRAGMA journal_mode = WAL")[0] != "wal":
             raise Refused("its file system does not support write-ahead logging")
         self.run("PRAGMA synchronous = NORMAL")
-        self.run(f"PRAGMA journal_size_limit = {8 << 20}")
+        self.run("PRAGMA wal_autocheckpoint = 0")
+        self.run(f"PRAGMA journal_size_limit = {_LONGEST_LOG}")
+        self._page_size: int = self.one("PRAGMA page_size")[0]
         if is_blank:
             with self._db:
                 self.run("BEGIN IMMEDIATE")
@@ -92,12 +109,74 @@ class Connection:
             return os.path.samestat(os.stat(self._path), self._file)
         return False
 
+    def perform(self, work: Callable[["Connection"], T]) -> T:
+        """Give `work` of this connection, and look after the log if that has written to it."""
+        changes = self._db.total_changes
+        result = self._with_restarts(work)
+        if self._db.total_changes != changes:
+            # The change is made, so a fault in what follows is not the caller's.
+            with contextlib.suppress(sqlite3.Error, OSError):
+                if self._top_up_reserve() or files.log_size(self._path) > _LONGEST_LOG:
+                    self._checkpoint()
+        return result
+
+    def _with_restarts(self, work: Callable[["Connection"], T]) -> T:
+        for attempt in range(_RESTARTS):
+            try:
+                return work(self)
+            except sqlite3.OperationalError as error:
+                # A quota that is used up shows as an I/O error.
+                if result_code(error) not in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+                    raise
+            time.sleep(0.005 * attempt)  # The log cannot start again while it is being read.
+            self._checkpoint()
+        return work(self)
+
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
+        if self._schema.padding:
+            self._limit_growth()
         with self._db:
             self.run("BEGIN IMMEDIATE")
             self._check_version(self.one("PRAGMA user_version")[0])
             yield
+
+    def _limit_growth(self) -> None:
+        """A page that fits in the log but not in the database would keep the log full for good.
+
+        SQLite takes a limit that is below the database's size to mean that size.
+        """
+        may_grow = files.has_room(self._path, RESERVE)
+        if not (may_grow and self._may_grow):
+            self.one(f"PRAGMA max_page_count = {2**30 - 1 if may_grow else 1}")
+        self._may_grow = may_grow
+
+    def _top_up_reserve(self) -> bool:
+        """True if it has written to the log. A checkpoint then takes up the database's share."""
+        if not self._schema.padding:
+            return False
+        free = self.one("PRAGMA freelist_count")[0] * self._page_size
+        is_low = min(free, files.log_size(self._path)) < RESERVE * 3 / 4
+        if not (is_low and files.has_room(self._path, 3 * RESERVE)):
+            return False
+        with self._db:
+            self.run("BEGIN IMMEDIATE")
+            for statement in self._schema.padding:
+                self.run(statement, size=RESERVE)
+        return True
+
+    def _checkpoint(self) -> None:
+        """Copy the log into the database, so that the next write can start the log again.
+
+        Before SQLite 3.51.3, a checkpoint that races with such a write can corrupt the database
+        (https://sqlite.org/wal.html#walresetbug). So there are no automatic checkpoints, and this
+        one holds the write lock. A connection cannot do both at once, hence the second.
+        """
+        address = f"{Path(self._path).as_uri()}?mode=rw"
+        with self._db, contextlib.closing(sqlite3.connect(address, uri=True)) as other:
+            self.run("BEGIN IMMEDIATE")
+            if self.is_current():
+                other.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     def run(self, sql: str, /, **values: object) -> int:
         """Gives the number of rows changed. See `_bind` for what a value may be."""

@@ -1,6 +1,7 @@
 """A database that works in a thread of its own, so that nothing waits for it but its callers."""
 
 import asyncio
+import errno
 import os
 import queue
 import sqlite3
@@ -11,9 +12,10 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from stallwatch._core.text import one_line
-from stallwatch._store.base import StoreError
+from stallwatch._store.base import StoreError, StoreFull
 from stallwatch._store.codec import UNREADABLE
-from stallwatch._store.sqlite.connection import Connection, Refused
+from stallwatch._store.sqlite import files
+from stallwatch._store.sqlite.connection import RESERVE, Connection, Refused, result_code
 from stallwatch._store.sqlite.schema import Schema
 from stallwatch._system.patience import patient_timeout
 from stallwatch._system.threads import start_thread
@@ -75,17 +77,21 @@ class Database:
                 connection = connection or Connection.open(
                     os.path.realpath(self._path) + self._schema.suffix, self._schema
                 )
-                future.set_result(work(connection))
+                future.set_result(connection.perform(work))
             except Exception as error:
-                if connection:
+                fault = self._explain(error)
+                # Closing would delete the log and its index, which a full disk would not give back.
+                if connection and not isinstance(fault, StoreFull):
                     connection.close()
                     connection = None
-                future.set_exception(self._explain(error))
+                future.set_exception(fault)
         if connection:
             connection.close()
 
     def _explain(self, error: Exception) -> Exception:
-        if isinstance(error, sqlite3.Error | OSError | Refused):
+        if self._is_for_lack_of_room(error):
+            fault = self._error("its disk is full", StoreFull)
+        elif isinstance(error, sqlite3.Error | OSError | Refused):
             fault = self._error(getattr(error, "strerror", None) or str(error))
         elif isinstance(error, UNREADABLE):
             fault = self._error(f"it holds data that cannot be read ({error})")
@@ -94,6 +100,13 @@ class Database:
         fault.__cause__ = error
         return fault
 
-    def _error(self, why: str) -> StoreError:
+    def _is_for_lack_of_room(self, error: Exception) -> bool:
+        code = result_code(error)
+        if code == sqlite3.SQLITE_IOERR:  # Such as when the log's index cannot be made.
+            return not files.has_room(os.path.realpath(self._path), RESERVE)
+        number = getattr(error, "errno", None)
+        return code == sqlite3.SQLITE_FULL or number in (errno.ENOSPC, errno.EDQUOT)
+
+    def _error(self, why: str, kind: type[StoreError] = StoreError) -> StoreError:
         name = self._path + self._schema.suffix
-        return StoreError(one_line(f"Cannot use the store {name}: {why}", 1000))
+        return kind(one_line(f"Cannot use the store {name}: {why}", 1000))

@@ -1,8 +1,9 @@
-"""Making a database's files, for their owner's eyes only."""
+"""A database's files: making them for their owner's eyes only, and the room that they have."""
 
 import contextlib
 import errno
 import os
+import shutil
 import stat
 import sys
 import threading
@@ -56,6 +57,21 @@ def _locked(folder: str) -> Iterator[None]:
         # Closing would not unlock it while a child that was forked meanwhile has a copy.
         undo.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
         yield
+
+
+def log_size(path: str) -> int:
+    """The size of the write-ahead log's file, which a log that starts again writes over."""
+    with contextlib.suppress(FileNotFoundError):
+        return os.path.getsize(path + "-wal")
+    return 0
+
+
+def has_room(path: str, size: int) -> bool:
+    """False only if the disk is known to have less than `size` bytes free."""
+    with contextlib.suppress(OSError):
+        usage = shutil.disk_usage(os.path.dirname(path))
+        return usage.free >= size or not usage.total
+    return True
 
 
 def make_private(path: str) -> None:

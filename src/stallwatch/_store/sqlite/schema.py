@@ -11,6 +11,8 @@ class Schema:
     application_id: int
     version: int
     statements: tuple[str, ...]
+    padding: tuple[str, ...] = ()
+    """Statements that take up `:size` bytes and free them again, if room is to be kept."""
 
 
 RECORDS = Schema(
@@ -80,5 +82,9 @@ LEASES = Schema(
             kind TEXT NOT NULL
         )""",
         "CREATE INDEX news_by_owner ON news (owner)",
+    ),
+    padding=(
+        "INSERT INTO news VALUES (0, '', '', zeroblob(:size))",
+        "DELETE FROM news WHERE serial = 0",
     ),
 )
