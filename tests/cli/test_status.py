@@ -5,7 +5,9 @@ import os
 import signal
 from datetime import UTC, datetime
 
-from stallwatch import SessionRecord, Supervisor
+from stallwatch import SessionRecord, Settings, Supervisor
+from stallwatch._store import open_store
+from stallwatch._store.base import PAGE
 from tests.support import started, until
 
 
@@ -43,6 +45,25 @@ async def test_sessions_in_use_come_first_and_the_columns_line_up(cli):
     assert first.startswith("日本     idle  ")
     assert second.startswith("later    completed  ")
     assert second[heading.index("IDLE") :] == "-     writing output"
+
+
+async def test_a_list_of_several_pages_is_one_json_document_with_the_newest_first(cli):
+    async with Supervisor() as supervisor:
+        await supervisor.run(asyncio.sleep, 0, session="0", metadata={"text": ["\xe9\n\x7f", {}]})
+    records = open_store(Settings().store, "").records
+    first = await records.latest("0")
+    await records.write(
+        [
+            dataclasses.replace(
+                first, run_id=str(n), session=str(n), details={**first.details, "started_at": -n}
+            )
+            for n in range(2 * PAGE, 0, -1)
+        ]
+    )
+    await records.close()
+    text = (await asyncio.to_thread(cli, "status", "--json")).out
+    assert [each["session"] for each in json.loads(text)] == [str(n) for n in range(2 * PAGE + 1)]
+    assert text == json.dumps(json.loads(text), indent=2) + "\n"
 
 
 def test_a_frozen_or_dead_owners_run_does_not_look_healthy(cli):

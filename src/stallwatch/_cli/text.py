@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from stallwatch._core.durations import format_duration, parse_duration
 from stallwatch._core.limits import Origin
@@ -14,6 +14,8 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def printable(text: str) -> str:
     """One line, with each control or invisible character spelled out."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else _escape(char) for char in text)
 
 
@@ -46,7 +48,7 @@ def setting_name(origin: Origin) -> str:
     return origin.name if origin.path is None else f"{origin.name} in {origin.path}"
 
 
-def table(rows: Sequence[Sequence[str]]) -> list[str]:
+def table(rows: Iterable[Sequence[str]]) -> list[str]:
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
     return [

@@ -6,9 +6,11 @@ Those in use come first, then the most recent. No record is changed.
 import asyncio
 import json
 from argparse import ArgumentParser, Namespace
-from dataclasses import asdict, replace
+from collections.abc import AsyncIterator
+from dataclasses import replace
 from datetime import UTC, datetime
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
 from stallwatch._cli.console import Console
 from stallwatch._cli.context import Context
@@ -16,8 +18,8 @@ from stallwatch._cli.text import cut, table
 from stallwatch._core.lifecycle import Liveness
 from stallwatch._core.text import one_line
 from stallwatch._sharing.owners import Trouble, trouble_with
-from stallwatch._sharing.record import IDLE, LOST, SessionRecord, session_records
-from stallwatch._store import ACTIVE, StoreError
+from stallwatch._sharing.record import IDLE, LOST, SessionRecord, session_record, session_records
+from stallwatch._store import ACTIVE, Row, Store, StoreError
 
 EXAMPLES = """
     stallwatch status --watch
@@ -25,13 +27,18 @@ EXAMPLES = """
 """
 
 _REFRESH = 1.0
+_AT_ONCE = 500
 _HEADINGS = ("SESSION", "STATE", "AGE", "IDLE", "LAST ACTIVITY")
 _CLEAR_SCREEN = b"\x1b[H\x1b[J"
 
 
-class _Seen(NamedTuple):
-    record: SessionRecord
-    trouble: Trouble | None
+class _Entry(NamedTuple):
+    """Only as much of a record as is sorted by and shown, since a store can have very many."""
+
+    is_in_use: bool
+    started_at: datetime
+    shown: Any
+    """The record's JSON, or what its line in the table is made from."""
 
 
 def declare(parser: ArgumentParser) -> None:
@@ -42,84 +49,114 @@ def declare(parser: ArgumentParser) -> None:
 
 
 async def execute(args: Namespace, context: Context) -> int:
-    console, seen = context.console, await _look(context, args.session)
-    if args.session is not None and not seen:
+    console, entries = context.console, await _look(args, context)
+    if args.session is not None and not entries:
         raise context.unknown(args.session)
     if args.watch:
-        await _watch(args, context, seen)
+        await _watch(args, context, entries)
     elif args.json:
-        console.print(*_json(seen, indent=2).splitlines())
+        await _write_list(console, entries, "[\n", ",\n", "\n]\n")
     else:
-        console.print(*_table(seen))
+        console.print(*_table(entries))
     return 0
 
 
-async def _watch(args: Namespace, context: Context, seen: list[_Seen]) -> None:
+async def _watch(args: Namespace, context: Context, entries: list[_Entry]) -> None:
     """Returns when nobody reads any more."""
     console, fault = context.console, None
     while True:
         if fault is None and args.json:
-            console.print(_json(seen, indent=None))
+            await _write_list(console, entries, "[", ", ", "]\n")
         elif fault is None:
-            _redraw(console, _table(seen))
+            _redraw(console, _table(entries))
+        entries.clear()
         await console.drained()
         if console.out.error is not None:
             return
         await asyncio.sleep(_REFRESH)
         try:
-            seen, fault = await _look(context, args.session), None
+            entries, fault = await _look(args, context), None
         except StoreError as error:
             if fault is None:
                 console.say(f"{error} (trying again)")
             fault = error
 
 
-async def _look(context: Context, session: str | None) -> list[_Seen]:
-    store = context.store
-    if session is None:
-        rows = await store.records.overview()
-    else:
-        rows = [row] if (row := await store.records.latest(session)) else []
-    troubles = dict(enumerate(map(trouble_with, rows)))
-    seen = []
-    for index, record in enumerate(session_records(rows, await store.leases.held(session))):
-        trouble = troubles.get(index)
+async def _look(args: Namespace, context: Context) -> list[_Entry]:
+    entries: dict[object, _Entry] = {}
+    async for record, trouble in _records(context.store, args.session):
+        shown = _json(record, not args.watch) if args.json else _cells(record, trouble)
+        key = object() if record.session is None else record.session
+        entries.pop(key, None)
+        entries[key] = _Entry(record.state in (ACTIVE, IDLE), record.started_at, shown)
+    return sorted(entries.values(), key=lambda entry: entry[:2], reverse=True)
+
+
+async def _records(
+    store: Store, session: str | None
+) -> AsyncIterator[tuple[SessionRecord, Trouble | None]]:
+    """A session comes twice if it has had a new run meanwhile."""
+    locks = {each.session: each for each in await store.leases.held(session) if each.is_lock}
+    without_run = dict(locks)
+    async for row in _rows(store, session):
+        if row.session is not None:
+            without_run.pop(row.session, None)
+        record, trouble = session_record(row, locked=row.session in locks), trouble_with(row)
         if trouble is Trouble.DEAD:
             # It may have written its end, and exited, since the row was read.
-            row = rows[index]
             if row.session is None or await store.records.latest(row.session) == row:
                 record = replace(record, state=LOST, liveness=Liveness.UNVERIFIABLE)
             else:
                 trouble = None
-        seen.append(_Seen(record, trouble))
-    return sorted(seen, key=lambda s: (_is_in_use(s.record), s.record.started_at), reverse=True)
+        yield record, trouble
+    for record in session_records([], list(without_run.values())):
+        yield record, None
 
 
-def _is_in_use(record: SessionRecord) -> bool:
-    return record.state in (ACTIVE, IDLE)
+async def _rows(store: Store, session: str | None) -> AsyncIterator[Row]:
+    if session is None:
+        async for page in store.records.pages("overview"):
+            for row in page:
+                yield row
+    elif latest := await store.records.latest(session):
+        yield latest
 
 
-def _json(seen: list[_Seen], indent: int | None) -> str:
-    return json.dumps([asdict(each.record) for each in seen], indent=indent, default=_timestamp)
+def _json(record: SessionRecord, is_indented: bool) -> str:
+    """As an item of a list."""
+    if is_indented:
+        return json.dumps([vars(record)], indent=2, default=_timestamp)[2:-2]
+    return json.dumps(vars(record), default=_timestamp)
 
 
 def _timestamp(moment: datetime) -> str:
     return moment.isoformat(timespec="microseconds")
 
 
-def _table(seen: list[_Seen]) -> list[str]:
+async def _write_list(
+    console: Console, entries: list[_Entry], opening: str, comma: str, closing: str
+) -> None:
+    """A part at a time, as fast as it is read. This JSON is all printable ASCII."""
+    for first in range(0, len(entries), _AT_ONCE):
+        items = comma.join(entry.shown for entry in entries[first : first + _AT_ONCE])
+        console.out.write(((comma if first else opening) + items).encode())
+        await console.drained()
+    console.out.write((closing if entries else "[]\n").encode())
+
+
+def _cells(record: SessionRecord, trouble: Trouble | None) -> tuple[str, str, datetime, str]:
+    session = "-" if record.session is None else record.session
+    activity = one_line(record.last_activity_desc, 80)
+    return session, _state(record, trouble), record.last_activity, activity
+
+
+def _table(entries: list[_Entry]) -> list[str]:
     now = datetime.now(UTC)
-    rows = [
-        (
-            "-" if record.session is None else record.session,
-            _state(record, trouble),
-            _age(now, record.started_at),
-            _age(now, record.last_activity) if _is_in_use(record) else "-",
-            one_line(record.last_activity_desc, 80),
-        )
-        for record, trouble in seen
-    ]
-    return table([_HEADINGS, *rows])
+    rows = (
+        (session, state, _age(now, started_at), _age(now, last) if is_in_use else "-", activity)
+        for is_in_use, started_at, (session, state, last, activity) in entries
+    )
+    return table(chain([_HEADINGS], rows))
 
 
 def _state(record: SessionRecord, trouble: Trouble | None) -> str:
