@@ -5,6 +5,7 @@ import gc
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
+from contextvars import Context
 from functools import lru_cache
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import Any
@@ -22,13 +23,20 @@ def thread_frames(thread_id: int) -> list[FrameType]:
     return [frame for frame, _ in traceback.walk_stack(innermost)][::-1] if innermost else []
 
 
+def running_context(loop: asyncio.AbstractEventLoop) -> Context:
+    """The context variables of the task that a loop is executing, seen from another thread."""
+    # Before Python 3.12, only the collector can see a task's context.
+    held = gc.get_referents(asyncio.current_task(loop))
+    return next((each for each in held if isinstance(each, Context)), Context())
+
+
 def task_frames(task: asyncio.Future[Any]) -> list[FrameType]:
     """The frames of a task, outermost first, going on into a task that it awaits."""
     frames: list[FrameType] = []
     future: object = task
     for _ in range(_DEEPEST):  # Two tasks can await each other.
         if isinstance(future, asyncio.Task):
-            frames += _awaited_frames(future.get_coro())
+            frames += awaited_frames(future.get_coro())
             future = _first_pending(_waited_for(frames)) or getattr(future, "_fut_waiter", None)
         elif children := getattr(future, "_children", None):  # The future of `gather`.
             future = _first_pending(children)
@@ -52,7 +60,7 @@ def _first_pending(futures: Iterable[object]) -> object:
     return next((each for each in futures if asyncio.isfuture(each) and not each.done()), None)
 
 
-def _awaited_frames(awaitable: object) -> Iterator[FrameType]:
+def awaited_frames(awaitable: object) -> Iterator[FrameType]:
     while awaitable is not None:
         frame = None
         if isinstance(awaitable, CoroutineType):

@@ -53,7 +53,18 @@ class _Log(Protocol):
 class Span:
     """A span as its activity log sees it. The log's lock guards its fields."""
 
-    __slots__ = ("_log", "frame", "kind", "name", "on_exit", "seconds", "since", "thread_id")
+    __slots__ = (
+        "_log",
+        "began",
+        "frame",
+        "kind",
+        "name",
+        "on_exit",
+        "raises_interrupted",
+        "seconds",
+        "since",
+        "thread_id",
+    )
 
     def __init__(self, log: _Log, kind: Kind, name: str, seconds: float | None) -> None:
         self._log = log
@@ -61,7 +72,11 @@ class Span:
         self.name = as_text(name)[:_LONGEST_NAME]
         self.seconds = seconds
         """A tool's `quiet_for`, or a wait's limit."""
+        self.raises_interrupted = True
+        """Otherwise, entering it after an interrupt does nothing."""
         self.since = 0.0
+        self.began: float | None = None
+        """If it goes on from an earlier span: when that began, which its limit counts from."""
         self.thread_id = 0
         self.frame: FrameType | None = None
         """The frame that holds the span open, if it is in a thread that the agent started."""

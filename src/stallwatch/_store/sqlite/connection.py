@@ -1,4 +1,4 @@
-"""An open database of ours. All of this blocks, and belongs to one thread.
+"""An open database of ours. All of this blocks, and belongs to one thread at a time.
 
 Python gives up the GIL for every statement and every row, and a busy event loop keeps it for 5 ms
 each time. So that no other process waits on that, a transaction is a fixed number of statements,
@@ -44,7 +44,9 @@ class Connection:
         self._schema = schema
         self._may_grow = True
         self._file = files.ensure(path)
-        self._db = sqlite3.connect(path, timeout=LOCK_WAIT, isolation_level=None)
+        self._db = sqlite3.connect(
+            path, timeout=LOCK_WAIT, isolation_level=None, check_same_thread=False
+        )
         self._db.text_factory = from_bytes
         try:
             self._prepare()

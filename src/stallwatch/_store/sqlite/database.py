@@ -16,6 +16,7 @@ from stallwatch._store.base import StoreError, StoreFull
 from stallwatch._store.codec import UNREADABLE
 from stallwatch._store.sqlite import files
 from stallwatch._store.sqlite.connection import RESERVE, Connection, Refused, result_code
+from stallwatch._store.sqlite.forks import ConnectionSlot, connection_slot
 from stallwatch._store.sqlite.schema import Schema
 from stallwatch._system.patience import patient_timeout
 from stallwatch._system.threads import start_thread
@@ -64,29 +65,30 @@ class Database:
         return self._worker[1]
 
     def _serve(self, jobs: "queue.SimpleQueue[_Job | None]") -> None:
-        connection = None
-        while job := jobs.get():
-            work, future = job
-            if not future.set_running_or_notify_cancel():
-                continue
+        with connection_slot() as slot:
+            while job := jobs.get():
+                work, future = job
+                if future.set_running_or_notify_cancel():
+                    try:
+                        future.set_result(self._do(work, slot))
+                    except Exception as error:
+                        future.set_exception(self._explain(error))
+
+    def _do(self, work: Callable[[Connection], T], slot: ConnectionSlot) -> T:
+        with slot.lock:
             try:
-                if connection and not connection.is_current():
-                    connection.close()
-                    connection = None
+                if slot.connection and not slot.connection.is_current():
+                    slot.close()
                 # Links are followed first, so that every name for the records has the same leases.
-                connection = connection or Connection.open(
+                slot.connection = slot.connection or Connection.open(
                     os.path.realpath(self._path) + self._schema.suffix, self._schema
                 )
-                future.set_result(connection.perform(work))
+                return slot.connection.perform(work)
             except Exception as error:
-                fault = self._explain(error)
                 # Closing would delete the log and its index, which a full disk would not give back.
-                if connection and not isinstance(fault, StoreFull):
-                    connection.close()
-                    connection = None
-                future.set_exception(fault)
-        if connection:
-            connection.close()
+                if not self._is_for_lack_of_room(error):
+                    slot.close()
+                raise
 
     def _explain(self, error: Exception) -> Exception:
         if self._is_for_lack_of_room(error):

@@ -20,7 +20,7 @@ from stallwatch._workers.base import Host, ProgramFacts, Worker
 from stallwatch._workers.process.child import Child
 from stallwatch._workers.process.command import Command, CommandResult
 from stallwatch._workers.process.launch import Launched, Program
-from stallwatch._workers.process.on_output import MOST_UNSENT, OutputSender
+from stallwatch._workers.process.on_output import OutputSender
 from stallwatch._workers.process.pipes import STDERR, STDOUT, Pipes
 from stallwatch._workers.process.reporter import Reporter
 from stallwatch._workers.process.transcript import Transcript
@@ -58,13 +58,16 @@ class ProcessWorker(Worker):
         self._last_lines: Timer | None = None
         self._deadline: Timer | None = None
         self._stop_by = inf
+        self._unread_seen = 0
         self._settled = self.stopping = self._aborted = self._awaiting_pipes = False
 
     def start(self, host: Host, context: Context) -> None:
         self.host, self._clock, command = host, host.services.real_clock, self.command
         self.reporter = Reporter(context.run(current))
         if command.on_output is not None:
-            self._output = OutputSender(host, command.on_output, self._output_sent)
+            self._output = OutputSender(
+                host, self.reporter.tracker, command.on_output, self._hold_output, self._output_sent
+            )
         cwd = command.cwd or "."
         with suppress(OSError):  # The gateway's own directory may have been removed.
             cwd = os.path.abspath(cwd)
@@ -84,6 +87,21 @@ class ProcessWorker(Worker):
     def stack(self) -> str:
         return self._transcript.whereabouts(self.agent)
 
+    def is_heard_without_loop(self) -> bool:
+        unread, child = self.pipes.unread(), self._child
+        if unread is None or child is None or child.exited or self._settled or self._finishing:
+            return False
+        if unread and isinstance(self._parser, JsonLines):  # It may be waiting for our answer.
+            return False
+        if unread > self._unread_seen:
+            self._unread_seen = unread
+            self.reporter.tracker.touch("writing output")
+        return True
+
+    def stop_without_loop(self) -> None:
+        if (child := self._child) is not None:
+            child.stop(0)  # A protocol's abort needs the loop.
+
     def stop(self) -> None:
         if self.reporter.tracker.interrupted:  # So whatever it reported as a failure came too late.
             self.error = None
@@ -93,7 +111,8 @@ class ProcessWorker(Worker):
         _cancel(self._finishing)
         _cancel(self._last_lines)
         self._finishing = self._last_lines = None
-        self._hold_output(False)  # The agent's answer to an abort is to come.
+        if self._output is not None:
+            self._output.run_ended()
         if self._child is None:
             self._conclude(Liveness.EXITED)
             return
@@ -143,6 +162,7 @@ class ProcessWorker(Worker):
     # The agent's output.
 
     def _receive(self, stream: int, data: bytes) -> None:
+        self._unread_seen = 0
         if not data:
             if stream == STDOUT and self._last_lines is not None:
                 self._end_last_lines()
@@ -170,7 +190,7 @@ class ProcessWorker(Worker):
             self._finishing = None
             match event:
                 case said.Text(text):
-                    self._send_output(text)
+                    self.text_arrived(text)
                 case said.Send(data, last):
                     self.pipes.write(data)
                     if last:
@@ -186,21 +206,17 @@ class ProcessWorker(Worker):
             if not self.stopping:
                 self.reporter.report(event)
 
-    def _send_output(self, text: str) -> None:
+    def text_arrived(self, text: str) -> None:
         self._transcript.answer.add(text.encode())
         if self._output is not None:
             self._output.send(text)
-            if self._output.unsent > MOST_UNSENT and not self.stopping:
-                self._hold_output(True)
 
     def _hold_output(self, held: bool) -> None:
         if self.pipes.readers:
             self.pipes.readers[STDOUT].hold(self, held)
 
     def _output_sent(self) -> None:
-        if self._output is not None and not self._output.unsent:
-            self._hold_output(False)
-        if self.liveness is not Liveness.LIVE and not (self._output and self._output.busy):
+        if self.liveness is not Liveness.LIVE and self._output and not self._output.busy:
             self._end_stop()
 
     def _after_a_moment(self, callback: Callable[[], None]) -> Timer:
@@ -282,7 +298,8 @@ class ProcessWorker(Worker):
         answer, stderr = self._transcript.take_answer(), self._transcript.stderr.text()
         self.value = CommandResult(answer, self._exit_code(), self.agent_session_id, stderr)
         if self._output is not None and self._output.busy:
-            patience = max(self.host.plan.limits.interrupt_grace, CONFIRM_TIME)
+            grace = max(self.host.plan.limits.interrupt_grace, CONFIRM_TIME)
+            patience = grace if self.reporter.tracker.interrupted else inf
             self._set_deadline(min(self._clock.now() + patience, self._stop_by), self._end_stop)
         else:
             self._end_stop()
