@@ -167,6 +167,14 @@ async def test_a_holder_learns_that_its_place_is_gone(backend, owners, pattern):
     assert await owners[0].lost_its_tickets()
 
 
+async def test_an_owner_of_many_tickets_learns_that_one_is_gone(backend, owners):
+    ann = owners[0]
+    await ann.exchange(*(ticket(f"t{n}", f"chat{n}") for n in range(1000)))
+    evict(backend, f"ticket:{ann.token}")
+    backend.advance(TTL / 5)
+    assert any([await ann.lost_its_tickets() for _ in range(10)])
+
+
 @pytest.mark.parametrize("pattern", RECORD_KEYS)
 async def test_without_a_key_runs_that_are_written_afterwards_are_all_found(
     backend, store, pattern

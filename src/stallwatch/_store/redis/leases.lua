@@ -5,6 +5,7 @@
 -- that is safe. Otherwise it counts as lost data: its owner is dropped, and grants are held back.
 
 local CLOCK_CAP = 2 ^ 52
+local AUDIT_STEP = 200
 
 local awake, dormant = prefix .. 'owners', prefix .. 'dormant'
 
@@ -151,9 +152,9 @@ local function examine(serial)
   return true, owner
 end
 
--- Whether each of the owner's tickets is still there, and in its line.
-local function is_whole(owner)
-  for _, serial in ipairs(call('HVALS', tickets_key(owner))) do
+-- Whether each of the tickets is still there, and in its line.
+local function are_whole(serials)
+  for _, serial in ipairs(serials) do
     local line = call('HGET', ticket_key(serial), 'line')
     if not line or not call('ZSCORE', line_key(line), serial) then return false end
   end
@@ -166,9 +167,8 @@ local function check_empty(line, caller)
   local id = redis.pcall('ZREVRANGE', prefix .. 'runs:' .. line, 0, 0)[1]
   if not id then return end
   local state, owner = unpack(redis.pcall('HMGET', prefix .. 'run:' .. id, 'state', 'owner'))
-  if state == 'active' and owner ~= caller and is_live(owner) and not is_whole(owner) then
-    give_up_on(owner)
-  end
+  if state ~= 'active' or owner == caller or not is_live(owner) then return end
+  if not are_whole(call('HVALS', tickets_key(owner))) then give_up_on(owner) end
 end
 
 -- Clears a line whose first ticket would block it for ever. The caller has checked its own index
@@ -187,20 +187,32 @@ local function mend(line, caller)
   end
 end
 
--- Gets the owner's lines moving, and repeats the news that it has neither had nor is about to.
-local function audit(owner)
+-- An owner cannot tell by itself that a key has gone, so ten times in a term its tickets are
+-- audited, in steps that do not hold up the server. Gives those that are due now.
+local function due_for_audit(owner, known)
+  local audited, place = tonumber(known and known.audited or 0), known and known.audit_place or '0'
+  if place == '0' and math.abs(now - audited) < request.ttl * 100000 then return {} end
+  local step, serials = call('HSCAN', tickets_key(owner), place, 'COUNT', AUDIT_STEP), {}
+  for i = 2, #step[2], 2 do serials[#serials + 1] = step[2][i] end
+  return serials, step[1]
+end
+
+-- Gets the tickets' lines moving, and repeats the news that their owner has missed.
+local function audit(owner, serials)
   local pending = {}
   for _, entry in ipairs(call('ZRANGE', news_key(owner), 0, -1)) do
     pending[string.match(entry, '^%d+ (.*)$')] = true
   end
-  for _, serial in ipairs(call('HVALS', tickets_key(owner))) do
-    local ticket = read_hash(ticket_key(serial))
+  for _, serial in ipairs(serials) do
+    local ticket = read_hash(ticket_key(serial)) or {} -- It may have just left.
     ticket.granted = ticket.since
     for _, kind in ipairs({'granted', 'requested', 'superseded'}) do
-      local is_told = ticket['heard_' .. kind] or pending[kind .. ' ' .. ticket.ticket]
-      if ticket[kind] and not is_told then tell(owner, ticket.ticket, kind) end
+      local is_unheard = ticket[kind] and not ticket['heard_' .. kind]
+      if is_unheard and not pending[kind .. ' ' .. ticket.ticket] then
+        tell(owner, ticket.ticket, kind)
+      end
     end
-    if not ticket.granted then
+    if ticket.line and not ticket.granted then
       mend(ticket.line, owner)
       vacated[#vacated + 1] = ticket.line
     end
@@ -265,12 +277,10 @@ function operations.exchange()
   if known and known.client == request.client and tonumber(known.call) > request.call then
     return null -- overtaken by its repeat, so nobody is waiting for the answer
   end
-  -- An owner cannot tell by itself that a key has gone, so ten times in a term it has all checked.
-  local audited = known and tonumber(known.audited) or 0
-  local is_audit_due = math.abs(now - audited) > request.ttl * 100000
+  local due, audit_place = due_for_audit(owner, known)
   local count = call('HLEN', tickets_key(owner))
   local expected = not known and 0 or tonumber(known.tickets) or count
-  if count ~= expected or is_audit_due and not is_whole(owner) then
+  if count ~= expected or not are_whole(due) then
     give_up_on(owner)
     known = nil
   end
@@ -287,7 +297,7 @@ function operations.exchange()
       remove(serial)
     end
   end
-  if is_audit_due then audit(owner) end
+  if due[1] then audit(owner, due) end
   sweep(owner)
   for _, entry in ipairs(request.join[1] and call('ZRANGE', news_key(owner), 0, -1) or {}) do
     local id = string.match(entry, '^%d+ busy (.*)$')
@@ -304,7 +314,10 @@ function operations.exchange()
   local cursor = digits(next_number())
   call('HSET', owner_key(owner), 'generation', generation, 'cursor', cursor,
     'client', request.client, 'call', digits(request.call),
-    'tickets', call('HLEN', tickets_key(owner)), 'audited', digits(is_audit_due and now or audited))
+    'tickets', call('HLEN', tickets_key(owner)))
+  if audit_place then
+    call('HSET', owner_key(owner), 'audited', digits(now), 'audit_place', audit_place)
+  end
   save_meta()
   return {generation, cursor, call('ZRANGE', news_key(owner), 0, -1)}
 end
