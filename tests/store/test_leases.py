@@ -112,6 +112,63 @@ async def test_an_owner_that_renews_keeps_its_session_however_long(backend, owne
         assert not await ann.lost_its_tickets()
 
 
+async def test_a_clone_renews_an_owner_and_leaves_its_news_for_the_exchange(backend, owners):
+    ann, bob, _ = owners
+    await ann.exchange(ticket("a"))
+    await bob.exchange(ticket("b", if_busy="replace"))
+    clone = ann.leases.clone()
+    try:
+        for _ in range(3):
+            backend.advance(0.8 * TTL)
+            assert await clone.renew("ann", TTL, ann.last)
+            assert await bob.exchange() == []
+    finally:
+        await clone.close()
+    assert await ann.exchange() == [("a", "superseded")]
+
+
+async def test_a_renewal_lasts_as_long_as_asked_and_shortens_nothing(backend, owners, leases):
+    ann = owners[0]
+    await ann.exchange(ticket("a"))
+    assert await leases.renew("ann", -1, ann.last)
+    backend.advance(0.8 * TTL)
+    assert await leases.line("chat") == ["a"]
+    await leases.renew("ann", TTL / 2, ann.last)
+    backend.advance(0.6 * TTL)
+    assert await leases.line("chat") == []
+
+
+async def test_a_renewal_may_overlap_an_exchange(owners, leases):
+    ann = owners[0]
+    await ann.exchange(ticket("a"))
+    await ann.exchange(ticket("b"), lose_reply=True)
+    assert await leases.renew("ann", TTL, ann.last)
+
+
+async def test_a_renewal_revives_an_expired_owner_that_kept_nobody_waiting(backend, owners, leases):
+    ann, bob, _ = owners
+    await ann.exchange(ticket("a"))
+    backend.advance(2 * TTL)
+    await bob.exchange()
+    assert await leases.renew("ann", TTL, ann.last)
+    assert await bob.exchange(ticket("b")) == [("b", "waiting")]
+
+
+@pytest.mark.parametrize("loss", ["dropped", "dropped and back", "lost", "restored"])
+async def test_a_renewal_is_refused_once_the_tickets_are_gone(backend, owners, leases, loss):
+    ann = owners[0]
+    await ann.exchange()
+    restore = backend.back_up()
+    await ann.exchange(ticket("a"))
+    if loss.startswith("dropped"):
+        await leases.drop("ann")
+    else:
+        restore() if loss == "restored" else backend.lose_leases()
+    if loss == "dropped and back":
+        await ann.exchange(lose_reply=True)
+    assert not await leases.renew("ann", TTL, ann.last)
+
+
 async def test_an_expired_owner_that_keeps_someone_waiting_loses_all_its_tickets(backend, owners):
     ann, bob, _ = owners
     await ann.exchange(ticket("a"), ticket("x", "other"))

@@ -171,6 +171,16 @@ class Leases(Protocol):
         name a ticket that has left. An owner makes one call at a time.
         """
 
+    async def renew(self, owner: str, ttl: float, last: Reply) -> bool:
+        """Keep the owner's tickets for at least `ttl` more seconds, and do nothing else.
+
+        False, with nothing changed, if the next exchange after `last` would give a new generation.
+        It is one short step for the store, and may overlap an exchange.
+        """
+
+    def clone(self) -> "Leases":
+        """The same leases through connections of their own, for another thread's event loop."""
+
     async def cancel(self, session: str) -> list[str]:
         """Send "requested" to all tickets in the line whose owner's time is not up. Gives them."""
 

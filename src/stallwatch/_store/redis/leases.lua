@@ -204,6 +204,16 @@ function operations.exchange()
   return {generation, cursor, call('ZRANGE', news_key(owner), 0, -1)}
 end
 
+function operations.renew()
+  local owner = request.owner
+  local generation, cursor = unpack(call('HMGET', owner_key(owner), 'generation', 'cursor'))
+  if generation ~= request.generation or tonumber(cursor) < request.cursor then return false end
+  local expires = tonumber(call('ZSCORE', awake, owner) or 0)
+  call('ZREM', dormant, owner)
+  call('ZADD', awake, digits(math.max(expires, now + request.ttl * 1000000)), owner)
+  return true
+end
+
 function operations.drop()
   if drop(request.owner) then
     grant()

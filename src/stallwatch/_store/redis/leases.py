@@ -43,6 +43,13 @@ class RedisLeases(Script):
             dormant_life=DORMANT_LIFE,
         )
 
+    async def renew(self, owner: str, ttl: float, last: Reply) -> bool:
+        known = {"generation": last.generation, "cursor": last.cursor}
+        return await self.call("renew", bool, owner=owner, ttl=ttl, **known)
+
+    def clone(self) -> "RedisLeases":
+        return RedisLeases(self._server, self._prefix, self._half)
+
     async def cancel(self, session: str) -> list[str]:
         return await self.call("cancel", list, line=digest(session))
 

@@ -1,4 +1,4 @@
-"""Leases in SQLite: what can be answered by reading. Changes are in lines.py."""
+"""Leases in SQLite: what can be done in one statement. Transactions are in lines.py."""
 
 import json
 from collections.abc import Sequence
@@ -9,15 +9,22 @@ from stallwatch._store.codec import to_json
 from stallwatch._store.sqlite.connection import Connection, items
 from stallwatch._store.sqlite.database import Database
 from stallwatch._store.sqlite.lines import changing
+from stallwatch._store.sqlite.schema import LEASES
 from stallwatch._system import machine
 
 _NOTHING_DUE = """
-    SELECT boot, born_uptime FROM owners, meta
-    WHERE owner = :owner AND cursor = :cursor AND expires BETWEEN :earliest AND :latest
+    SELECT boot, born_uptime, expires FROM owners, meta
+    WHERE owner = :owner AND cursor = :cursor AND expires <= :latest
         AND (hold_until IS NULL OR hold_until > :now)
         AND NOT EXISTS (SELECT 1 FROM news WHERE owner = :owner)
         AND NOT EXISTS (SELECT 1 FROM owners WHERE dormant = 0 AND expires <= :now)
         AND NOT EXISTS (SELECT 1 FROM owners WHERE dormant = 1 AND expires <= :long_ago)
+"""
+# One statement holds the write lock only while SQLite works, and never while Python awaits the GIL.
+_RENEW = f"""
+    UPDATE owners SET expires = max(expires, :until), dormant = 0
+    WHERE owner = :owner AND generation = :generation AND cursor >= :cursor
+        AND (SELECT user_version FROM pragma_user_version) <= {LEASES.version}
 """
 _IN_SESSION = f"session = {items('session')}"
 
@@ -37,7 +44,7 @@ class SqliteLeases(Database):
         term = ttl + min(ttl / 20, 1.0)
 
         def exchange(db: Connection) -> Reply:
-            if last and not leaving and not joining and _nothing_due(db, owner, last, ttl, term):
+            if last and not leaving and not joining and _only_renew(db, owner, last, ttl, term):
                 return Reply(last.generation, last.cursor, [])
             with changing(db) as lines:
                 generation = lines.recognise(owner, ttl, last)
@@ -47,6 +54,12 @@ class SqliteLeases(Database):
                 return lines.renew(owner, generation, term)
 
         return await self.call(exchange)
+
+    async def renew(self, owner: str, ttl: float, last: Reply) -> bool:
+        return await self.call(lambda db: _renew(db, owner, last, machine.now().uptime + ttl))
+
+    def clone(self) -> "SqliteLeases":
+        return SqliteLeases(self._path, self._schema)
 
     async def cancel(self, session: str) -> list[str]:
         def cancel(db: Connection) -> list[str]:
@@ -80,18 +93,25 @@ class SqliteLeases(Database):
         await self.call(drop)
 
 
-def _nothing_due(db: Connection, owner: str, last: Reply, ttl: float, term: float) -> bool:
+def _only_renew(db: Connection, owner: str, last: Reply, ttl: float, term: float) -> bool:
+    """Do an exchange with no transaction. False if there is news, or anything else is due."""
     now = machine.now()
-    meta = db.one(
+    found = db.one(
         _NOTHING_DUE,
         owner=owner,
         cursor=last.cursor,
         now=now.uptime,
-        earliest=now.uptime + ttl,
         latest=now.uptime + term,
         long_ago=now.uptime - DORMANT_LIFE,
     )
-    return meta is not None and not machine.rebooted(meta[0], meta[1], now)
+    if found is None or machine.rebooted(found[0], found[1], now):
+        return False
+    return found[2] >= now.uptime + ttl or _renew(db, owner, last, now.uptime + term)
+
+
+def _renew(db: Connection, owner: str, last: Reply, until: float) -> bool:
+    generation = int(last.generation)
+    return db.run(_RENEW, owner=owner, generation=generation, cursor=last.cursor, until=until) > 0
 
 
 def _live(db: Connection, columns: str, condition: str, session: str | None) -> list[list[Any]]:
