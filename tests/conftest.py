@@ -7,6 +7,7 @@ import structlog.testing
 from stallwatch import Settings, Supervisor
 from stallwatch.testing import ManualClock
 from tests.inside import Inside
+from tests.released import released  # noqa: F401
 from tests.support import new_loop
 
 
