@@ -1,10 +1,11 @@
 import asyncio
+import os
 import subprocess
 
 import pytest
 
 from tests.store.redis_server import RedisServer
-from tests.support import script
+from tests.support import hang, script
 
 
 @pytest.fixture
@@ -26,6 +27,23 @@ def gateway(make, store):
     return lambda **settings: make(real_time=True, store=store, **settings)
 
 
+@pytest.fixture
+def cut_off(monkeypatch, inside):
+    """Leaves one supervisor with no answer from the leases, on any of its connections."""
+
+    def cut_off(supervisor):
+        leases = inside.leases(supervisor)
+
+        def clone(real=leases.clone):
+            (cloned := real()).renew = lambda *_: hang()
+            return cloned
+
+        monkeypatch.setattr(leases, "exchange", lambda *_: hang())
+        monkeypatch.setattr(leases, "clone", clone)
+
+    return cut_off
+
+
 class Owner(subprocess.Popen):
     """A gateway in a process of its own."""
 
@@ -37,10 +55,13 @@ class Owner(subprocess.Popen):
 
 @pytest.fixture
 def spawn():
-    """Starts an owner from the body of its `main`, which has `supervisor` and `say`."""
+    """Starts an owner from the body of its `main`, which has `supervisor` and `say`.
+
+    `package` is a folder to import stallwatch from, such as the one that `released` gives.
+    """
     started = []
 
-    def spawn(body, **settings):
+    def spawn(body, package=None, **settings):
         lines = "".join(f"\n        {line[8:]}" for line in body.splitlines())
         source = (
             "def say(*words): print('>', *words, flush=True)\n"
@@ -49,7 +70,8 @@ def spawn():
             "run(main())"
         )
         pipe = subprocess.PIPE
-        started.append(Owner(script(source), stdin=pipe, stdout=pipe, text=True))
+        env = package and os.environ | {"PYTHONPATH": str(package)}
+        started.append(Owner(script(source), stdin=pipe, stdout=pipe, text=True, env=env))
         return started[-1]
 
     yield spawn

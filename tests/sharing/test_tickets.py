@@ -9,8 +9,10 @@ from contextlib import ExitStack, closing
 import pytest
 
 from stallwatch import Limits, SessionBusy, Settings
+from stallwatch._sessions.turn import Turn
 from stallwatch._store import StoreError
 from tests.inside import STORE_PATIENCE
+from tests.sharing.support import queued, running
 from tests.support import Puppet, answer, ending, hang, kinds, logged, run_script, turns, until
 
 HOLD = """
@@ -21,20 +23,6 @@ HOLD = """
             outcome = await held.wait()
             say(outcome.state, outcome.reason, lease.held)
 """
-
-
-async def running(supervisor, **options):
-    agent = Puppet(stubborn=options.pop("stubborn", False))
-    run = supervisor.start(agent, **{"session": "a", **options})
-    await until(lambda: agent.tracker)
-    return run, agent
-
-
-async def queued(supervisor, events, agent=answer, **options):
-    run = supervisor.start(agent, session="a", **options)
-    await until(lambda: ("queued", run.id) in [(each.kind, each.run_id) for each in events])
-    await supervisor.record("a")  # Returns when its ticket has reached the store.
-    return run
 
 
 async def freeze(owner, store):
@@ -251,6 +239,7 @@ async def test_one_late_failure_turns_nobody_away(gateway, monkeypatch, inside):
 
 async def test_a_loop_that_ends_with_no_shutdown_leaves_nothing_behind(gateway, store):
     source = """
+        OF_LEASES = "leases", "renewer"
         async def main():
             supervisor = Supervisor(Settings(store=sys.argv[1]))
             begun = asyncio.Event()
@@ -261,7 +250,7 @@ async def test_a_loop_that_ends_with_no_shutdown_leaves_nothing_behind(gateway, 
             await begun.wait()
             await supervisor.record("a")
         run(main())
-        print([each.name for each in threading.enumerate() if each.name.endswith("leases")])
+        print([each.name for each in threading.enumerate() if each.name.endswith(OF_LEASES)])
     """
     printed = await asyncio.to_thread(run_script, source, store)
     assert (printed.splitlines()[-1], "store_failed" in printed) == ("[]", False)
@@ -354,7 +343,7 @@ async def test_four_processes_contend_over_2000_runs_with_no_overlap(spawn, stor
 
 
 async def test_an_owner_cut_off_stops_its_run_before_the_session_is_handed_on(
-    gateway, events, monkeypatch, inside
+    gateway, events, cut_off
 ):
     one = gateway(lease_timeout=3)
     run, _ = await running(one)
@@ -363,7 +352,7 @@ async def test_an_owner_cut_off_stops_its_run_before_the_session_is_handed_on(
         return run.state, run.liveness
 
     waiter = await queued(gateway(), events, see_the_first)
-    monkeypatch.setattr(inside.leases(one), "exchange", lambda *args: hang())
+    cut_off(one)
     assert (await waiter.wait()).value == ("cancelled", "exited")
     assert (await run.wait()).reason == "evicted"
 
@@ -436,7 +425,7 @@ async def test_a_run_survives_a_redis_restart_that_keeps_its_data(make, redis, e
 
 @pytest.mark.parametrize("holder_reconnects", [True, False])
 async def test_a_redis_restart_that_loses_its_data_evicts_before_it_grants(
-    make, redis, events, monkeypatch, holder_reconnects, inside
+    make, redis, events, cut_off, holder_reconnects
 ):
     one, two = (make(real_time=True, store=redis.url, lease_timeout=2) for _ in range(2))
     run, _ = await running(one)
@@ -446,7 +435,7 @@ async def test_a_redis_restart_that_loses_its_data_evicts_before_it_grants(
 
     waiter = await queued(two, events, see_the_first, limits=Limits(queue_timeout=60))
     if not holder_reconnects:
-        monkeypatch.setattr(inside.leases(one), "exchange", lambda *args: hang())
+        cut_off(one)
     await asyncio.to_thread(redis.restart)
     assert (await waiter.wait()).value == "cancelled"
     assert (await run.wait()).reason == "evicted"
@@ -481,3 +470,20 @@ async def test_while_the_store_is_unreachable_nothing_runs_unlocked(
     await asyncio.to_thread(redis.resume if fault == "pause" else redis.start)
     assert (await supervisor.run(answer, session="a", limits=Limits(queue_timeout=60))).ok
     assert "hunter2" not in repr(logs)
+
+
+async def test_a_burst_of_replacements_ends_each_run_about_once(gateway, monkeypatch):
+    supervisor, ends = gateway(), []
+    monkeypatch.setattr(Turn, "end", lambda *args, end=Turn.end: ends.append(1) or end(*args))
+    runs = [supervisor.start(answer, session="a", if_busy="replace") for _ in range(100)]
+    assert [(await run.wait()).reason for run in runs] == ["superseded"] * 99 + [None]
+    assert len(ends) < 300
+
+
+async def test_replacing_a_run_that_has_ended_makes_no_room_in_a_full_queue(gateway):
+    supervisor = gateway(max_queued=1)
+    for session in "ab":
+        await running(supervisor, session=session)
+    supervisor.start(answer, session="a").cancel()
+    supervisor.start(answer, session="b")
+    assert (await supervisor.run(answer, session="a", if_busy="replace")).reason == "overloaded"

@@ -29,6 +29,7 @@ _TIMEOUTS = {
     Reason.TOTAL: "Timed out after {} in all",
     Reason.QUEUE: "Timed out after {} of waiting for the session",
 }
+_NO_STORE = "Timed out after {} of waiting for the store to answer"
 _TAKEN_AWAY = {
     Reason.BUSY: "Session {} is in use.",
     Reason.OVERLOADED: "Session {} could not be locked, as the store cannot be reached.",
@@ -44,6 +45,7 @@ class Ending:
     limits: Limits
     flags: Mapping[str, Any]
     kept: Mapping[str, Any]
+    waited_for_store: bool
 
     def report(self) -> int:
         """Gives the exit status."""
@@ -84,7 +86,8 @@ class Ending:
         assert reason is not None
         field = f"{reason}_timeout"
         limit = getattr(self.limits, field)
-        self._say(f"{_TIMEOUTS[reason].format(exact_duration(limit))} ({self._source(field)}).")
+        opening = _NO_STORE if self.waited_for_store else _TIMEOUTS[reason]
+        self._say(f"{opening.format(exact_duration(limit))} ({self._source(field)}).")
         if reason is not Reason.QUEUE:
             self._say_whereabouts()
             self._suggest("To continue")

@@ -12,6 +12,7 @@ from stallwatch._cli.signals import catching
 from stallwatch._cli.text import quoted
 from stallwatch._core.lifecycle import Reason
 from stallwatch._core.limits import Limits
+from stallwatch._core.messages import STORE
 from stallwatch._core.outcome import Event
 from stallwatch._sessions.waiter import IfBusy
 from stallwatch._workers.process.command import Command
@@ -55,4 +56,6 @@ async def supervise(
         outcome = await run.wait()
     if not relay.is_plain and console.out.mid_line:
         console.out.write(b"\n")
-    return Ending(context, relay, outcome, run.plan.limits, flags, kept).report()
+    verdict = run.state.ending and run.state.ending.verdict
+    for_store = outcome.reason is Reason.QUEUE and verdict is not None and verdict.subject == STORE
+    return Ending(context, relay, outcome, run.plan.limits, flags, kept, for_store).report()

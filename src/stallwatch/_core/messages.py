@@ -16,10 +16,12 @@ from stallwatch._core.text import inert
 
 SESSION = "session"
 SLOT = "slot"
+STORE = "store"
 
 _WAITING_FOR = {
     SESSION: "an earlier request in this session to finish",
     SLOT: "a free execution slot",
+    STORE: "the service's store to answer",
 }
 _TIMEOUTS = {
     Reason.IDLE: "The agent timed out after {} with no activity.",
@@ -116,6 +118,8 @@ def queued_summary(age: float, waiting_for: str) -> str:
 
 def _diagnosis(verdict: Deadline, activity: Activity) -> list[str]:
     limit = format_duration(verdict.limit)
+    if verdict.reason is Reason.OVERLOADED:
+        return ["The service cannot reach its store right now. Try again in a moment."]
     if verdict.reason is Reason.QUEUE:
         cause = _WAITING_FOR[verdict.subject]
         return [f"The request timed out before it started, after waiting {limit} for {cause}."]

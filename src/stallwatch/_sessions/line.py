@@ -4,23 +4,34 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 from stallwatch._core.lifecycle import Reason
+from stallwatch._core.messages import STORE
 from stallwatch._sessions.waiter import Waiter
 
 
 class Line:
     """A gate with a number of places, first in, first out."""
 
-    __slots__ = ("_holders", "_on_empty", "_places", "_serving", "_waiting", "name")
+    __slots__ = ("_holders", "_name", "_on_empty", "_places", "_serving", "_waiting")
 
     is_queue: bool = True
 
     def __init__(self, name: str, places: int, on_empty: Callable[[], object] | None) -> None:
-        self.name = name
+        self._name = name
         self._places = places
         self._on_empty = on_empty
         self._holders: dict[Waiter, None] = {}
         self._waiting: OrderedDict[Waiter, None] | None = None
         self._serving = False
+
+    @property
+    def name(self) -> str:
+        """To wait behind one who only waits for a store that is down is to wait for the store."""
+        for holder in self._holders:
+            if not holder.room.is_store_down():
+                break
+            if holder in holder.room.waiters and holder.waiting_for == STORE:
+                return STORE
+        return self._name
 
     @property
     def is_full(self) -> bool:

@@ -26,6 +26,7 @@ class SharedGates(Protocol):
 
     @property
     def renewal(self) -> Gate: ...
+    def is_store_down(self) -> bool: ...
     def take_place(self, waiter: Waiter, session: str, if_busy: IfBusy) -> SharedPlace: ...
     def record_for(self, turn: Turn) -> Record: ...
 
@@ -38,7 +39,8 @@ class Sessions:
         on_event: Callback | None,
         shared: SharedGates | None,
     ) -> None:
-        self.room = WaitingRoom(services, settings.max_queued or inf, self._check_empty)
+        is_down = shared.is_store_down if shared else lambda: False
+        self.room = WaitingRoom(services, settings.max_queued or inf, self._check_empty, is_down)
         self.roster, self.locks = Roster(), Locks(on_event)
         self.lines: dict[str, Line] = {}
         most = settings.max_concurrent
@@ -101,12 +103,12 @@ class Sessions:
         line = lock_line or (None if session is None else self.lines.get(session))
         busy = line if line is not None and line.is_full else None
         if busy and if_busy == "reject":
-            waiter.end(Reason.BUSY)
+            waiter.refuse(Reason.BUSY, busy.name)
             return
-        if busy or (slots and slots.is_full):
+        if full := busy or (slots if slots and slots.is_full else None):
             replaced = len(busy.waiting) if busy and if_busy == "replace" else 0
             if self.room.occupancy - replaced >= self.room.capacity:
-                waiter.end(Reason.OVERLOADED)
+                waiter.refuse(Reason.OVERLOADED, full.name)
                 return
         if busy and if_busy == "replace":
             busy.clear(Reason.SUPERSEDED)

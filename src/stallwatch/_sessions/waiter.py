@@ -9,7 +9,7 @@ from typing import Literal, Protocol
 from stallwatch._core.deadlines import Deadline, deadline_of
 from stallwatch._core.lifecycle import Reason
 from stallwatch._core.limits import Plan
-from stallwatch._core.messages import SESSION
+from stallwatch._core.messages import SESSION, STORE
 from stallwatch._system.clock import Timer
 from stallwatch._system.services import Services
 
@@ -17,10 +17,12 @@ IfBusy = Literal["queue", "reject", "replace"]
 
 
 class Gate(Protocol):
-    name: str
-    """What waiting here is called in messages."""
     is_queue: bool
     """Whether to wait here is to wait behind others, and not just for an answer from the store."""
+
+    @property
+    def name(self) -> str:
+        """What waiting here is called in messages, as things stand."""
 
     def enter(self, waiter: "Waiter") -> bool:
         """True if it may pass now. Otherwise `waiter.proceed()` is called when it may."""
@@ -47,6 +49,7 @@ class WaitingRoom:
     capacity: float
     on_departure: Callable[[], None]
     """Called whenever a waiter has given up its gates."""
+    is_store_down: Callable[[], bool]
     closed: bool = False
     waiters: "dict[Waiter, None]" = field(default_factory=dict)
     in_transit: "set[Waiter]" = field(default_factory=set)
@@ -89,6 +92,15 @@ class Waiter(ABC):
         gates = self._gates
         return gates[self._entered - 1].name if gates else SESSION
 
+    def refuse(self, reason: Reason, waiting_for: str) -> None:
+        """Reject it for `reason`, unless all that it would have had to wait for is the store."""
+        if waiting_for != STORE:
+            self.end(reason)
+            return
+        now = self.room.services.clock.now()
+        waited = round(now - self.created, 3)
+        self.end(Reason.OVERLOADED, Deadline(now, Reason.OVERLOADED, waited, None, STORE))
+
     def approach(self, gates: tuple[Gate, ...]) -> None:
         self._gates = gates
         if not self._pass_gates():
@@ -111,6 +123,17 @@ class Waiter(ABC):
             self._pass_gates()
 
     def stop_waiting(self) -> None:
+        """It has ended. It quits its queue now, though with a store it leaves its gates later.
+
+        Otherwise each of a burst of replacements would have to pass over all the earlier ones.
+        """
+        gate = self._gates[self._entered - 1] if self in self.room.waiters else None
+        self._leave_room()
+        if gate is not None and gate.is_queue:
+            self._gates, self._entered = tuple(g for g in self._gates if g is not gate), 0
+            gate.leave(self)
+
+    def _leave_room(self) -> None:
         self.room.waiters.pop(self, None)
         self.room.in_transit.discard(self)
         if self._limit is not None:
@@ -141,7 +164,7 @@ class Waiter(ABC):
                 elif not self._queued:
                     self.room.in_transit.add(self)
                 return False
-        self.stop_waiting()
+        self._leave_room()
         self.admitted()
         return True
 
@@ -149,8 +172,11 @@ class Waiter(ABC):
         room = self.room
         if self in room.in_transit:  # Only now is it known to need room.
             room.in_transit.remove(self)
-            if room.closed or room.occupancy > room.capacity:
-                self.end(Reason.SHUTDOWN if room.closed else Reason.OVERLOADED)
+            if room.closed:
+                self.end(Reason.SHUTDOWN)
+                return
+            if room.occupancy > room.capacity:
+                self.refuse(Reason.OVERLOADED, self.waiting_for)
                 return
         if not self._queued:
             self._queued = True

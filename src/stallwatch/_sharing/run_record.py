@@ -11,7 +11,7 @@ from typing import Any
 from stallwatch._core.deadlines import Deadline, deadline_of, next_deadline
 from stallwatch._core.lifecycle import Reason, State
 from stallwatch._core.limits import chosen
-from stallwatch._core.messages import SLOT
+from stallwatch._core.messages import STORE
 from stallwatch._core.text import as_text
 from stallwatch._run.observers import Snapshot
 from stallwatch._sessions.turn import Turn
@@ -33,7 +33,7 @@ _REAPED_FOR = (Reason.PROGRESS, Reason.STARTUP, Reason.TOTAL, Reason.WAIT)
 class RunRecord:
     """It is the run's last gate, so that a `Command` starts only once it is on record."""
 
-    name, is_queue = SLOT, False
+    name, is_queue = STORE, False
     kinds = frozenset({"exited_late"})
 
     def __init__(self, recorder: Recorder, tickets: Tickets, turn: Turn) -> None:

@@ -27,7 +27,7 @@ class Sharing:
         self._recorder = Recorder(self._clock, store.records, owner, retention, outages)
         self._tickets = Tickets(self._clock, settings, store.leases, owner, outages)
         self.writers = (self._recorder.writer, self._tickets.writer)
-        self.renewal = self._tickets.renewal
+        self.renewal, self.is_store_down = self._tickets.renewal, self._tickets.is_store_down
         self._numbers = itertools.count(1)
         self._closing: asyncio.Task[None] | None = None
         self._last_resort = self._close_with_the_loop()
@@ -123,7 +123,7 @@ class Sharing:
         deadline = self._clock.now() + patience
         await self._recorder.writer.flushed(deadline)
         await self._tickets.writer.flushed(deadline)
-        await asyncio.gather(self._recorder.close(), self._tickets.writer.close())
+        await asyncio.gather(self._recorder.close(), self._tickets.close())
         if self._tickets.used and not (self._tickets.places or self._tickets.writer.failing):
             with suppress(StoreError, TimeoutError):
                 async with asyncio.timeout(deadline - self._clock.now()):

@@ -1,9 +1,8 @@
 """The session lock among processes.
 
 Each run or lock with a session takes a ticket in the store's line as it is submitted, and passes
-this gate only once the ticket is first there. Each exchange with the store renews all the tickets.
-A renewal counts from when it was sent, which is no later than the store counts it from, so this
-process gives its sessions up before the store would hand them on.
+this gate only once the ticket is first there. Each exchange with the store renews all the tickets,
+and the renewer stands in when an exchange is late.
 """
 
 import asyncio
@@ -12,35 +11,45 @@ from math import inf
 
 from stallwatch._config import Settings
 from stallwatch._core.lifecycle import Reason
-from stallwatch._core.messages import SESSION
+from stallwatch._core.messages import SESSION, STORE
 from stallwatch._sessions.waiter import Waiter
 from stallwatch._sharing.batch_writer import BatchWriter, Outages
-from stallwatch._store import Leases, News, Reply, Ticket
-from stallwatch._system.clock import Clock, Timer
+from stallwatch._sharing.renewer import Renewer
+from stallwatch._sharing.term import Term
+from stallwatch._store import Leases, News, Ticket
+from stallwatch._system.clock import Clock
+from stallwatch._system.patience import Patience
 
 POLL = 0.25
 _EAGER_POLL = 0.01
 _LONGEST_OUTAGE = 10.0
+_SLOWEST_ANSWER = 1.0
 _ENDINGS = {"busy": Reason.BUSY, "requested": Reason.REQUESTED, "superseded": Reason.SUPERSEDED}
 
 
 class PlaceInLine:
     """A waiter's ticket, and the gate at which it waits for that to be granted."""
 
-    name, is_queue = SESSION, False
+    is_queue = False
 
     def __init__(self, tickets: "Tickets", ticket: Ticket, waiter: Waiter) -> None:
         self.ticket = ticket
         self.waiter = waiter
         self.token: int | None = None
         self.asked = tickets.clock.now()
-        self.passed = False
+        self.passed = self.is_behind = False
         self._tickets = tickets
+
+    @property
+    def name(self) -> str:
+        """The session is called busy only on the word of a store that still answers."""
+        is_busy = self.is_behind and self.token is None and not self._tickets.is_store_down()
+        return SESSION if is_busy else STORE
 
     @property
     def is_valid(self) -> bool:
         """Whether no other process can have the session yet."""
-        return self._tickets.clock.now() < self._tickets.renewed + self._tickets.ttl
+        return self._tickets.term.is_valid()
 
     def enter(self, waiter: Waiter) -> bool:
         self.passed = self._tickets.arrive(self)
@@ -53,7 +62,7 @@ class PlaceInLine:
 class Renewal:
     """The gate that holds a run back if its session was granted earlier, and may be lost since."""
 
-    name, is_queue = SESSION, False
+    name, is_queue = STORE, False
 
     def __init__(self, is_fresh: Callable[[], bool]) -> None:
         self._is_fresh = is_fresh
@@ -79,23 +88,30 @@ class Tickets:
     def __init__(
         self, clock: Clock, settings: Settings, leases: Leases, owner: str, outages: Outages
     ) -> None:
-        self.ttl = settings.lease_timeout
-        self.renewed = -inf
+        self.term = Term(clock, settings, self._lapse)
+        self.renewer = Renewer(self.term, leases, owner, self._renewed)
         self.places: dict[str, PlaceInLine] = {}
         """In the order of their places."""
         self.cancels: set[asyncio.Task[list[str]]] = set()
-        self.renewal = Renewal(self._is_fresh)
+        self.renewal = Renewal(self.term.is_fresh)
         self.writer = BatchWriter(clock, self._exchange, outages)
         self.used = False
         self.clock, self._leases, self._owner = clock, leases, owner
-        # What is left of the time to live is for the runs to stop in.
-        self._good_for = self.ttl - min(settings.stop_budget, self.ttl / 2)
-        self._last: Reply | None = None
+        self._longest_outage = min(self.term.ttl, _LONGEST_OUTAGE)
         self._joining: dict[str, Ticket] = {}
         self._leaving: dict[str, None] = {}
         self._at_gate: dict[PlaceInLine, None] = {}
         self._stirred = 0.0
-        self._watchdog: Timer | None = None
+        self._failed = False
+        self._unanswered: Patience | None = None
+        """Counts from the first exchange that the store has yet to answer."""
+
+    def is_store_down(self) -> bool:
+        return self._failed or self._has_waited(_SLOWEST_ANSWER)
+
+    async def close(self) -> None:
+        await asyncio.gather(self.writer.close(), self.renewer.close())
+        self._stop_counting()
 
     def join(self, waiter: Waiter, ticket: Ticket) -> PlaceInLine:
         place = self.places[ticket.id] = PlaceInLine(self, ticket, waiter)
@@ -105,7 +121,7 @@ class Tickets:
         return place
 
     def arrive(self, place: PlaceInLine) -> bool:
-        if place.token is not None and self._is_fresh():
+        if place.token is not None and self.term.is_fresh():
             return True
         self._at_gate[place], self._stirred = None, self.clock.now()
         return False
@@ -119,7 +135,8 @@ class Tickets:
         self._leaving[key] = None
         self.writer.kick()
         if not self.places:
-            self._watch(None)
+            self.term.stop_watching()
+            self.renewer.stop()
 
     async def _exchange(self) -> float | None:
         if not (self.places or self._leaving):
@@ -128,29 +145,37 @@ class Tickets:
         # Or a cancel could hit a ticket taken after it, or come too late for the next in line.
         if self.cancels:
             await asyncio.wait(self.cancels)
-        sent = self.clock.now()
+        term, sent = self.term, self.clock.now()
+        self._unanswered = self._unanswered or Patience(self._longest_outage)
         try:
-            reply = await self._leases.exchange(self._owner, self.ttl, self._last, leave, join)
+            reply = await self._leases.exchange(self._owner, term.ttl, term.last, leave, join)
         except Exception:
-            if self.writer.failing:  # A first failure may only mean that this process was frozen.
+            failed_before, self._failed = self._failed, True
+            if failed_before:  # A first failure may only mean that this process was frozen.
                 self._turn_away()
             raise
+        self._stop_counting()
         for ticket_id in leave:
             del self._leaving[ticket_id]
         for ticket in join:
             self._joining.pop(ticket.id, None)
-        last, self._last, self.renewed = self._last, reply, sent
+        last, term.last, term.exchanged = term.last, reply, sent
         if last is not None and last.generation != reply.generation:
             self._start_over({ticket.id for ticket in join})
         for news in reply.news:
             self._hear(news)
-        self._let_through()
+        self._renewed()
         if not self.places:
             return None
-        self._watch(self._worry, sent + self._good_for / 2)
         # A session that has just changed hands is likely to again, so look sooner.
         eager = max((sent - self._stirred) / 10, _EAGER_POLL) if self._at_gate else inf
-        return min(eager, POLL, self.ttl / 10)
+        return min(eager, POLL, term.ttl / 10)
+
+    def _renewed(self) -> None:
+        if self.places:
+            self.term.watch()
+            self.renewer.start()
+            self._let_through()
 
     def _hear(self, news: News) -> None:
         if (place := self.places.get(news.ticket)) is None:
@@ -158,13 +183,14 @@ class Tickets:
         if news.kind == "granted":
             place.token = news.token
         elif news.kind == "waiting":
+            place.is_behind = True
             place.waiter.wait_elsewhere()
         else:
             place.waiter.end(_ENDINGS[news.kind])
 
     def _let_through(self) -> None:
         for place in list(self._at_gate):
-            if place.token is not None and place in self._at_gate and self._is_fresh():
+            if place.token is not None and place in self._at_gate and self.term.is_fresh():
                 del self._at_gate[place]
                 place.passed = True
                 place.waiter.proceed()
@@ -175,7 +201,7 @@ class Tickets:
         lost = [c for key, c in self.places.items() if key not in kept and key not in self._joining]
         again = {}
         for place in lost:
-            place.token = None
+            place.token, place.is_behind = None, False
             if not place.passed:
                 ticket = place.ticket
                 again[ticket.id] = Ticket(ticket.id, ticket.session, "queue", ticket.is_lock)
@@ -197,25 +223,21 @@ class Tickets:
 
     def _turn_away(self) -> None:
         """With no queue limit, an outage would keep a run waiting without bound."""
-        since = self.clock.now() - min(self.ttl, _LONGEST_OUTAGE)
+        if not self._has_waited(self._longest_outage):
+            return
+        since = self.clock.now() - self._longest_outage
         for place in reversed(list(self.places.values())):
             unlimited = place.waiter.plan.limits.queue_timeout is None
-            if unlimited and not place.passed and max(place.asked, self.renewed) <= since:
-                place.waiter.end(Reason.OVERLOADED)
+            if unlimited and not place.passed and place.asked <= since:
+                place.waiter.refuse(Reason.OVERLOADED, STORE)
 
-    def _is_fresh(self) -> bool:
-        return self.clock.now() < self.renewed + self._good_for
+    def _has_waited(self, seconds: float) -> bool:
+        return self._unanswered is not None and self._unanswered.counted >= seconds
 
-    def _watch(self, callback: Callable[[], None] | None, when: float = 0.0) -> None:
-        if self._watchdog is not None:
-            self._watchdog.cancel()
-        self._watchdog = callback and self.clock.call_at(when, callback)
-
-    def _worry(self) -> None:
-        # After a suspension this comes late. The store keeps the tickets of an owner that nobody
-        # waited for, so it is given a moment to say so.
-        chance = self.clock.now() + min(self._good_for / 2, 1.0)
-        self._watch(self._lapse, max(self.renewed + self._good_for, chance))
+    def _stop_counting(self) -> None:
+        if self._unanswered is not None:
+            self._unanswered.cancel()
+        self._unanswered, self._failed = None, False
 
     def _lapse(self) -> None:
         self._evict(list(self.places.values()))
