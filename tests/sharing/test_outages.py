@@ -7,7 +7,7 @@ from tests.sharing.support import queued, running
 from tests.support import answer, ending, logged, until
 
 WAITED = "for the service's store to answer"
-UNREACHABLE = "The service cannot reach its store right now. Try again in a moment."
+UNREACHABLE = "The service cannot use its store right now. Try again in a moment."
 
 
 @pytest.fixture

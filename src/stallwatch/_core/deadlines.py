@@ -2,17 +2,17 @@
 
 Progress and keep-alives only ever move a deadline later, so the poll loop can sleep until the
 earliest one without hearing of them. What can move one earlier (a wait that opens or closes, a
-quiet tool or a child that ends) is told to the poll loop.
+quiet tool or a child that ends, an early retry) is told to the poll loop.
 """
 
 from collections.abc import Iterator
 from math import inf
 from typing import NamedTuple
 
-from stallwatch._core.activity import Reading
+from stallwatch._core.activity import Clues, Reading
 from stallwatch._core.lifecycle import Reason
 from stallwatch._core.limits import Limits
-from stallwatch._core.pauses import Pauses
+from stallwatch._core.pauses import Credit
 
 _SHORTEST_BACKSTOP = 7200.0
 
@@ -25,6 +25,7 @@ class Deadline(NamedTuple):
     """The setting that would raise the limit, if one would."""
     subject: str = ""
     """What a wait is for."""
+    clues: Clues = Clues()
 
 
 class NoticesSent(NamedTuple):
@@ -47,7 +48,7 @@ class Assessment(NamedTuple):
 
 
 def assess(
-    limits: Limits, reading: Reading, pauses: Pauses, sent: NoticesSent, now: float
+    limits: Limits, reading: Reading, pauses: Credit, sent: NoticesSent, now: float
 ) -> Assessment:
     """Give a verdict, or else what to tell the person and when to look again."""
     first = next_deadline(limits, reading, pauses)
@@ -76,8 +77,9 @@ def assess(
     return Assessment(None, warn, notice, sent, first, again_at)
 
 
-def next_deadline(limits: Limits, reading: Reading, pauses: Pauses) -> Deadline | None:
-    return min(_deadlines(limits, reading, pauses), key=lambda each: each.at, default=None)
+def next_deadline(limits: Limits, reading: Reading, pauses: Credit) -> Deadline | None:
+    first = min(_deadlines(limits, reading, pauses), key=lambda each: each.at, default=None)
+    return first and first._replace(clues=reading.clues)
 
 
 def deadline_of(reason: Reason, limits: Limits, at: float, subject: str = "") -> Deadline:
@@ -86,11 +88,11 @@ def deadline_of(reason: Reason, limits: Limits, at: float, subject: str = "") ->
     return Deadline(at, reason, getattr(limits, field or "idle_timeout") or 0.0, field, subject)
 
 
-def silence_ends(since: float, limit: float, pauses: Pauses) -> float:
+def silence_ends(since: float, limit: float, pauses: Credit) -> float:
     return since + limit + pauses.credit(since, limit)
 
 
-def _deadlines(limits: Limits, reading: Reading, pauses: Pauses) -> Iterator[Deadline]:
+def _deadlines(limits: Limits, reading: Reading, pauses: Credit) -> Iterator[Deadline]:
     """Every limit that is running. Of two that fall together, the first explains more."""
     if not reading.ready and (limit := limits.startup_timeout):
         at = silence_ends(reading.started, limit, pauses)
@@ -107,15 +109,18 @@ def _deadlines(limits: Limits, reading: Reading, pauses: Pauses) -> Iterator[Dea
 
     if not reading.has_children:
         for reason, field, limit, since in (
-            (Reason.IDLE, "idle_timeout", limits.idle_timeout, reading.alive_at),
+            (Reason.IDLE, "idle_timeout", limits.idle_timeout, reading.silent_since),
             (Reason.PROGRESS, "progress_timeout", limits.progress_timeout, reading.progress_at),
         ):
             if limit:
-                limit = max(limit, reading.quiet_for) if reading.quiet else limit
+                for quiet in reading.quiet:
+                    if quiet.seconds > limit:
+                        limit = quiet.seconds
+                        field = "quiet_tools" if quiet.is_listed else f"{reason}_timeout"
                 # Entering a tool is no progress, but its announced silence counts from then.
                 at = silence_ends(since, limit, pauses)
-                for entered, quiet_for in reading.quiet:
-                    at = max(at, silence_ends(entered, quiet_for, pauses))
+                for quiet in reading.quiet:
+                    at = max(at, silence_ends(quiet.since, quiet.seconds, pauses))
                 yield Deadline(at, reason, limit, field)
 
     if limit := limits.total_timeout:
@@ -123,7 +128,7 @@ def _deadlines(limits: Limits, reading: Reading, pauses: Pauses) -> Iterator[Dea
         yield Deadline(at, Reason.TOTAL, limit, "total_timeout")
 
 
-def _warning_due(after: float, idle: float | None, reading: Reading, pauses: Pauses) -> float:
+def _warning_due(after: float, idle: float | None, reading: Reading, pauses: Credit) -> float:
     if idle and reading.quiet_for > idle:
         after *= reading.quiet_for / idle
-    return silence_ends(reading.alive_at, after, pauses)
+    return silence_ends(reading.silent_since, after, pauses)

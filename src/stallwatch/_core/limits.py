@@ -2,12 +2,23 @@
 
 import re
 from collections.abc import Mapping
+from math import inf
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypedDict, Unpack
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PlainSerializer,
+    ValidationError,
+    model_validator,
+)
 
+from stallwatch._core.catalogue import Catalogue, Templates
 from stallwatch._core.durations import OFF_WORDS, Duration, parse_duration
 from stallwatch._core.errors import ConfigError
+from stallwatch._core.quiet_tools import parse_quiet_tools, quiet_tools_json
 from stallwatch._core.text import one_line
 
 CONFIRM_TIME = 2.0
@@ -27,7 +38,7 @@ def parse_count(value: object) -> int | None:
             value = int(whole[1])
     elif isinstance(value, float) and value.is_integer():
         value = int(value)
-    if value is None or value is False:
+    if value is None or value is False or value == inf:
         return None
     if not isinstance(value, int) or value is True:
         raise ValueError("expected a whole number, or 0, off, false or unlimited for no limit")
@@ -45,6 +56,12 @@ def shown(value: object) -> str:
 Seconds = Annotated[float | None, BeforeValidator(lambda value: parse_duration(value))]
 Wait = Annotated[float, BeforeValidator(lambda value: parse_duration(value) or 0.0)]
 Count = Annotated[int | None, BeforeValidator(parse_count)]
+SecondsByTool = Annotated[
+    Mapping[str, float] | None,
+    BeforeValidator(parse_quiet_tools),
+    AfterValidator(parse_quiet_tools),  # In between, pydantic copies a mapping to a dict.
+    PlainSerializer(quiet_tools_json),
+]
 
 
 class Origin(NamedTuple):
@@ -72,6 +89,7 @@ class LimitValues(TypedDict, total=False):
     kill_wait: Duration
     poll_interval: Duration
     max_iterations: int | str | None
+    quiet_tools: Mapping[str, Duration] | str | None
 
 
 class Limits(BaseModel):
@@ -95,6 +113,7 @@ class Limits(BaseModel):
     kill_wait: Wait = 5.0
     poll_interval: Seconds = None
     max_iterations: Count = None
+    quiet_tools: SecondsByTool = None
 
     def __init__(self, **values: Unpack[LimitValues]) -> None:
         try:
@@ -130,6 +149,11 @@ def chosen(limits: Limits) -> dict[str, Any]:
     return {field: getattr(limits, field) for field in Limits.model_fields if field in given}
 
 
+def chosen_json(limits: Limits) -> dict[str, Any]:
+    """Like `chosen`, as JSON that the constructor takes back."""
+    return limits.model_dump(include=limits.model_fields_set)
+
+
 class Plan:
     """The limits of a run after merging, and where each came from. Runs share these."""
 
@@ -140,21 +164,24 @@ class Plan:
         overrides: Mapping[str, Any],
         *,
         handshake: bool,
-        retry_hint: str = "",
+        templates: Templates = (),
+        retry_hint: str | None = None,
         config_hint: bool = True,
     ) -> None:
-        self.retry_hint, self.config_hint = retry_hint, config_hint
+        self.words, self.config_hint = Catalogue(templates), config_hint
+        self.retry_hint = retry_hint
+        """A hint that the settings chose over the catalogue's. It is no template."""
         values: dict[str, Any] = {"startup_timeout": HANDSHAKE_TIMEOUT} if handshake else {}
         limits = self.limits = Limits(**(values | chosen(settings) | dict(overrides)))
         self.origins = {**origins, **{field: Origin("argument", field) for field in overrides}}
         self.shortest_silence = _least(
             limits.idle_timeout, limits.progress_timeout, limits.startup_timeout
         )
+        self.shortest_limit = _least(self.shortest_silence, limits.total_timeout)
         self.first_look = _least(
-            self.shortest_silence,
+            self.shortest_limit,
             limits.idle_warning,
             limits.notify_interval,
-            limits.total_timeout,
             limits.poll_interval,
         )
         """After progress, nothing but the limit of a wait falls due sooner than this."""

@@ -9,6 +9,7 @@ from typing import Protocol
 from stallwatch._core.activity import Reading
 from stallwatch._core.deadlines import Assessment, Deadline, NoticesSent, assess
 from stallwatch._core.lifecycle import Reason
+from stallwatch._core.pauses import Credit
 from stallwatch._run.state import RunState
 from stallwatch._run.summaries import SummaryRead, sample_period
 from stallwatch._system.clock import Timer
@@ -19,6 +20,7 @@ _NONE_SENT = NoticesSent()
 
 class Watched(Host, Protocol):
     state: RunState
+    pauses: Credit
 
     def claim(self, reason: Reason, verdict: Deadline) -> bool: ...
     def begin_stop(self) -> None: ...
@@ -36,18 +38,20 @@ class PollLoop:
         self._saw_wait = False
 
     def _look(self) -> None:
-        run, state, monitor = self._run, self._run.state, self._run.services.monitor
-        now = monitor.now()
+        run, state = self._run, self._run.state
+        now = run.services.monitor.now()
         with state.lock:  # So no span is entered between the reading and the verdict on it.
             reading = state.read()
-            assessment = assess(run.plan.limits, reading, monitor.pauses, self._sent, now)
+            assessment = assess(run.plan.limits, reading, run.pauses, self._sent, now)
             verdict = assessment.verdict
             timed_out = verdict is not None and run.claim(verdict.reason, verdict)
         if timed_out:
             run.begin_stop()
-        elif state.ending is None and verdict is not None:  # It became ready just in time.
+        elif state.ending is not None or state.in_review:
+            return
+        elif verdict is not None:  # It became ready just in time.
             self._look()
-        elif state.ending is None:
+        else:
             self._sent, self._saw_wait = assessment.sent, bool(reading.waits)
             sample_at = now + sample_period(run.plan) if state.log.followed else inf
             self.sleep_until(min(assessment.again_at, sample_at))

@@ -1,15 +1,18 @@
 """The stop of one run: everything that has to end with it, side by side and within the budget."""
 
 from collections.abc import Callable, Iterable, Sized
+from contextlib import suppress
 from functools import partial
 
 from stallwatch._core.lifecycle import Liveness
 from stallwatch._run.agent_threads import agent_threads
 from stallwatch._run.hooks import ThreadHook, call_hook, interrupt_text
+from stallwatch._run.jobs import RunningJobs
 from stallwatch._run.state import RunState
 from stallwatch._system.clock import Timer
 from stallwatch._tracking.followed import Followable
 from stallwatch._workers.base import Host, Stoppable, Worker
+from stallwatch._workers.process.adopted import AdoptedProcess
 
 _HEAD_START = 0.1
 """How long the worker's stop waits for a followed agent's `interrupt` to return."""
@@ -26,18 +29,23 @@ class Stop:
         self._seen_stopped = 0  # So many of the first `parts` need no further look.
         self._late: list[Stoppable] = []
         self._loop_hooks: list[Callable[[], object]] = []
+        self._quick_hooks: list[Callable[[], object]] = []
         self._before_worker: list[ThreadHook] = []
         self._children: Sized = ()
         self._timers: list[Timer] = []
 
-    def interrupt(self, state: RunState) -> None:
+    def interrupt(self, state: RunState, jobs: RunningJobs) -> None:
         """Note where the agent is, and then fire its interrupt. The caller holds the lock."""
         host, log = self._host, state.log
-        threads = agent_threads(host, list(log.spans))
-        self.stack = "\n".join([self._worker.stack(), *(thread.stack for thread in threads)])
-        self.parts += threads
+        in_jobs = jobs.stacks()
+        threads = agent_threads(host, [s for s in list(log.spans) if s.thread_id not in in_jobs])
+        others = [*dict.fromkeys(in_jobs.values()), *(thread.stack for thread in threads)]
+        self.stack = "\n".join([self._worker.stack(), *others])
+        self.parts += [*threads, jobs]
         for hook in log.interrupt.fire():
-            if hook.loop is host.services.loop:
+            if hook.is_quick:
+                self._quick_hooks.append(hook.callback)
+            elif hook.loop is host.services.loop:
                 self._loop_hooks.append(hook.callback)
             else:
                 self.parts.append(ThreadHook(host, hook.callback))
@@ -47,9 +55,16 @@ class Stop:
             self._before_worker.append(ThreadHook(host, interrupt))
         self.parts += self._before_worker
 
+    def begin_without_loop(self) -> None:
+        """From any thread, any number of times. `begin` follows when the loop goes on."""
+        self._call_quick_hooks()
+        for part in list(self.parts):
+            part.stop_without_loop()
+
     def begin(self, children: Sized) -> None:
         """`children` is the run's own collection, which each child leaves with its outcome."""
         host, clock, limits = self._host, self._host.services.clock, self._host.plan.limits
+        self._call_quick_hooks()
         for hook in self._loop_hooks:
             host.services.callbacks.call(host.context, call_hook, host, hook)
         self._loop_hooks.clear()
@@ -65,6 +80,17 @@ class Stop:
         """The stop does not wait for this, as its budget began earlier. Liveness tells of it."""
         self._late.append(part)
         part.stop()
+
+    def add_within_grace(self, part: AdoptedProcess) -> None:
+        """Like `add_late`, but the stop waits for it during what is left of `interrupt_grace`."""
+        if not self._begun:
+            self.parts.append(part)
+        elif self.parts_stopped() or self._host.services.clock.now() >= self._grace_ends:
+            self.add_late(part)
+        else:
+            part.abandonable = True
+            self.parts.append(part)
+            part.stop()
 
     def advance(self) -> bool:
         """Do what has become possible. True when there is nothing more to wait for."""
@@ -97,6 +123,11 @@ class Stop:
             if part.liveness is Liveness.UNVERIFIABLE:
                 found = Liveness.UNVERIFIABLE
         return found
+
+    def _call_quick_hooks(self) -> None:
+        with suppress(IndexError):  # Two threads may be at it, and a list's pop is atomic.
+            while True:
+                call_hook(self._host, self._quick_hooks.pop())
 
     def _stop_worker(self) -> None:
         if not self._worker_told and all(part.stopped for part in self._before_worker):

@@ -18,6 +18,7 @@ from stallwatch._sessions.waiter import Gate, IfBusy, SharedPlace, Waiter, Waiti
 from stallwatch._system.callbacks import Callback
 from stallwatch._system.clock import Timer
 from stallwatch._system.services import Services
+from stallwatch._tracking.role import ROLE, Role
 from stallwatch._tracking.tracker import NO_TRACKER, Tracker, current
 
 
@@ -128,6 +129,8 @@ class Sessions:
 
     def holds_caller(self, session: str) -> bool:
         """Whether this is called in an unfinished run of that session, or in a child of one."""
+        if ROLE.get() is Role.THREAD:  # The run need not be waiting for it.
+            return False
         run = execution_of(current())
         while run is not None and run.services is self._services and run.outcome is None:
             if run.session == session:
@@ -146,8 +149,8 @@ class Sessions:
         task = asyncio.current_task()
         if not lock and any(isinstance(h, SessionLock) and h.task is task for h in line.holders):
             raise RuntimeError(
-                f"session {session!r} is locked by this task, so waiting for it would never end; "
-                "inside lock(), pass session=lease"
+                f"session {session!r} is locked by this task or thread, so waiting for it would "
+                "never end; inside lock(), pass session=lease"
             )
 
     def cancel(self, session: str) -> tuple[bool, list[Execution]]:

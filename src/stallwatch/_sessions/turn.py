@@ -16,7 +16,7 @@ class Record(Gate, Protocol):
     """A run's record in a store. It is the run's last gate, and has a say in its end."""
 
     def reviews(self, reason: Reason | None) -> bool:
-        """As `Owner.agent_finished`."""
+        """As `Launcher.agent_finished`."""
 
     def write_end(self, then: Callable[[], None]) -> None: ...
 
@@ -29,6 +29,10 @@ class Roster:
     abandoned: "dict[str, Turn]" = field(default_factory=dict)
     """Those that have an outcome, for as long as something of them may be alive."""
 
+    def runs(self) -> list[Execution]:
+        """The unfinished ones. Safe from any thread."""
+        return [turn.run for turn in list(self.unfinished.values())]
+
     def has_too_many_abandoned(self, most: int | None) -> bool:
         """Only what is seen to be alive counts: an `unverifiable` run may stay so for good."""
         if most is None or len(self.abandoned) < most:
@@ -37,7 +41,7 @@ class Roster:
 
 
 class Turn(Waiter):
-    """It is the run's `Owner`."""
+    """It is the run's `Launcher`."""
 
     __slots__ = ("_roster", "handle", "lock", "metadata", "record", "run")
 
@@ -50,13 +54,13 @@ class Turn(Waiter):
         self.record: Record | None = None
         self.handle: Any = None
         """The `Run` that the gateway was given, if it asked for one."""
-        run.owner = roster.unfinished[run.id] = self
+        run.launcher = roster.unfinished[run.id] = self
 
     def end(self, reason: Reason, verdict: Deadline | None = None) -> bool:
         return self.run.end(reason, verdict)
 
     def queued(self) -> None:
-        self.run.queued(messages.queued(self.waiting_for))
+        self.run.queued(messages.queued(self.plan.words, self.waiting_for))
 
     def admitted(self) -> None:
         lock = self.lock  # A run that cannot start has given it up by the time `launch` returns.

@@ -10,7 +10,7 @@ from typing import Any
 
 from stallwatch._core.deadlines import Deadline, deadline_of, next_deadline
 from stallwatch._core.lifecycle import Reason, State
-from stallwatch._core.limits import chosen
+from stallwatch._core.limits import chosen_json
 from stallwatch._core.messages import STORE
 from stallwatch._core.text import as_text
 from stallwatch._run.observers import Snapshot
@@ -75,14 +75,14 @@ class RunRecord:
         if reason is None and machine.now().uptime < self._reapable_at:
             return False
         recorder.put(self.id, self)
-        recorder.writer.flush(self._deadline_for_store(), lambda: self._turn.run.end(reason))
+        recorder.writer.flush(self._deadline_for_store(), lambda: self._turn.run.conclude(reason))
         return True
 
     def overrule(self, reason: str | None) -> None:
         """A reaper has timed this run out. That stands unless the run has a final state here."""
         run, now = self._turn.run, self._services.clock.now()
         for each in (*(known for known in _REAPED_FOR if known == reason), Reason.IDLE):
-            run.end(each, deadline_of(each, run.plan.limits, now))
+            run.conclude(each, deadline_of(each, run.plan.limits, now))
 
     def write_end(self, then: Callable[[], None]) -> None:
         """Record the run's end, then free its session, then call back.
@@ -144,7 +144,7 @@ class RunRecord:
         """Its owner can freeze while it starts or stops a run too, when no limit is running."""
         limits, verdict = run.plan.limits, run.ending and run.ending.verdict
         if run.started is not None and run.ending is None:
-            return next_deadline(limits, self._turn.run.state.read(), self._services.monitor.pauses)
+            return next_deadline(limits, self._turn.run.state.read(), self._turn.run.pauses)
         if run.state in (State.COMPLETED, State.FAILED):  # Its result must not be overruled.
             return None
         if verdict is not None or limits.idle_timeout is None:
@@ -156,7 +156,7 @@ class RunRecord:
 
     def _describe(self) -> dict[str, Any]:
         facts = {
-            "limits": chosen(self._turn.plan.limits),
+            "limits": chosen_json(self._turn.plan.limits),
             "metadata": _as_json(self._turn.metadata),
             "started_at": time.time(),
             "period": self._period,

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from contextvars import Context
 from typing import Any, NamedTuple, Protocol
 
+from stallwatch._core.deadlines import Deadline
 from stallwatch._core.lifecycle import Liveness, Reason
 from stallwatch._core.limits import Plan
 from stallwatch._system.process_table import Identity
@@ -29,6 +30,9 @@ class Host(Protocol):
 
         Safe from any thread. A final state that the run has already stands.
         """
+
+    def end(self, reason: Reason, verdict: Deadline) -> bool:
+        """Time the run out, for a limit that the worker keeps itself."""
 
     def changed(self) -> None:
         """A part's `stopped` or `liveness` has changed. Call it for a late exit too."""
@@ -63,6 +67,9 @@ class Stoppable(ABC):
     def stop(self) -> None:
         """Begin to stop. Unless `abandonable`, turn `stopped` true within the `stop_budget`."""
 
+    def stop_without_loop(self) -> None:  # noqa: B027
+        """Do what can be done from another thread while the loop is blocked. `stop` follows."""
+
 
 class Worker(Stoppable):
     """One execution of an agent."""
@@ -85,6 +92,10 @@ class Worker(Stoppable):
     @abstractmethod
     def stack(self) -> str:
         """Where the agent is now. Called from any thread, before `stop`; quick, never raises."""
+
+    def is_heard_without_loop(self) -> bool:
+        """Asked in a thread while the loop is blocked: whether the agent's silence is its own."""
+        return False
 
     def program(self) -> ProgramFacts | None:
         """None unless the agent is a process of its own."""
