@@ -3,6 +3,7 @@
 import pytest
 
 from stallwatch import Command, SessionBusy
+from stallwatch._store import StoreFull
 from tests.sharing.support import queued, running
 from tests.support import answer, ending, logged, until
 
@@ -79,3 +80,19 @@ async def test_a_command_that_waits_for_its_record_is_not_said_to_lack_a_slot(ma
     run = supervisor.start(Command(["true"]))
     assert WAITED in run.summary
     redis.resume()
+
+
+async def test_a_store_with_no_room_turns_away_only_newcomers(gateway, inside, monkeypatch):
+    supervisor = gateway(queue_timeout=20)
+    run, agent = await running(supervisor)
+    leases = inside.leases(supervisor)
+
+    async def full(*args, exchange=leases.exchange):
+        if args[-1]:
+            raise StoreFull("its disk is full")
+        return await exchange(*args)
+
+    monkeypatch.setattr(leases, "exchange", full)
+    assert (await supervisor.run(answer, session="b")).message == UNREACHABLE
+    agent.finish()
+    assert (await run.wait()).ok

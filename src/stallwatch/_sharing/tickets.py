@@ -16,7 +16,7 @@ from stallwatch._sessions.waiter import Waiter
 from stallwatch._sharing.batch_writer import BatchWriter, Outages
 from stallwatch._sharing.renewer import Renewer
 from stallwatch._sharing.term import Term
-from stallwatch._store import Leases, News, Ticket
+from stallwatch._store import Leases, News, StoreFull, Ticket
 from stallwatch._system.clock import Clock
 from stallwatch._system.patience import Patience
 
@@ -149,8 +149,12 @@ class Tickets:
         self._unanswered = self._unanswered or Patience(self._longest_outage)
         try:
             reply = await self._leases.exchange(self._owner, term.ttl, term.last, leave, join)
-        except Exception:
+        except Exception as error:
             failed_before, self._failed = self._failed, True
+            if isinstance(error, StoreFull):  # Without the newcomers, the next exchange may fit.
+                for ticket in reversed(join):
+                    if (place := self.places.get(ticket.id)) is not None:
+                        place.waiter.refuse(Reason.OVERLOADED, STORE)
             if failed_before:  # A first failure may only mean that this process was frozen.
                 self._turn_away()
             raise

@@ -10,6 +10,7 @@ from stallwatch._store.base import (
     Row,
     Store,
     StoreError,
+    StoreFull,
     Ticket,
 )
 from stallwatch._store.location import open_store, redact
@@ -24,6 +25,7 @@ __all__ = [
     "Row",
     "Store",
     "StoreError",
+    "StoreFull",
     "Ticket",
     "open_store",
     "redact",

@@ -24,6 +24,10 @@ class StoreError(OSError):
     """The store cannot be used. The text is one line, names the store, and has no password."""
 
 
+class StoreFull(StoreError):
+    """The store has no room for the change, and has made none of it."""
+
+
 @dataclass(frozen=True)
 class Row:
     """The record of one run."""
