@@ -10,6 +10,7 @@ ended_wait_unnamed: "Der Agent hat {limit} vergeblich gewartet und wurde gestopp
 ended_wait_reader: "Die Anfrage wurde beendet, weil der Empfänger der Antwort {limit} lang nichts gelesen hat."
 ended_queue_session: "Die Anfrage hat {limit} auf das Ende einer früheren Anfrage dieser Sitzung gewartet und wurde nicht gestartet."
 ended_queue_slot: "Die Anfrage hat {limit} auf einen freien Platz gewartet und wurde nicht gestartet."
+ended_queue_store: "Die Anfrage hat {limit} auf den Speicher des Dienstes gewartet und wurde nicht gestartet."
 ended_error: "Der Agent konnte seine Arbeit wegen eines Fehlers nicht abschließen."
 ended_exited: "Das Programm des Agenten hat sich beendet, bevor es fertig war."
 ended_requested: "Die Anfrage wurde abgebrochen."
@@ -19,6 +20,7 @@ ended_shutdown: "Die Anfrage wurde abgebrochen, weil der Dienst herunterfährt."
 ended_evicted: "Die Anfrage wurde verworfen, weil sie diese Sitzung nicht mehr belegt."
 ended_busy: "Der Agent ist mit einer früheren Anfrage beschäftigt. Versuche es danach erneut."
 ended_overloaded: "Der Dienst ist gerade überlastet. Versuche es gleich noch einmal."
+ended_overloaded_store: "Der Dienst kann seinen Speicher gerade nicht nutzen. Versuche es gleich noch einmal."
 ended_closed: "Der Dienst fährt herunter und nimmt keine Anfragen mehr an. Versuche es in Kürze erneut."
 
 was_stuck: "Er hing im Werkzeug {tool} fest{details}."
@@ -41,6 +43,7 @@ retry_hint: "Sende deine Nachricht noch einmal, oder beginne mit /reset eine neu
 
 notice_queued_session: "Deine Anfrage wartet, bis eine frühere Anfrage dieser Sitzung fertig ist."
 notice_queued_slot: "Deine Anfrage wartet auf einen freien Platz."
+notice_queued_store: "Deine Anfrage wartet auf den Speicher des Dienstes."
 notice_working: "Nach {duration} noch bei der Arbeit{details}."
 notice_silent: "Nach {duration} wird weiter auf den Agenten gewartet{details}."
 notice_idle: "Der Agent hat seit {duration} kein Lebenszeichen gegeben{details}."
@@ -49,6 +52,7 @@ stop_at_total: "Nach weiteren {duration} erreicht er seine Höchstdauer und wird
 
 summary_queued_session: "wartet seit {duration} auf das Ende einer früheren Anfrage dieser Sitzung"
 summary_queued_slot: "wartet seit {duration} auf einen freien Platz"
+summary_queued_store: "wartet seit {duration} auf den Speicher des Dienstes"
 summary_starting: "startet seit {duration}{details}"
 summary_running: "läuft seit {duration}{details}"
 summary_completed: "nach {duration} abgeschlossen{details}"

@@ -23,6 +23,8 @@ GROUPS = {
         "for an earlier request in this session to finish.",
         "ended_queue_slot": "The request timed out before it started, after waiting {limit} "
         "for a free execution slot.",
+        "ended_queue_store": "The request timed out before it started, after waiting {limit} "
+        "for the service's store to answer.",
         "ended_error": "The agent ran into an error and could not finish.",
         "ended_exited": "The agent's program exited before it finished its work.",
         "ended_requested": "The request was cancelled.",
@@ -32,6 +34,8 @@ GROUPS = {
         "ended_evicted": "The request was dropped because it no longer holds this session.",
         "ended_busy": "The agent is busy with an earlier request. Try again when it has finished.",
         "ended_overloaded": "The service is overloaded right now. Try again in a moment.",
+        "ended_overloaded_store": "The service cannot use its store right now. "
+        "Try again in a moment.",
         "ended_closed": "The service is shutting down and takes no new requests. "
         "Try again shortly.",
     },
@@ -63,6 +67,7 @@ GROUPS = {
         "notice_queued_session": "Your request is waiting for an earlier request in this session "
         "to finish.",
         "notice_queued_slot": "Your request is waiting for a free execution slot.",
+        "notice_queued_store": "Your request is waiting for the service's store to answer.",
         "notice_working": "Still working after {duration}{details}.",
         "notice_silent": "Still waiting for the agent after {duration}{details}.",
         "notice_idle": "The agent has shown no activity for {duration}{details}.",
@@ -73,6 +78,7 @@ GROUPS = {
         "summary_queued_session": "queued for {duration} "
         "(waiting for an earlier request in this session to finish)",
         "summary_queued_slot": "queued for {duration} (waiting for a free execution slot)",
+        "summary_queued_store": "queued for {duration} (waiting for the service's store to answer)",
         "summary_starting": "starting for {duration}{details}",
         "summary_running": "running for {duration}{details}",
         "summary_completed": "completed after {duration}{details}",
