@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from stallwatch import SessionRecord, Settings, Supervisor
 from stallwatch._store import open_store
 from stallwatch._store.base import PAGE
+from tests.store.redis_server import RedisServer
 from tests.support import started, until
 
 
@@ -64,6 +65,13 @@ async def test_a_list_of_several_pages_is_one_json_document_with_the_newest_firs
     text = (await asyncio.to_thread(cli, "status", "--json")).out
     assert [each["session"] for each in json.loads(text)] == [str(n) for n in range(2 * PAGE + 1)]
     assert text == json.dumps(json.loads(text), indent=2) + "\n"
+
+
+def test_a_redis_that_may_evict_keys_is_warned_of_in_words(cli, tmp_path, monkeypatch):
+    with RedisServer(tmp_path, "--maxmemory-policy", "allkeys-lfu") as server:
+        monkeypatch.setenv("STALLWATCH_STORE", server.url)
+        (line,) = cli("status").err.splitlines()
+    assert line.endswith("its maxmemory-policy is allkeys-lfu. Set that to noeviction.")
 
 
 def test_a_frozen_or_dead_owners_run_does_not_look_healthy(cli):

@@ -9,8 +9,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from structlog.testing import capture_logs
 
-from stallwatch import Settings, Supervisor
+from stallwatch import Limits, Settings, Supervisor
 from stallwatch._store import StoreFull, open_store
 from tests.store.support import Owner, query, ticket
 from tests.support import started, until
@@ -99,3 +100,20 @@ async def test_a_running_agent_goes_on_and_new_runs_complete(tmp_path):
                 assert (await supervisor.run(hello, session="new")).ok
         assert run.state == "running"
         await supervisor.cancel("old")
+
+
+@pytest.mark.parametrize("queue_timeout", [None, 600])
+def test_with_no_reserve_a_new_run_is_turned_away_at_once(tmp_path, queue_timeout):
+    @on_a_small_disk
+    async def check(tmp_path):
+        limits = Limits(queue_timeout=queue_timeout)
+        async with Supervisor(Settings(store=str(tmp_path / "s.db"))) as supervisor:
+            with full(tmp_path), capture_logs() as lines:
+                outcome = await asyncio.wait_for(
+                    supervisor.run(hello, session="a", limits=limits), 8
+                )
+            assert outcome.reason == "overloaded"
+            assert any("its disk is full" in line.get("problem", "") for line in lines)
+            assert (await supervisor.run(hello, session="a")).ok
+
+    check(tmp_path)
