@@ -23,9 +23,10 @@ _MOST_EXTRA = 7
 _CONNECTIONS = 8
 
 _FILES = resources.files(__package__)
+_PARTS = {"records": ("prelude", "records"), "leases": ("prelude", "lines", "repairs", "leases")}
 SOURCES = {
-    half: "\n".join((_FILES / f"{name}.lua").read_text("utf-8") for name in ("prelude", half))
-    for half in ("records", "leases")
+    half: "\n".join((_FILES / f"{name}.lua").read_text("utf-8") for name in names)
+    for half, names in _PARTS.items()
 }
 
 

@@ -1,4 +1,4 @@
-"""One transaction on the sessions' lines. redis/leases.lua follows the same rules.
+"""One transaction on the sessions' lines. The Redis script follows the same rules.
 
 One rising counter, never behind the clock, numbers everything: tickets, news (a grant's number is
 its token), generations and cursors.
