@@ -17,6 +17,7 @@ from stallwatch._core.text import inert
 
 SESSION = "session"
 SLOT = "slot"
+STORE = "store"
 READER = "the reader of the reply"
 """The subject of the wait verdict for a stream whose items nobody takes."""
 
@@ -33,7 +34,7 @@ def ending(
     liveness: Liveness,
     plan: Plan,
 ) -> str:
-    """The message of a run that did not complete. Only a timeout has a verdict."""
+    """The message of a run that did not complete. Only a timeout or an outage has a verdict."""
     words = plan.words
     lines = [words(f"ended_{reason}")] if verdict is None else _diagnosis(words, verdict, activity)
     if liveness is not Liveness.EXITED:
@@ -102,8 +103,8 @@ def queued_summary(words: Catalogue, age: float, waiting_for: str) -> str:
 
 def _diagnosis(words: Catalogue, verdict: Deadline, activity: Activity) -> list[str]:
     reason, subject, limit = verdict.reason, verdict.subject, words.duration(verdict.limit)
-    if reason is Reason.QUEUE:
-        return [words(f"ended_queue_{subject}", limit=limit)]
+    if reason in (Reason.QUEUE, Reason.OVERLOADED):
+        return [words(f"ended_{reason}_{subject}", limit=limit)]
     if subject == READER:
         return [words("ended_wait_reader", limit=limit)]
     if reason is Reason.WAIT:
