@@ -27,6 +27,7 @@ _ACTIVITIES = {
 _SUBJECTS = {
     "a child run": "subject_child",
     "a child run to start": "subject_child",
+    "on_output": "subject_answer",
     "an answer to a question": "subject_answer",
 }
 _LONGEST = 1100  # A span's longest name, and the words around it.

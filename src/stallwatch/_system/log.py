@@ -19,7 +19,7 @@ from stallwatch._system.log_writer import LogWriter
 def is_logged(level: str) -> bool:
     """False only if the logger is known to drop that level."""
     with suppress(Exception):  # Not every kind of logger can tell.
-        return bool(_logger().is_enabled_for(getattr(logging, level.upper())))
+        return bool(logger().is_enabled_for(getattr(logging, level.upper())))
     return True
 
 
@@ -55,30 +55,28 @@ def written_at_once() -> Iterator[None]:
 
 
 @cache
-def _logger() -> Any:
+def logger() -> Any:
     import structlog  # Not at the top, so that a tool which only reports activity never loads it.
 
     return structlog.get_logger("stallwatch")
 
 
 def _write(level: str, event: str, fields: dict[str, object]) -> None:
-    import structlog
-
     with suppress(BaseException):  # Whatever the sink raises, the writer's thread must go on.
-        logger = structlog.wrap_logger(_Pipe()) if _prints_to_a_pipe() else _logger()
-        getattr(logger, level)(f"stallwatch.{event}", **fields)
+        getattr(_pipe_logger() or logger(), level)(f"stallwatch.{event}", **fields)
 
 
-def _prints_to_a_pipe() -> bool:
-    """Whether the log goes to standard output, as by default, and that is a pipe or a socket."""
+def _pipe_logger() -> Any:
+    """None unless the log goes to standard output, as by default, and that is a pipe or socket."""
     import structlog
 
     factory = structlog.get_config()["logger_factory"]
     if type(factory) is structlog.PrintLoggerFactory and not any(vars(factory).values()):
         with suppress(Exception):
             mode = os.fstat(sys.stdout.fileno()).st_mode
-            return sys.stdout is sys.__stdout__ and (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode))
-    return False
+            if sys.stdout is sys.__stdout__ and (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
+                return structlog.wrap_logger(_Pipe())
+    return None
 
 
 class _Pipe:

@@ -20,7 +20,8 @@ LONGEST_WAIT = 0.5
 _FOR_EACH_LINE = 0.005
 _SHARE_OF_TIME = 0.05
 
-_LINGER = 0.2
+_BURST = 0.005
+"""After lines this close together, the thread waits as long for another. Otherwise it ends."""
 
 
 class LogWriter:
@@ -34,6 +35,7 @@ class LogWriter:
         self._thread: threading.Thread | None = None
         self._written = self._dropped = 0
         self._behind = False
+        self._linger = 0.0
         self._budget, self._budget_at = LONGEST_WAIT, time.monotonic()
 
     def write(self, line: Callable[[], object]) -> None:
@@ -64,6 +66,7 @@ class LogWriter:
         if self._behind:
             return
         began, number = time.monotonic(), self._written + len(self._lines)
+        self._linger = _BURST if began - self._budget_at < _BURST else 0.0
         earned = _FOR_EACH_LINE + _SHARE_OF_TIME * (began - self._budget_at)
         budget = min(self._budget + earned, LONGEST_WAIT)
         self._behind = not self._changed.wait_for(lambda: self._written >= number, budget)
@@ -71,13 +74,13 @@ class LogWriter:
         self._budget = max(budget - (self._budget_at - began), 0.0)
 
     def _serve(self) -> None:
-        while True:
-            with self._changed:
-                if not self._changed.wait_for(lambda: self._lines, _LINGER):
-                    self._thread = None
-                    return
-            self._lines[0]()
-            with self._changed:
+        with self._changed:
+            while self._changed.wait_for(lambda: self._lines, self._linger):
+                self._changed.release()
+                try:
+                    self._lines[0]()
+                finally:
+                    self._changed.acquire()
                 self._lines.popleft()
                 self._written += 1
                 if self._dropped and not self._lines:
@@ -85,3 +88,4 @@ class LogWriter:
                     self._dropped = 0
                 self._behind = self._behind and bool(self._lines)
                 self._changed.notify_all()
+            self._thread = None

@@ -6,6 +6,7 @@ from functools import partial
 
 from stallwatch._system.callbacks import Callbacks
 from stallwatch._system.clock import Clock, LoopClock
+from stallwatch._system.log import logger
 from stallwatch._system.loop_monitor import LoopMonitor
 from stallwatch._system.pool import ThreadPool
 from stallwatch._system.threads import on_loop, post
@@ -13,6 +14,7 @@ from stallwatch._system.threads import on_loop, post
 
 class Services:
     def __init__(self) -> None:
+        logger()  # It is loaded now: a gateway in trouble may have no descriptor to import with.
         self.loop = asyncio.get_running_loop()
         self.on_loop = partial(on_loop, self.loop)
         self.post = partial(post, self.loop)
