@@ -17,9 +17,9 @@ from stallwatch._core.text import one_line
 from stallwatch._store.base import StoreError
 from stallwatch._system.log import log
 
-# The caller sets one deadline for a whole command. With `socket_timeout`, redis-py would use
-# asyncio.wait_for, which can swallow a cancellation on Python 3.11.
-_DEFAULTS = {"protocol": 2, "socket_connect_timeout": 2.0, "socket_timeout": None}
+# The caller sets one deadline for a whole command, and a slow loop stretches it. redis-py's own
+# would not stretch, and `socket_timeout` can swallow a cancellation on Python 3.11.
+_DEFAULTS = {"protocol": 2, "socket_connect_timeout": None, "socket_timeout": None}
 
 
 class Server:
