@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import uuid
 from collections.abc import Coroutine
 from contextlib import suppress
@@ -33,19 +34,20 @@ class Chat:
                 task.cancel()  # Nobody is listening. Cancelling a handler cancels its run.
 
     async def on_message(self, text: str) -> None:
+        command = text.lower()  # A phone capitalises the first letter.
         try:
-            if text == "/status":
+            if command == "/status":
                 lines = [run.summary for run in self.supervisor.runs(self.session)]
                 await self.send("notice", "\n".join(lines) or "Nothing is running.")
-            elif text == "/stop":
+            elif command == "/stop":
                 # Each handler that this ends tells the chat so itself.
                 if not await self.supervisor.cancel(self.session):
                     await self.send("notice", "Nothing is running.")
-            elif text == "/reset":
+            elif command == "/reset":
                 async with self.supervisor.lock(self.session, if_busy="replace"):
                     self.history = []
                 await self.send("notice", "The history is cleared.")
-            elif text.startswith("/"):
+            elif re.fullmatch(r"/\w*", text):
                 await self.send("notice", "The commands are /status, /stop and /reset.")
             elif text:
                 await self.answer(text)
@@ -54,21 +56,35 @@ class Chat:
 
     async def answer(self, text: str) -> None:
         if self.supervisor.runs(self.session):
-            await self.send("notice", "An earlier message is still being answered.")
+            await self.send("notice", "This will be answered after the earlier message.")
+        said: list[str] = []
+
+        async def relay(kind: str, piece: str) -> None:
+            if kind == "delta":
+                said.append(piece)
+            await self.send(kind, piece)
+
         # The lock covers reading the history, the run and the save, so a message that had to
         # wait sees the answer before it.
         async with self.supervisor.lock(self.session) as lease:
+            before = self.history
             outcome = await self.supervisor.run(
                 self.agent.reply,
                 self.history,
                 text,
-                self.send,
+                relay,
                 session=lease,
                 notify=lambda event: self.send("notice", event.message),
             )
             # The handler saves, not the agent: one that was abandoned may still be running.
             if outcome.ok and lease.held:
                 self.history = outcome.value
+            elif outcome.state in ("cancelled", "timed_out") and self.history is before:
+                # The turn stays on screen, so the model must see it too, or "continue" fails.
+                # /stop ends the lease, so the check is that nobody has saved in the meantime.
+                self.history = [*self.history, {"role": "user", "content": text}]
+                if said:
+                    self.history.append({"role": "assistant", "content": "".join(said)})
         await self.send(outcome.state, outcome.message)
 
     async def send(self, kind: str, text: str) -> None:

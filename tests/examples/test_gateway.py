@@ -154,7 +154,7 @@ async def test_an_agent_that_keeps_calling_tools_ends_at_max_iterations(chat, mo
     assert len(model.requests) == 3
 
 
-async def test_a_stuck_tool_is_warned_about_named_and_left_out_of_the_history(
+async def test_a_stuck_tool_is_warned_about_named_and_kept_in_the_history(
     gateway, chat, clock, model
 ):
     await chat.ask(STUCK_TOOL, "tool")
@@ -165,7 +165,7 @@ async def test_a_stuck_tool_is_warned_about_named_and_left_out_of_the_history(
     assert 'stuck on the tool "sleep"' in message
     assert "agent.idle_timeout in config.yaml" in message
     await chat.ask("hello")
-    assert last_history(model) == ["hello"]
+    assert last_history(model) == [STUCK_TOOL, "hello"]
 
 
 async def test_a_stream_that_works_outlives_the_idle_limit_with_a_notice(gateway, chat, clock):
@@ -205,6 +205,27 @@ async def test_reset_stops_the_run_and_clears_the_history(chat, model):
     await chat.ask("two")
     assert chat.heard("notice") == ["The history is cleared."]
     assert last_history(model) == ["two"]
+
+
+async def test_a_stopped_turn_is_kept_with_its_partial_answer(chat, model):
+    await chat.hang()
+    await chat.ask("/stop", "cancelled")
+    await chat.ask("continue")
+    assert last_history(model) == ["model:hang", "Hello from the ", "continue"]
+
+
+async def test_a_waiting_message_is_told_that_it_will_be_answered(chat):
+    await chat.hang()
+    assert "will be answered" in await chat.ask("next", "notice")
+
+
+async def test_a_command_is_understood_in_any_case(chat):
+    assert await chat.ask("/Stop", "notice") == "Nothing is running."
+
+
+async def test_a_message_that_starts_with_a_path_is_no_command(chat, model):
+    await chat.ask("/etc/hosts is what?")
+    assert last_history(model) == ["/etc/hosts is what?"]
 
 
 async def test_only_a_message_reaches_the_model(chat, model):
