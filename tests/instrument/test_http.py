@@ -237,6 +237,8 @@ async def test_what_a_cut_raises_depends_on_whose_request_it_is(
     call = (client.ask, f"model:{script}") if is_model else (client.get, f"/page?{script}")
     run, result = beside_a_stuck_agent(bench, role, *call)
     await bench.time_out(run)
+    if kind == "aiohttp" and not is_model:  # It runs in a spawned task, which others may share.
+        raises_interrupted = False
     assert isinstance(await result(), Interrupted if raises_interrupted else client.errors)
 
 

@@ -78,3 +78,13 @@ def test_the_docs_list_every_path():
     page = (ROOT / "docs" / "model-replies.md").read_text()
     rows = "".join(re.findall(r"^\|.*", page, re.MULTILINE))
     assert re.findall(r"`(\*?/[^`]+|\*:\w+)`", rows) == list(MODEL_PATHS)
+
+
+@pytest.mark.parametrize("host", ["webexapis.com", "API.nexmo.com", "api-eu.vonage.com"])
+def test_a_chat_services_message_is_no_model_request(host):
+    assert not is_model_request("POST", "/v1/messages", host)
+
+
+@pytest.mark.parametrize("host", ["api.anthropic.com", "localhost", "notvonage.com"])
+def test_anthropics_path_is_a_model_request_on_any_other_host(host):
+    assert is_model_request("POST", "/v1/messages", host)

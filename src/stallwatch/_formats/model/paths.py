@@ -49,18 +49,21 @@ MODEL_PATHS = (
     "/v2/chat",
 )
 _VERTEX_TOKEN_COUNT = "/count-tokens:rawPredict"
+# Webex and Vonage send a chat message with a POST to Anthropic's path.
+_CHAT_DOMAINS = (".webexapis.com", ".ciscospark.com", ".nexmo.com", ".vonage.com")
 
 # Nearly every other request is told apart by its ending alone, which is cheaper than the pattern.
 _ENDINGS = tuple(path.rpartition("*")[2] for path in MODEL_PATHS)
 _PATTERN = re.compile("|".join(map(fnmatch.translate, MODEL_PATHS)))
 
 
-def is_model_request(method: str, path: str) -> bool:
+def is_model_request(method: str, path: str, host: str = "") -> bool:
     """Whether this is a POST to a model API. `path` has no query."""
     path = path.removesuffix("/")
     return (
         method.upper() == "POST"
         and path.endswith(_ENDINGS)
         and not path.endswith(_VERTEX_TOKEN_COUNT)
+        and not f".{host.lower()}".endswith(_CHAT_DOMAINS)
         and _PATTERN.match(path) is not None
     )

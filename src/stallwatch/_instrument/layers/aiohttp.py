@@ -50,11 +50,12 @@ async def _send(
     return response
 
 
-def _target(session: Any, method: str, str_or_url: Any, **_: object) -> tuple[str, str]:
+def _target(session: Any, method: str, str_or_url: Any, **_: object) -> tuple[str, str, str]:
     try:
-        return method, session._build_url(str_or_url).path
+        url = session._build_url(str_or_url)
+        return method, url.path, url.raw_host or ""
     except (ValueError, TypeError):  # A bad URL is for aiohttp to report.
-        return method, ""
+        return method, "", ""
 
 
 class _Wire:

@@ -57,7 +57,9 @@ def _make_request(wrapped: Any, pool: Any, args: _Args, kwargs: _Kwargs) -> Any:
     attempt = None
     with contain_faults("urllib3"):
         connection, method, url = args[:3]
-        if exchange := open_exchange(tracker, method, unquote(urlsplit(url).path)):
+        target = urlsplit(url)  # It names a host only if the pool is a proxy's.
+        host = target.hostname or pool.host
+        if exchange := open_exchange(tracker, method, unquote(target.path), host):
             attempt = _Attempt(exchange, connection)
     return _send(attempt, wrapped, args, kwargs)
 
@@ -106,7 +108,11 @@ def _build_response(wrapped: Any, response: Any, args: _Args, kwargs: _Kwargs) -
     """Before the constructor, since with `preload_content` that reads the whole body."""
     if (attempt := _attempt.get()) is not None and kwargs.get("original_response") is not None:
         _attempt.set(None)
-        attempt.exchange.check()  # A cut can look like the end of the headers.
+        try:
+            attempt.exchange.check()  # A cut can look like the end of the headers.
+        except BaseException:
+            kwargs["original_response"].close()  # It may own the socket, and nobody else has it.
+            raise
         with attempt.exchange.following():
             follow(kwargs["original_response"], attempt.exchange)
     return wrapped(*args, **kwargs)

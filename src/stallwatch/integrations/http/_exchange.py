@@ -1,5 +1,6 @@
 """One request and its response, as the run that made it hears them. It knows no HTTP library."""
 
+import asyncio
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,6 +23,7 @@ from stallwatch.integrations._shared import (
 )
 
 CUT = "stallwatch cut this request, because its run was interrupted"
+_AGENT_TASK = "stallwatch"  # The name that the task worker gives to the agent's own task.
 _OTHER_REQUEST = "an HTTP request"
 _STREAM_TYPES = ("event-stream", "eventstream", "ndjson")
 _UNKNOWN_TYPE = "application/octet-stream"
@@ -50,13 +52,13 @@ class Wire(Protocol):
 
 
 def open_exchange(
-    tracker: Tracker, method: str, path: str, *, is_call: bool = False
+    tracker: Tracker, method: str, path: str, host: str = "", *, is_call: bool = False
 ) -> "Exchange | None":
     """The exchange for a request, or None if the request is no concern of the run's.
 
     A model request is an API call, and so is any other if `is_call` says so.
     """
-    role, is_model = current_role(), is_model_request(method, path)
+    role, is_model = current_role(), is_model_request(method, path, host)
     if role is Role.THREAD:
         if tracker.interrupted or not is_model:
             return None
@@ -65,7 +67,17 @@ def open_exchange(
         return Exchange(tracker, is_call=True, raises_interrupted=True)
     if tracker.interrupted:  # It is clean-up.
         return None
-    return Exchange(tracker, is_call=False, raises_interrupted=role is Role.AGENT)
+    is_agent = role is Role.AGENT and not _in_spawned_task()
+    return Exchange(tracker, is_call=False, raises_interrupted=is_agent)
+
+
+def _in_spawned_task() -> bool:
+    """Such a task may be a library's, which serves other runs and would die of `Interrupted`."""
+    try:
+        task = asyncio.current_task()
+    except RuntimeError:  # This thread has no loop.
+        return False
+    return task is not None and task.get_name() != _AGENT_TASK
 
 
 class Exchange:

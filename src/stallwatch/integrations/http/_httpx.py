@@ -27,8 +27,8 @@ class Sender:
     def send(self, tracker: Tracker, send: Callable[[], Any], request: Any) -> Any:
         wire = None
         with contain_faults("httpx"):
-            method, path = request.method, request.url.path
-            if exchange := open_exchange(tracker, method, path, is_call=self._all_are_calls):
+            method, path, host = request.method, request.url.path, request.url.host
+            if exchange := open_exchange(tracker, method, path, host, is_call=self._all_are_calls):
                 wire = HttpcoreWire(self._library, request, exchange, is_async=self._is_async)
         if wire is None or exchange is None:
             return send()
