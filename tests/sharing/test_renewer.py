@@ -114,6 +114,6 @@ def test_the_renewer_ends_with_a_loop_that_is_merely_closed(tmp_path):
 
 async def test_a_slow_loop_can_connect_to_a_healthy_redis(make, redis, logs):
     run = make(real_time=True, store=redis.url).start(asyncio.sleep, 0, session="a")
-    await block(1.1, times=5)
+    await block(1.1, times=10)
     assert (await run.wait()).ok
     assert logged(logs, "store_failed") == []

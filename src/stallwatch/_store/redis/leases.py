@@ -48,7 +48,7 @@ class RedisLeases(Script):
         return await self.call("renew", bool, owner=owner, ttl=ttl, **known)
 
     def clone(self) -> "RedisLeases":
-        return RedisLeases(self._server, self._prefix, self._half)
+        return RedisLeases(self.server, self.prefix, self.half)
 
     async def cancel(self, session: str) -> list[str]:
         return await self.call("cancel", list, line=digest(session))

@@ -55,31 +55,31 @@ class Script:
     """What both halves of the store are built on."""
 
     def __init__(self, server: Server, prefix: str, half: str) -> None:
-        self._server = server
-        self._prefix = prefix
-        self._half = half
+        self.server = server
+        self.prefix = prefix
+        self.half = half
         self._link: _Link | None = None
 
     async def call(self, operation: str, read: Callable[[Any], T], /, **request: object) -> T:
         """Gives `read` of the answer. Lua writes an empty list as {}, so only iterate over one."""
-        link = self._link = self._link or _Link(self._server, SOURCES[self._half])
-        prefix = to_bytes(self._prefix + ":")
-        keys = [prefix + self._half.encode()]
+        link = self._link = self._link or _Link(self.server, SOURCES[self.half])
+        prefix = to_bytes(self.prefix + ":")
+        keys = [prefix + self.half.encode()]
         args = [prefix, operation.encode(), to_bytes(to_json(request))]
         timeout = TIMEOUT + min(len(args[-1]) // _BYTES_A_SECOND, _MOST_EXTRA)
         try:
             async with patient_timeout(timeout), link.turns:
-                await self._server.check_policy(link.client)
+                await self.server.check_policy(link.client)
                 answer = await link.run(keys, args)
         except TimeoutError:
-            fault = self._server.error(f"no answer in {timeout:g} s")
+            fault = self.server.error(f"no answer in {timeout:g} s")
         except Exception as error:  # a lost connection is not always a RedisError or an OSError
-            fault = self._server.error(str(error) or type(error).__name__)
+            fault = self.server.error(str(error) or type(error).__name__)
         else:
             try:
                 return read(json.loads(from_bytes(answer)))
             except UNREADABLE as error:
-                fault = self._server.error(f"it holds data that cannot be read ({error})")
+                fault = self.server.error(f"it holds data that cannot be read ({error})")
         # Raised out here so that it has no context: redis-py's errors can carry the password.
         raise fault
 

@@ -31,8 +31,8 @@ class Database:
     """What both halves of the store are built on."""
 
     def __init__(self, path: str, schema: Schema) -> None:
-        self._path = path
-        self._schema = schema
+        self.path = path
+        self.schema = schema
         self._worker: tuple[threading.Thread, queue.SimpleQueue[_Job | None]] | None = None
 
     async def call(self, work: Callable[[Connection], T]) -> T:
@@ -58,7 +58,7 @@ class Database:
         if self._worker is None:
             jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
             try:
-                thread = start_thread(self._schema.kind, self._serve, jobs)
+                thread = start_thread(self.schema.kind, self._serve, jobs)
             except RuntimeError as error:
                 raise self._error(str(error)) from error
             self._worker = thread, jobs
@@ -81,7 +81,7 @@ class Database:
                     slot.close()
                 # Links are followed first, so that every name for the records has the same leases.
                 slot.connection = slot.connection or Connection.open(
-                    os.path.realpath(self._path) + self._schema.suffix, self._schema
+                    os.path.realpath(self.path) + self.schema.suffix, self.schema
                 )
                 return slot.connection.perform(work)
             except Exception as error:
@@ -105,10 +105,10 @@ class Database:
     def _is_for_lack_of_room(self, error: Exception) -> bool:
         code = result_code(error)
         if code == sqlite3.SQLITE_IOERR:  # Such as when the log's index cannot be made.
-            return not files.has_room(os.path.realpath(self._path), RESERVE)
+            return not files.has_room(os.path.realpath(self.path), RESERVE)
         number = getattr(error, "errno", None)
         return code == sqlite3.SQLITE_FULL or number in (errno.ENOSPC, errno.EDQUOT)
 
     def _error(self, why: str, kind: type[StoreError] = StoreError) -> StoreError:
-        name = self._path + self._schema.suffix
+        name = self.path + self.schema.suffix
         return kind(one_line(f"Cannot use the store {name}: {why}", 1000))

@@ -59,7 +59,7 @@ class SqliteLeases(Database):
         return await self.call(lambda db: _renew(db, owner, last, machine.now().uptime + ttl))
 
     def clone(self) -> "SqliteLeases":
-        return SqliteLeases(self._path, self._schema)
+        return SqliteLeases(self.path, self.schema)
 
     async def cancel(self, session: str) -> list[str]:
         def cancel(db: Connection) -> list[str]:
