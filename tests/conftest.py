@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import os
 
 import pytest
@@ -18,6 +19,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # In the environment, so that scripts which tests start choose the same loop.
     os.environ["TESTS_UVLOOP"] = "1" if config.getoption("--uvloop") else ""
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection of garbage would go through all the SDKs that tests import.
 
 
 def pytest_asyncio_loop_factories(config, item):

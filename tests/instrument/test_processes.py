@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import copy
+import pickle
 import subprocess
 import sys
 import time
@@ -283,3 +285,23 @@ async def test_a_command_that_a_run_starts_is_not_adopted(bench, family):
     assert len(family.alive()) == 2
     commands[0].cancel()
     await bench.outcome(commands[0])
+
+
+async def test_a_process_that_the_gateway_started_survives_a_run_that_waits_for_it(bench):
+    async def agent():
+        waiting.set()
+        await server.wait()
+
+    waiting, server = asyncio.Event(), await asyncio.create_subprocess_exec("cat", stdin=PIPE)
+    assert (await bench.time_out(bench.start(agent), waiting.is_set)).liveness == "exited"
+    server.stdin.close()
+    assert await server.wait() == 0
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.copy, copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))]
+)
+def test_a_hooked_method_can_be_copied_and_pickled_as_before(duplicate):
+    with Popen(["true"]) as process:
+        assert duplicate(Popen.wait)(process) == 0
+        assert copy.copy(process.wait)() == 0

@@ -1,7 +1,10 @@
 """The changes that one layer makes to its library, and their undoing."""
 
+import copy
+import inspect
+import pkgutil
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsIndex
 
 import wrapt
 
@@ -9,6 +12,34 @@ from stallwatch._system.hook_faults import contain_faults
 
 # Called as wrapt calls it: `hook(wrapped, instance, args, kwargs)`.
 Hook = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class _Copyable:
+    """wrapt's wrappers refuse to be copied or pickled, which the functions they stand for allow."""
+
+    __wrapped__: Any
+
+    def __copy__(self) -> Any:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if (instance := getattr(self.__wrapped__, "__self__", None)) is None:
+            return self
+        return getattr(copy.deepcopy(instance, memo), self.__wrapped__.__name__)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        function = self.__wrapped__
+        if inspect.ismethod(function):
+            return function.__reduce__()
+        return pkgutil.resolve_name, (f"{function.__module__}:{function.__qualname__}",)
+
+
+class _BoundWrapper(_Copyable, wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
+    pass
+
+
+class _Wrapper(_Copyable, wrapt.FunctionWrapper):  # type: ignore[type-arg]
+    __bound_function_wrapper__ = _BoundWrapper
 
 
 class Patches:
@@ -22,7 +53,7 @@ class Patches:
         """Have `hook` stand in for a function of a class or module. Raises if there is none."""
         is_inherited = name not in vars(owner)
         original = wrapt.resolve_path(owner, name)[2]
-        wrapper = wrapt.FunctionWrapper(original, hook, lambda: self.active)
+        wrapper = _Wrapper(original, hook, lambda: self.active)
 
         def restore() -> None:
             # If someone has wrapped ours in turn, it stays where it is and passes calls through.

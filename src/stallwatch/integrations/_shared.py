@@ -9,7 +9,7 @@ from typing import ClassVar
 from weakref import WeakValueDictionary
 
 from stallwatch._tracking.role import ROLE, Role
-from stallwatch._tracking.tracker import Tracker, current
+from stallwatch._tracking.tracker import Tracker, current, log_of
 
 STREAMING = "receiving a reply"
 WAITING = "waiting for a reply"
@@ -74,7 +74,8 @@ class OpenSpans:
 
     # Reentrant, because the garbage collector may close a response while the lock is held.
     _lock = threading.RLock()
-    _by_tracker: ClassVar[WeakValueDictionary[int, "OpenSpans"]] = WeakValueDictionary()
+    # By activity log, which a thread that the run started shares, though its tracker is its own.
+    _by_run: ClassVar[WeakValueDictionary[int, "OpenSpans"]] = WeakValueDictionary()
 
     def __init__(self, tracker: Tracker) -> None:
         self.tracker = tracker
@@ -85,10 +86,10 @@ class OpenSpans:
     @classmethod
     def of(cls, tracker: Tracker) -> "OpenSpans":
         with cls._lock:
-            spans = cls._by_tracker.get(id(tracker))
+            spans = cls._by_run.get(id(log_of(tracker)))
             if spans is not None:
                 return spans
-            spans = cls._by_tracker[id(tracker)] = cls(tracker)
+            spans = cls._by_run[id(log_of(tracker))] = cls(tracker)
         # The callback makes the tracker the owner of this, so spans whose end hook never comes
         # go when the run does.
         tracker.on_interrupt(spans._forget)
@@ -96,7 +97,7 @@ class OpenSpans:
 
     @classmethod
     def find(cls, tracker: Tracker) -> "OpenSpans | None":
-        return cls._by_tracker.get(id(tracker))
+        return cls._by_run.get(id(log_of(tracker)))
 
     @classmethod
     def close_current(cls, key: Hashable, error: BaseException | None = None) -> None:

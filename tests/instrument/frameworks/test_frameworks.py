@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import threading
 
+import openai
 import pytest
+from langchain_core.language_models import LLM
 
 import stallwatch
 from examples.model_server import REPLY
@@ -239,3 +241,28 @@ def test_each_framework_is_hooked_in_the_middle_of_its_own_import():
         print([type(function).__name__.endswith("FunctionWrapper") for function in hooked])
     """
     assert run_script(source) == f"{[True] * 5}\n"
+
+
+async def test_a_model_call_whose_request_goes_out_from_a_plain_thread_counts_once(
+    bench, instrumented
+):
+    def ask():
+        with openai.OpenAI(base_url=bench.server.base_url, api_key="unused") as client:
+            client.chat.completions.create(
+                model="any", messages=[{"role": "user", "content": "hi"}]
+            )
+
+    def in_a_thread(prompt):
+        (thread := threading.Thread(target=ask)).start()
+        thread.join()
+        return "done"
+
+    class Threaded(LLM):
+        _llm_type = property(lambda self: "threaded")
+
+        def _call(self, prompt, stop=None, **more):
+            return in_a_thread(prompt)
+
+    outcome = await bench.run(Threaded().invoke, "hi")
+    assert len(bench.server.requests) == 1
+    assert outcome.activity.api_call_count == 1

@@ -44,7 +44,7 @@ def _run_log() -> ActivityLog | None:
 
 
 def _start(wrapped: Any, process: Any, args: _Args, kwargs: _Kwargs) -> Any:
-    if (log := _run_log()) is None or log.interrupt.error is not None:
+    if (tracker := current()) is NO_TRACKER or (log := log_of(tracker)).interrupt.error:
         return wrapped(*args, **kwargs)
     wrapped(*args, **kwargs)
     with contain_faults("processes"):
@@ -53,12 +53,10 @@ def _start(wrapped: Any, process: Any, args: _Args, kwargs: _Kwargs) -> Any:
 
 
 def _hold(process: Any) -> _Release | None:
-    """Have the current run adopt the process, unless it is clean-up or has ended."""
+    """Have the current run adopt the process, if it started it and this is not clean-up."""
     if (log := _run_log()) is not None and (sink := log.sink) is not None:
         with contain_faults("processes"):
-            if process.returncode is None and (
-                log.interrupt.error is None or _started_before.get(process) is log.interrupt
-            ):
+            if process.returncode is None and _started_before.get(process) is log.interrupt:
                 return sink.hold_process(process)
     return None
 

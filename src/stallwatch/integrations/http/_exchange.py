@@ -13,6 +13,7 @@ from stallwatch._formats.model.rate_limits import RATE_LIMITS
 from stallwatch._system.hook_faults import contain_faults, log_hook_fault
 from stallwatch._tracking.role import Role, current_role
 from stallwatch._tracking.tracker import Tracker, log_of, on_interrupt_anywhere
+from stallwatch._workers.task import TASK_NAME
 from stallwatch.integrations._shared import (
     NO_CONTENT,
     STREAMING,
@@ -23,7 +24,6 @@ from stallwatch.integrations._shared import (
 )
 
 CUT = "stallwatch cut this request, because its run was interrupted"
-_AGENT_TASK = "stallwatch"  # The name that the task worker gives to the agent's own task.
 _OTHER_REQUEST = "an HTTP request"
 _STREAM_TYPES = ("event-stream", "eventstream", "ndjson")
 _UNKNOWN_TYPE = "application/octet-stream"
@@ -77,7 +77,7 @@ def _in_spawned_task() -> bool:
         task = asyncio.current_task()
     except RuntimeError:  # This thread has no loop.
         return False
-    return task is not None and task.get_name() != _AGENT_TASK
+    return task is not None and task.get_name() != TASK_NAME
 
 
 class Exchange:
