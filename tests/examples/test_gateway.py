@@ -285,7 +285,8 @@ async def program(*flags, stop_with, **variables):
         return process.returncode, errors.decode()
 
     try:
-        greeting = (await process.stdout.readline()).decode()
+        # The log shares this pipe, and first warns that the variable hides the file's limit.
+        greeting = (await process.stdout.readuntil(b"Ctrl-C ends.")).decode()
         yield re.search(r"http://127\.0\.0\.1:\d+", greeting)[0], stop
     finally:
         if process.returncode is None:
