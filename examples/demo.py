@@ -1,6 +1,7 @@
 """Three messages to an agent in one chat: it works for long, it hangs, it sticks in a tool.
 
-The agent is the real `openai` client. Only the model is scripted, by a server on loopback.
+The agent is an ordinary one on the real `openai` client, and knows nothing of stallwatch. Only the
+model is scripted, by a server on loopback.
 """
 
 import asyncio
@@ -13,8 +14,7 @@ import openai
 import structlog
 from model_server import ModelServer
 
-from stallwatch import Settings, State, Supervisor, current
-from stallwatch.integrations.http import instrument
+import stallwatch
 
 QUERY = {
     "type": "object",
@@ -43,8 +43,7 @@ async def agent(client: openai.AsyncOpenAI, prompt: str) -> str:
             return message.content or ""
         messages.append(message)
         for call in message.tool_calls:
-            with current().tool(call.function.name):
-                result = await web_search(**json.loads(call.function.arguments))
+            result = await web_search(**json.loads(call.function.arguments))
             messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
 
 
@@ -58,9 +57,11 @@ def drop(*entry: object) -> NoReturn:
 
 
 async def main() -> None:
+    stallwatch.instrument()
+
     # A gateway would keep the log, which has each timeout's stack. Here the terminal is the chat.
     structlog.configure(processors=[drop])
-    settings = Settings.load(Path(__file__).with_name("config.yaml"))
+    settings = stallwatch.Settings.load(Path(__file__).with_name("config.yaml"))
     if settings.idle_timeout is None:
         raise SystemExit("The idle limit is off, so the agents that hang would never be stopped.")
     print(f"The idle limit is {settings.idle_timeout:g} s.")
@@ -73,10 +74,10 @@ async def main() -> None:
     }
     with ModelServer() as server:
         http_client = openai.DefaultAsyncHttpxClient(trust_env=False)  # no proxy for loopback
-        client = instrument(
-            openai.AsyncOpenAI(base_url=server.base_url, api_key="unused", http_client=http_client)
+        client = openai.AsyncOpenAI(
+            base_url=server.base_url, api_key="unused", http_client=http_client
         )
-        async with client, Supervisor(settings) as supervisor:
+        async with client, stallwatch.Supervisor(settings) as supervisor:
             for text, script in conversation.items():
                 print()
                 say("you", text)
@@ -87,7 +88,7 @@ async def main() -> None:
                     session="demo",
                     notify=lambda event: say("bot", event.message),
                 )
-                if outcome.state is State.FAILED and outcome.error is not None:
+                if outcome.state is stallwatch.State.FAILED and outcome.error is not None:
                     raise outcome.error  # no part of the script, and the log is off
                 say("bot", outcome.value if outcome.ok else outcome.message)
 

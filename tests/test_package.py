@@ -8,6 +8,7 @@ import sys
 import pytest
 
 import stallwatch
+from examples.model_server import ModelServer
 from tests.support import ROOT, run_script
 
 SOURCE = ROOT / "src" / "stallwatch"
@@ -97,10 +98,15 @@ def test_the_public_types_hold():
     assert done.returncode == 0, done.stdout
 
 
-def test_the_quickstart_prints_what_the_readme_says():
-    command = [sys.executable, "-c", blocks("README.md", "python")[0]]
-    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    output = re.sub(r"activity [\d.]+ s ago", "activity 1 s ago", output)
+def test_the_quickstart_prints_what_the_readme_says(monkeypatch):
+    (prompts,) = re.findall(r"python quickstart.py (.*)", "".join(blocks("README.md", "sh")))
+    command = [sys.executable, "-c", blocks("README.md", "python")[0], *prompts.split()]
+    with ModelServer() as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", server.base_url)
+        monkeypatch.setenv("OPENAI_API_KEY", "unused")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    output = re.sub(r"activity [\d.]+ s ago", "activity 2 s ago", output)
     assert set(blocks("README.md", "text")[0].splitlines()) <= set(output.splitlines())
     assert "stallwatch.timed_out" in output
 

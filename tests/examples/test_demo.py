@@ -47,4 +47,4 @@ def test_the_demo_shows_a_long_reply_and_two_explained_timeouts(tmp_path):
         assert "iteration 1/90" in message
         assert "agent.idle_timeout in config.yaml" in message
     assert "waiting for the model" in hung
-    assert 'tool "web_search"' in stuck
+    assert 'a tool that the model asked for: "web_search"' in stuck
