@@ -17,6 +17,7 @@ from stallwatch._store import Store
 from stallwatch._supervisor.engine import Engine
 from stallwatch._system.callbacks import Callback
 from stallwatch._system.clock import Clock
+from stallwatch._system.log import wait_for_the_log
 from stallwatch._system.loop_monitor import LoopMonitor
 from stallwatch._system.services import Services
 from stallwatch._workers.process.worker import ProcessWorker
@@ -105,7 +106,8 @@ class _ManualTime(Clock):
             await asyncio.sleep(0)
             quiet = 0 if self._busy or self._expected else quiet + 1
             if quiet == _QUIET_TURNS:
-                return
+                break
+        wait_for_the_log()
 
     async def _wait_for_threads(self) -> None:
         expected, self._expected = self._expected, {}

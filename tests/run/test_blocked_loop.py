@@ -216,3 +216,16 @@ send(type="agent_settled")
         await asyncio.sleep(0.01)
     time.sleep(3)
     assert (await run.wait()).ok
+
+
+async def test_an_item_that_its_own_block_keeps_from_being_read_does_not_excuse_a_stream(
+    supervisor,
+):
+    async def mistaken():
+        yield "first"
+        current().sleep_blocking(20)
+        yield "never freed"
+
+    async with supervisor.stream(mistaken, limits=SHORT) as stream:
+        assert [item async for item in stream] == ["first"]
+    assert ending(stream.outcome) == ("timed_out", "idle")

@@ -274,3 +274,15 @@ def test_ctrl_c_cancels_the_callers_run_and_a_hung_agent_does_not_hold_up_the_ex
                 print(blocking.runs()[-1].state)
     """
     assert run_script(source) == "cancelled\ncancelled\n"
+
+
+def test_files_are_found_when_it_is_made_and_not_at_the_first_request(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (words := tmp_path / "words.yaml").write_text("ended_error: Kaputt.\nretry_hint: Nochmal.")
+    supervisor = BlockingSupervisor(Settings(store="a.db", message_file="words.yaml"))
+    words.unlink()
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    with supervisor:
+        assert supervisor.run(lambda: 1 / 0, session="a").message == "Kaputt.\nNochmal."
+    assert (tmp_path / "a.db").exists()

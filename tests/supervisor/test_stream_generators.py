@@ -402,3 +402,43 @@ async def test_a_thread_that_is_always_ahead_does_not_keep_the_reader_on_the_loo
             time.sleep(0.001)  # As a write to a socket, it lets the thread refill the buffer.
             await anext(stream)
         assert loop_turned.is_set()
+
+
+async def test_a_stream_inside_a_stream_goes_at_the_pace_of_a_slow_reader(supervisor, clock):
+    async def inner():
+        for number in range(150):
+            yield number
+
+    async def outer():
+        async with supervisor.stream(inner, parent=current()) as stream:
+            async for item in stream:
+                yield item
+
+    items = []
+    async with supervisor.stream(outer) as stream:
+        async for item in stream:
+            items.append(item)
+            await clock.advance(100)
+    assert items == list(range(150))
+
+
+async def test_an_async_iterator_that_arrives_after_a_cancel_is_closed(supervisor):
+    class Items:
+        def __aiter__(self):
+            return self
+
+        async def aclose(self):
+            closed.append(self)
+
+    def opens():
+        tracker = current()
+        began.set()
+        while not tracker.interrupted:
+            time.sleep(0.01)
+        time.sleep(0.05)
+        return Items()
+
+    closed, began = [], threading.Event()
+    async with supervisor.stream(opens):
+        await until(began.is_set)
+    assert len(await until(lambda: closed, patience=5)) == 1

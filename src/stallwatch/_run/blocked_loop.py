@@ -55,8 +55,9 @@ class BlockedLoopJudge:
             for followed in state.log.followed:
                 read_summary(run, followed, lambda: None)
         with state.lock:
-            reading = state.read()
-            if is_to_blame and reading.has_children:  # They excuse its silence, but not this.
+            reading = state.read(excused=not is_to_blame)
+            if is_to_blame and (reading.has_children or state.log.excused_until):
+                # Children, and a stream's slow reader, excuse its silence only up to this block.
                 latest = max(reading.alive_at, own_since), max(reading.progress_at, own_since)
                 reading = reading._replace(
                     has_children=False, alive_at=latest[0], progress_at=latest[1]

@@ -25,6 +25,7 @@ from stallwatch._run.poll import PollLoop
 from stallwatch._run.sink import RunSink
 from stallwatch._run.state import RunState
 from stallwatch._run.stop import Stop
+from stallwatch._system.log import wait_for_the_log
 from stallwatch._system.services import Services
 from stallwatch._system.threads import on_loop
 from stallwatch._tracking.role import ROLE, Role
@@ -257,6 +258,8 @@ class Execution:
         elif owns:
             await asyncio.sleep(0)  # Or a loop that retries rejections would never yield.
         assert self.outcome is not None
+        if not self.outcome.ok or self.stop:
+            wait_for_the_log()
         return self.outcome
 
     # What can be asked at any time.

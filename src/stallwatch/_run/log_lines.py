@@ -64,7 +64,8 @@ def _log_outcome(run: Snapshot, outcome: Outcome[Any]) -> None:
         }
     if outcome.stack and (verdict or left_behind):
         fields["stack"] = outcome.stack
-    log(level, outcome.state.value, error=outcome.error, **fields)
+    # Whoever takes the outcome waits for the line, so a burst of verdicts waits only once.
+    log(level, outcome.state.value, False, error=outcome.error, **fields)
 
 
 def _clues(clues: Clues, outcome: Outcome[Any]) -> dict[str, object]:

@@ -77,10 +77,10 @@ class RunState:
             self.ending = Ending(reason, verdict, self.log.now(), self.log.snapshot())
             return True
 
-    def read(self) -> Reading:
+    def read(self, *, excused: bool = True) -> Reading:
         """What the run's deadlines depend on."""
         with self.lock:
-            return self.log.read(ready=self.value is not State.STARTING)
+            return self.log.read(self.value is not State.STARTING, excused)
 
     def forget_agent(self) -> None:
         """The run is over, and a handle that someone keeps must not keep the agent alive."""

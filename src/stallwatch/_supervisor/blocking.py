@@ -6,7 +6,13 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, Generic, Self, TypeVar, TypeVarTuple, Unpack, overload
 
-from stallwatch._config import Messages, Settings, read_templates
+from stallwatch._config import (
+    Messages,
+    Settings,
+    configured_templates,
+    read_templates,
+    store_location,
+)
 from stallwatch._core.durations import Duration, seconds_argument
 from stallwatch._core.outcome import Event, Outcome, T_co
 from stallwatch._sessions.lock import Lease
@@ -40,9 +46,13 @@ class BlockingSupervisor:
         messages: Messages = None,
     ) -> None:
         settings = Settings() if settings is None else settings
-        templates = dict(read_templates(messages))
+        # A wrong argument is refused now, and files are found now, not at the first request.
+        Supervisor(settings, on_event=on_event, messages=messages)
+        templates = dict(configured_templates(settings) + read_templates(messages))
+        store = store_location(settings)
+        store = os.path.abspath(store) if store and "://" not in store else store
+        settings = settings.model_copy(update={"store": store, "message_file": None})
         self._make = partial(Supervisor, settings, on_event=on_event, messages=templates)
-        self._make()  # A wrong argument is refused now, and not at the first request.
         self._closed = False
         self._hostings: dict[int, Hosting] = {}
         """By process id. A forked child shares nothing with its parent, not even a mutex."""

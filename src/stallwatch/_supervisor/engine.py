@@ -26,6 +26,7 @@ from stallwatch._sessions.waiter import IfBusy
 from stallwatch._store import Store, open_store
 from stallwatch._supervisor.arguments import check_options, session_name
 from stallwatch._system.callbacks import Callback
+from stallwatch._system.log import wait_for_the_log
 from stallwatch._system.services import Services
 from stallwatch._tracking.tracker import Tracker
 from stallwatch._workers.base import Worker
@@ -122,6 +123,7 @@ class Engine:
         due = now() + drain + self.settings.stop_budget
         self.sessions.close(drain)
         await self.sessions.empty.wait()
+        wait_for_the_log()
         await self.services.callbacks.close(CONFIRM_TIME / 4)
         if self.sharing is not None:
             # A store that hangs may have used up most of the budget already.

@@ -11,7 +11,7 @@ from typing import TypeVar
 from stallwatch._sessions.lock import Lease, lock_of
 from stallwatch._supervisor.loop_thread import Inbox, LoopThread
 from stallwatch._supervisor.supervisor import Supervisor
-from stallwatch._system.threads import on_loop
+from stallwatch._system.threads import in_own_thread, on_loop
 
 T = TypeVar("T")
 
@@ -47,11 +47,14 @@ class Hosted:
     @contextmanager
     def entered(self, manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
         """`async with manager`, from a thread. After Ctrl-C it is left without waiting."""
-        stack, waits = AsyncExitStack(), True
+        stack, waits, entered_in = AsyncExitStack(), True, threading.get_ident()
         try:
             yield self.call(lambda: stack.enter_async_context(manager))
         except (KeyboardInterrupt, SystemExit):
             waits = False
+            raise
+        except GeneratorExit:  # The collector may be at work in a thread that the loop waits for.
+            waits = threading.get_ident() == entered_in and not in_own_thread()
             raise
         finally:
             # The collector can close a generator, and so a block, in the loop's own thread too.

@@ -10,6 +10,7 @@ from stallwatch._run.execution import Execution
 from stallwatch._run.observers import Snapshot
 from stallwatch._sessions.turn import Turn
 from stallwatch._supervisor.run import Run, handle
+from stallwatch._system.log import wait_for_the_log
 from stallwatch._workers.buffer import ItemBuffer
 
 T = TypeVar("T")
@@ -43,6 +44,7 @@ class Stream(Generic[T_co]):
                 "the stream's run has no outcome yet; read it after the iteration or the block, "
                 "or use `await stream.run.wait()`"
             )
+        wait_for_the_log()
         return outcome
 
     async def __aenter__(self) -> Self:

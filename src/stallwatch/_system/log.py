@@ -23,10 +23,11 @@ def is_logged(level: str) -> bool:
     return True
 
 
-def log(level: str, event: str, /, **fields: object) -> None:
+def log(level: str, event: str, wait: bool = True, /, **fields: object) -> None:
     """Write one event. A log that is broken or blocked, such as a pipe, never stops supervision.
 
-    An exception given as `error` becomes the fields `error_type` and `exception`.
+    An exception given as `error` becomes the fields `error_type` and `exception`. Unless
+    `wait` is false, a sink that keeps up has the line when this returns.
     """
     if not is_logged(level):
         return
@@ -40,7 +41,13 @@ def log(level: str, event: str, /, **fields: object) -> None:
             fields["error_type"] = type(error).__name__
             fields["exception"] = indented("".join(traceback.format_exception(error)))
         line = partial(copy_context().run, partial(_write, level, event, fields))
-        line() if _writer is None else _writer.write(line)
+        line() if _writer is None else _writer.write(line, wait=wait)
+
+
+def wait_for_the_log() -> None:
+    """Let a sink that keeps up take the lines that were logged without waiting."""
+    if _writer is not None:
+        _writer.catch_up()
 
 
 @contextmanager

@@ -35,15 +35,38 @@ class LogWriter:
         self._thread: threading.Thread | None = None
         self._written = self._dropped = 0
         self._behind = False
-        self._linger = 0.0
+        self._linger = self._queued_at = 0.0
         self._budget, self._budget_at = LONGEST_WAIT, time.monotonic()
 
-    def write(self, line: Callable[[], object]) -> None:
+    def write(self, line: Callable[[], object], *, wait: bool) -> None:
+        """Without `wait`, call `catch_up` later: one hand-over for many lines costs far less."""
         with self._changed:
             if threading.current_thread() is not self._thread and self._has_thread():
                 self._queue(line)
+                if wait or len(self._lines) >= MOST_QUEUED // 4:
+                    self.catch_up()
                 return
         line()  # The sink itself has logged, or there is no thread to be had.
+
+    def catch_up(self) -> None:
+        """Wait for the lines so far, within the budget."""
+        with self._changed:
+            if self._behind or not self._lines or threading.current_thread() is self._thread:
+                return
+            last = self._written + len(self._lines)
+            earned = _SHARE_OF_TIME * (time.monotonic() - self._budget_at)
+            self._budget = min(self._budget + earned, LONGEST_WAIT)
+            while self._written < last and not self._behind:
+                before, began = self._written, time.monotonic()
+                self._behind = not self._changed.wait_for(
+                    partial(self._is_past, before), self._budget
+                )
+                self._budget_at = time.monotonic()
+                earned = _FOR_EACH_LINE * (self._written - before) - (self._budget_at - began)
+                self._budget = min(max(self._budget + earned, 0.0), LONGEST_WAIT)
+
+    def _is_past(self, written: int) -> bool:
+        return self._written > written
 
     def flush(self) -> None:
         """At exit. Wait for the lines that are queued, unless the sink is too slow for that."""
@@ -63,15 +86,8 @@ class LogWriter:
             return
         self._lines.append(line)
         self._changed.notify_all()
-        if self._behind:
-            return
-        began, number = time.monotonic(), self._written + len(self._lines)
-        self._linger = _BURST if began - self._budget_at < _BURST else 0.0
-        earned = _FOR_EACH_LINE + _SHARE_OF_TIME * (began - self._budget_at)
-        budget = min(self._budget + earned, LONGEST_WAIT)
-        self._behind = not self._changed.wait_for(lambda: self._written >= number, budget)
-        self._budget_at = time.monotonic()
-        self._budget = max(budget - (self._budget_at - began), 0.0)
+        now = time.monotonic()
+        self._linger, self._queued_at = _BURST if now - self._queued_at < _BURST else 0.0, now
 
     def _serve(self) -> None:
         with self._changed:

@@ -177,7 +177,7 @@ class ActivityLog:
             or any(f.is_progress and f.seen.active_at >= self.started for f in self.followed)
         )
 
-    def read(self, ready: bool) -> Reading:
+    def read(self, ready: bool, excused: bool = True) -> Reading:
         """What deadlines depend on. The caller holds the lock."""
         alive_at, progress_at, _ = self._latest()
         quiet, waits, has_children = [], [], False
@@ -197,7 +197,7 @@ class ActivityLog:
             for seconds in filter(None, map(self._listed, replies.tools)):
                 quiet.append(Quiet(replies.requested_at, seconds, is_listed=True))
             retry_at, clues = replies.retry_at, replies.clues(progress_at, bool(self.spans))
-        if self.excused_until is not None:
+        if excused and self.excused_until is not None:
             alive_at, progress_at = map(max, (alive_at, progress_at), self.excused_until())
         held = (tuple(quiet), tuple(waits), self._waited, has_children)
         return Reading(self.started, alive_at, progress_at, ready, *held, retry_at, clues)

@@ -43,7 +43,7 @@ class ItemBuffer:
         self.thread_lock: AbstractContextManager[object] | None = None
         """The run's lock, from before a thread puts its first item."""
         self._reader: asyncio.Future[None] | None = None
-        self._untaken_since = 0.0
+        self._untaken_since = self._held_since = 0.0
         self._timer: Timer | None = None
         self._closed = False
 
@@ -69,7 +69,7 @@ class ItemBuffer:
         self.text_size += size
         count = len(items)
         if count >= MOST_ITEMS or self.text_size >= MOST_TEXT:
-            self.is_holding = True
+            self.is_holding, self._held_since = True, now
         if count == 1:
             self._untaken_since = now
             if asyncio._get_running_loop() is self._host.services.loop:
@@ -89,7 +89,10 @@ class ItemBuffer:
                 log.progress = (now, STREAMING)
             else:
                 log.alive = (now, STREAMING, log.progress)
-            if len(self.items) <= MOST_ITEMS // 2 and self.text_size <= MOST_TEXT // 2:
+            # It may itself be the reader of a stream, so a slow pace must not hold it for long.
+            is_slow = now - self._held_since > (self._host.plan.limits.idle_timeout or inf) / 10
+            fullness = max(len(self.items) / MOST_ITEMS, self.text_size / MOST_TEXT)
+            if fullness <= 0.5 or (is_slow and fullness < 1):
                 self.is_holding = False
                 self._release()
         return item

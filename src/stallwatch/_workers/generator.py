@@ -65,6 +65,9 @@ class GeneratorWorker(ThreadWorker):
             ThreadWorker.start(self, self.host, copy_context())  # The task is still in its own.
             return
         discard(self._source)
+        if self._room is None and isinstance(self._source, AsyncIterable):  # It came too late.
+            services = self.host.services
+            services.post(services.callbacks.call, self.host.context, _aclose, self._source)
         self.value = self._joined()
         del self.agent  # It refers back to the worker, which should not wait for the collector.
         super().finish()
