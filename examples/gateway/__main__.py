@@ -10,7 +10,7 @@ from pathlib import Path
 import openai
 
 from examples.model_server import ModelServer
-from stallwatch import ConfigError, Settings, Supervisor
+from stallwatch import ConfigError, Settings, Supervisor, instrument
 
 from .agent import Agent
 from .server import Gateway
@@ -50,6 +50,7 @@ def main() -> None:
         except (OSError, OverflowError) as error:
             raise SystemExit(f"Cannot listen: {error}. Try another --port or --host.") from None
 
+        instrument()  # From here on, each run hears the requests that its agent makes.
         client = openai.AsyncOpenAI(
             base_url=args.base_url or stack.enter_context(ModelServer()).base_url,
             api_key=args.api_key or "unused",

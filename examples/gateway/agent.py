@@ -1,9 +1,10 @@
-"""The agent: a model and one tool. Two lines of it are about supervision."""
+"""The agent: a model and one tool. One line of it is about supervision."""
 
 import asyncio
 import itertools
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
 
 from openai import AsyncOpenAI
 from openai.lib.streaming.chat import ChatCompletionStreamState
@@ -12,9 +13,6 @@ from openai.types.chat import ChatCompletionMessageFunctionToolCallParam as Tool
 from openai.types.chat import ChatCompletionMessageParam as Message
 
 from stallwatch import current
-from stallwatch.integrations.http import instrument
-
-Send = Callable[[str, str], Awaitable[None]]
 
 SLEEP: Tool = {
     "type": "function",
@@ -29,29 +27,55 @@ SLEEP: Tool = {
     },
 }
 
+# A stream that ends with no finish reason has broken off.
+FLAW_OF_FINISH = {"length": "length", "content_filter": "refused", None: "broken"}
+
+
+@dataclass
+class ToolUse:
+    name: str
+    arguments: str
+
+
+@dataclass
+class Ending:
+    messages: list[Message]  # What the turn adds to the history.
+    flaw: str | None  # "length", "broken", "refused" or "empty", unless the reply is whole.
+
 
 class Agent:
     def __init__(self, client: AsyncOpenAI, model: str, max_iterations: int | None) -> None:
-        self.client = instrument(client)  # Each request now reports to the run that makes it.
+        self.client = client
         self.completions = client.chat.completions  # A slow import, so not left to the first run.
         self.model = model
         self.max_iterations = max_iterations
 
-    async def reply(self, history: list[Message], text: str, send: Send) -> list[Message]:
-        """Stream an answer to `text`, and give the longer history for the handler to save."""
-        messages: list[Message] = [*history, {"role": "user", "content": text}]
+    async def reply(self, history: list[Message]) -> AsyncIterator[str | ToolUse | Ending]:
+        """Yield the answer's text and each use of a tool as they come, and then one `Ending`."""
+        messages: list[Message] = []
         for _ in itertools.islice(itertools.count(), self.max_iterations):
-            state = ChatCompletionStreamState()
+            state, choice = ChatCompletionStreamState(), None
             async with await self.completions.create(
-                model=self.model, messages=messages, tools=[SLEEP], stream=True
+                model=self.model, messages=history + messages, tools=[SLEEP], stream=True
             ) as stream:
                 async for chunk in stream:
-                    for event in state.handle_chunk(chunk):
-                        if event.type == "content.delta" and event.delta:
-                            await send("delta", event.delta)
-            answer = state.current_completion_snapshot.choices[0].message
-            if not answer.tool_calls:
-                return [*messages, {"role": "assistant", "content": answer.content or ""}]
+                    if chunk.choices:
+                        state.handle_chunk(chunk)
+                        choice = state.current_completion_snapshot.choices[0]
+                        delta = chunk.choices[0].delta
+                        if piece := delta.content or delta.refusal:
+                            yield piece
+            if choice is None:
+                yield Ending(messages, "empty")
+                return
+
+            answer = choice.message
+            flaw = "refused" if answer.refusal else FLAW_OF_FINISH.get(choice.finish_reason)
+            if flaw or not answer.tool_calls:  # A tool call that was cut off is never run.
+                if text := (answer.content or answer.refusal or "").strip():
+                    messages.append({"role": "assistant", "content": text})
+                yield Ending(messages, flaw or (None if text else "empty"))
+                return
 
             calls: list[ToolCall] = [
                 {
@@ -64,7 +88,7 @@ class Agent:
             messages.append({"role": "assistant", "content": answer.content, "tool_calls": calls})
             for call in answer.tool_calls:
                 name, arguments = call.function.name, call.function.arguments
-                await send("tool", f"{name} {arguments}")
+                yield ToolUse(name, arguments)
                 with current().tool(name):  # A timeout in here names the tool.
                     result = await call_tool(name, arguments)
                 messages.append({"role": "tool", "tool_call_id": call.id, "content": result})

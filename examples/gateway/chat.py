@@ -10,9 +10,16 @@ from contextlib import suppress
 from openai.types.chat import ChatCompletionMessageParam as Message
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from stallwatch import SessionBusy, Supervisor
+from stallwatch import Event, Lease, SessionBusy, Supervisor
 
-from .agent import Agent
+from .agent import Agent, Ending, ToolUse
+
+FLAWS = {
+    "length": "The reply was cut off at the model's length limit. Say “continue” for the rest.",
+    "broken": "The reply was cut off: the model's server ended it early.",
+    "refused": "The model refused to answer, or its content filter stopped the reply.",
+    "empty": "The model's reply was empty. Try again, or use other words.",
+}
 
 
 class Chat:
@@ -23,69 +30,109 @@ class Chat:
         self.session = uuid.uuid4().hex
         self.history: list[Message] = []
         self.tasks: set[asyncio.Task[None]] = set()
+        self.unanswered: dict[object, str] = {}  # The first is being answered, and the rest wait.
+        self.notice: Event | None = None  # The latest about the answer that is under way.
+
+    @property
+    def waiting(self) -> list[str]:
+        return list(self.unanswered.values())[1:]
 
     async def serve(self) -> None:
-        """Handle each message in a task of its own, so that /stop is heard during a run."""
         try:
             while (text := (await self.socket.receive()).get("text")) is not None:
-                self.spawn(self.on_message(text.strip()))
+                await self.on_message(text.strip())
+                await self.send_status()
         finally:
             for task in self.tasks:
                 task.cancel()  # Nobody is listening. Cancelling a handler cancels its run.
 
     async def on_message(self, text: str) -> None:
+        """A command is finished before the next message is read, so the two never race."""
         command = text.lower()  # A phone capitalises the first letter.
+        if command == "/status":
+            lines = [f"Answer: {run.summary}" for run in self.supervisor.runs(self.session)]
+            lines += [f"Waiting: {excerpt(message)}" for message in self.waiting]
+            await self.send("notice", "\n".join(lines) or "Nothing is running.")
+        elif command == "/stop":
+            await self.send("notice", await self.stop() or "Nothing is running.")
+        elif command == "/reset":
+            stopped = await self.stop()
+            self.history = []
+            await self.send("notice", f"{stopped} The history is cleared.".lstrip())
+        elif re.fullmatch(r"/\w*", text):
+            await self.send("notice", "The commands are /status, /stop and /reset.")
+        elif text:
+            self.spawn(self.take_turn(text))  # In a task, so that /stop is heard during the run.
+            await asyncio.sleep(0)  # It asks for the lock now, so the next /stop cannot miss it.
+
+    async def stop(self) -> str:
+        """End the answer and drop the waiting messages. Gives the words for that, if any."""
+        dropped = len(self.waiting)
+        if not await self.supervisor.cancel(self.session):
+            return ""
+        if self.tasks:
+            await asyncio.wait(self.tasks)  # The stopped turn is saved, and its last words sent.
+        return f"Stopped, and dropped {count(dropped)}." if dropped else "Stopped."
+
+    async def take_turn(self, text: str) -> None:
+        turn = object()
+        self.unanswered[turn] = text
         try:
-            if command == "/status":
-                lines = [run.summary for run in self.supervisor.runs(self.session)]
-                await self.send("notice", "\n".join(lines) or "Nothing is running.")
-            elif command == "/stop":
-                # Each handler that this ends tells the chat so itself.
-                if not await self.supervisor.cancel(self.session):
-                    await self.send("notice", "Nothing is running.")
-            elif command == "/reset":
-                async with self.supervisor.lock(self.session, if_busy="replace"):
-                    self.history = []
-                await self.send("notice", "The history is cleared.")
-            elif re.fullmatch(r"/\w*", text):
-                await self.send("notice", "The commands are /status, /stop and /reset.")
-            elif text:
-                await self.answer(text)
+            # The lock covers reading the history, the run and the save, so a message that had to
+            # wait sees the answer before it.
+            async with self.supervisor.lock(self.session) as lease:
+                await self.answer(text, lease)
         except SessionBusy as busy:
-            await self.send("notice", str(busy))
+            if busy.reason != "requested":  # A command speaks once for all that it has ended.
+                await self.send("notice", str(busy))
+        finally:
+            del self.unanswered[turn]
+        await self.send_status()
 
-    async def answer(self, text: str) -> None:
-        if self.supervisor.runs(self.session):
-            await self.send("notice", "This will be answered after the earlier message.")
-        said: list[str] = []
+    async def answer(self, text: str, lease: Lease) -> None:
+        question: Message = {"role": "user", "content": text}
+        ending = Ending([], None)
+        async with self.supervisor.stream(
+            self.agent.reply, [*self.history, question], session=lease, notify=self.on_notice
+        ) as stream:
+            async for item in stream:
+                if self.notice and self.notice.kind == "idle_warning":
+                    await self.on_notice(None)  # The agent has responded.
+                match item:
+                    case str():
+                        await self.send("delta", item)
+                    case ToolUse():
+                        await self.send("tool", f"{item.name} {item.arguments}")
+                    case Ending():
+                        ending = item
+        outcome, self.notice = stream.outcome, None
 
-        async def relay(kind: str, piece: str) -> None:
-            if kind == "delta":
-                said.append(piece)
-            await self.send(kind, piece)
+        # The handler saves, not the agent: one that was abandoned may still be running. A turn
+        # that was cut short stays on screen, so the model must see it too, or "continue" fails.
+        if outcome.ok:
+            self.history += [question, *ending.messages]
+        elif outcome.partial:
+            self.history += [question, {"role": "assistant", "content": outcome.partial}]
+        elif outcome.state in ("cancelled", "timed_out"):
+            self.history += [question]
 
-        # The lock covers reading the history, the run and the save, so a message that had to
-        # wait sees the answer before it.
-        async with self.supervisor.lock(self.session) as lease:
-            before = self.history
-            outcome = await self.supervisor.run(
-                self.agent.reply,
-                self.history,
-                text,
-                relay,
-                session=lease,
-                notify=lambda event: self.send("notice", event.message),
-            )
-            # The handler saves, not the agent: one that was abandoned may still be running.
-            if outcome.ok and lease.held:
-                self.history = outcome.value
-            elif outcome.state in ("cancelled", "timed_out") and self.history is before:
-                # The turn stays on screen, so the model must see it too, or "continue" fails.
-                # /stop ends the lease, so the check is that nobody has saved in the meantime.
-                self.history = [*self.history, {"role": "user", "content": text}]
-                if said:
-                    self.history.append({"role": "assistant", "content": "".join(said)})
-        await self.send(outcome.state, outcome.message)
+        if outcome.ok and ending.flaw:
+            await self.send("flawed", FLAWS[ending.flaw])
+        elif outcome.reason == "requested" and outcome.liveness == "exited":
+            await self.send(outcome.state, "")  # The command that stopped it says so.
+        else:
+            await self.send(outcome.state, outcome.message)
+
+    async def on_notice(self, notice: Event | None) -> None:
+        self.notice = notice
+        await self.send_status()
+
+    async def send_status(self) -> None:
+        """Each status replaces the one before it, and an empty one clears the line."""
+        status = self.notice.message if self.notice else "Working…"
+        if self.waiting:
+            status += f" {count(len(self.waiting))} will be answered next."
+        await self.send("status", status if self.unanswered else "")
 
     async def send(self, kind: str, text: str) -> None:
         with suppress(WebSocketDisconnect, RuntimeError):  # The socket has just closed.
@@ -95,3 +142,12 @@ class Chat:
         task = asyncio.create_task(work)
         self.tasks.add(task)
         task.add_done_callback(self.tasks.discard)
+
+
+def count(waiting: int) -> str:
+    return "1 waiting message" if waiting == 1 else f"{waiting} waiting messages"
+
+
+def excerpt(text: str) -> str:
+    line = " ".join(text[:60].split())
+    return f"“{line}…”" if len(text) > 60 else f"“{line}”"

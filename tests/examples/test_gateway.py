@@ -14,7 +14,7 @@ from subprocess import PIPE
 import pytest
 
 from examples.model_server import REPLY, Handler, ModelServer
-from stallwatch import Settings
+from stallwatch import Settings, instrument
 from tests.support import ROOT, until
 
 pytestmark = pytest.mark.xdist_group("sdks")  # so that only one worker imports them
@@ -46,6 +46,20 @@ class Client:
         await self.say(text)
         return await self.hear(kind)
 
+    async def hear_status(self, words):
+        while words not in (status := await self.hear("status")):
+            pass
+        return status
+
+    async def queue(self, text):
+        await self.say(text)
+        return await self.hear_status("waiting message")
+
+    def words(self):
+        """All that the page would add to its log, apart from the answers."""
+        frames = (frame for frame in self.frames if frame["kind"] not in ("delta", "status"))
+        return [frame["text"] for frame in frames if frame["text"]]
+
     async def hang(self):
         """Start a reply that hangs, and read all that it will send."""
         await self.say("model:hang")
@@ -74,13 +88,29 @@ def model():
             keys.append(self.headers["Authorization"])
             super().do_POST()
 
+        def stream(self, reply, words, script):
+            if replies:
+                events = "".join(reply.event(*event) for event in replies.pop(0))
+                self.begin(200, "text/event-stream")
+                self.end(events + "data: [DONE]\n\n")
+            else:
+                super().stream(reply, words, script)
+
     with ModelServer(handler=Recording) as server:
         server.keys = keys = []
+        server.replies = replies = []  # Sent before any script: lists of (delta, finish reason).
         yield server
 
 
 @pytest.fixture
-async def gateway(make, model):
+def instrumented():
+    undo = instrument()
+    yield
+    undo()
+
+
+@pytest.fixture
+async def gateway(make, model, instrumented):
     """With its own config.yaml, on the manual clock."""
     import openai
 
@@ -159,7 +189,7 @@ async def test_a_stuck_tool_is_warned_about_named_and_kept_in_the_history(
 ):
     await chat.ask(STUCK_TOOL, "tool")
     await clock.advance(3)
-    assert "no activity for 3 s" in await chat.hear("notice")
+    assert "sleep" in await chat.hear_status("no activity for 3 s")
     await clock.advance(3)
     message = await chat.hear("timed_out")
     assert 'stuck on the tool "sleep"' in message
@@ -174,7 +204,7 @@ async def test_a_stream_that_works_outlives_the_idle_limit_with_a_notice(gateway
     for _ in range(4):
         await clock.advance(2)
         await until(lambda: run.activity.seconds_since_progress == 0)
-    assert "Still working after 8 s" in await chat.hear("notice")
+    assert "Still working after 8 s" in await chat.hear_status("after")
     assert run.state == "running"
 
 
@@ -190,10 +220,10 @@ async def test_status_and_stop_act_on_their_own_chat_while_it_runs(gateway, chat
     for command in ("/status", "/stop"):
         assert await other.ask(command, "notice") == "Nothing is running."
     assert "iteration 1/10" in await chat.ask("/status", "notice")
-    assert "earlier message" in await chat.ask("queued", "notice")
+    await chat.queue("queued")
 
     await chat.ask("/stop", "cancelled")
-    assert "cancelled" in chat.heard("notice")[-1]  # The message that was queued.
+    assert await chat.hear("notice") == "Stopped, and dropped 1 waiting message."
     assert await chat.ask("/status", "notice") == "Nothing is running."
     assert len(model.requests) == 1
 
@@ -203,7 +233,7 @@ async def test_reset_stops_the_run_and_clears_the_history(chat, model):
     await chat.hang()
     await chat.ask("/reset", "cancelled")
     await chat.ask("two")
-    assert chat.heard("notice") == ["The history is cleared."]
+    assert chat.heard("notice") == ["Stopped. The history is cleared."]
     assert last_history(model) == ["two"]
 
 
@@ -216,7 +246,81 @@ async def test_a_stopped_turn_is_kept_with_its_partial_answer(chat, model):
 
 async def test_a_waiting_message_is_told_that_it_will_be_answered(chat):
     await chat.hang()
-    assert "will be answered" in await chat.ask("next", "notice")
+    assert await chat.queue("next") == "Working… 1 waiting message will be answered next."
+
+
+async def test_status_lists_the_waiting_messages_in_order_on_a_line_each(chat):
+    await chat.hang()
+    await chat.say("two\nlines")
+    await chat.say("x" * 1000)
+    running, *waiting = (await chat.ask("/status", "notice")).splitlines()
+    assert running.startswith("Answer: running for")
+    assert waiting == ["Waiting: “two lines”", f"Waiting: “{'x' * 60}…”"]
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("/stop", "Stopped, and dropped 2 waiting messages."),
+        ("/reset", "Stopped, and dropped 2 waiting messages. The history is cleared."),
+    ],
+)
+async def test_a_command_answers_once_for_all_that_it_ends(chat, command, words):
+    await chat.hang()
+    for text in ("two", "three", command):
+        await chat.say(text)
+    await chat.ask("hello")
+    assert chat.words() == [words]
+
+
+async def test_a_message_right_behind_a_stop_sees_the_stopped_turn(chat, model):
+    await chat.hang()
+    await chat.say("/stop")
+    await chat.ask("continue")
+    assert last_history(model) == ["model:hang", "Hello from the ", "continue"]
+
+
+async def test_a_stop_right_behind_a_message_stops_it(chat):
+    await chat.say("model:silent")
+    assert await chat.ask("/stop", "notice") == "Stopped."
+
+
+async def test_a_warning_leaves_the_status_when_the_agent_responds(chat, clock, monkeypatch):
+    async def call_tool(name, arguments):
+        await released.wait()
+        return "Done."
+
+    released = asyncio.Event()
+    monkeypatch.setattr("examples.gateway.agent.call_tool", call_tool)
+    await chat.ask("model:tool=sleep model:hang", "tool")
+    await clock.advance(3)
+    await chat.hear_status("will be stopped")
+    released.set()
+    assert await chat.hear("status") == "Working…"
+
+
+HALF = {"role": "assistant", "content": "Half"}
+HALF_A_CALL = {"index": 0, "id": "1", "type": "function", "function": {"name": "sleep"}}
+
+
+@pytest.mark.parametrize(
+    ("reply", "mark", "kept"),
+    [
+        ([(HALF, None), ({}, "length")], "length limit", ["Half"]),
+        ([(HALF | {"tool_calls": [HALF_A_CALL]}, None), ({}, "length")], "length limit", ["Half"]),
+        ([(HALF, None)], "ended it early", ["Half"]),
+        ([(HALF, None), ({}, "content_filter")], "content filter", ["Half"]),
+        ([({"role": "assistant", "refusal": "No."}, None), ({}, "stop")], "refused", ["No."]),
+        ([({"role": "assistant", "content": "\n"}, "stop")], "empty", []),
+        ([], "empty", []),
+    ],
+)
+async def test_a_reply_that_is_cut_off_refused_or_empty_is_marked(chat, model, reply, mark, kept):
+    model.replies.append(reply)
+    assert mark in await chat.ask("one", "flawed")
+    assert "".join(chat.heard("delta")).split() == kept
+    await chat.ask("continue")
+    assert last_history(model) == ["one", *kept, "continue"]
 
 
 async def test_a_command_is_understood_in_any_case(chat):
@@ -237,7 +341,7 @@ async def test_only_a_message_reaches_the_model(chat, model):
 
 async def test_leaving_cancels_what_is_running_and_queued(gateway, chat, model, events):
     await chat.hang()
-    await chat.ask("queued", "notice")
+    await chat.queue("queued")
     await chat.websocket.close()
     [outcome] = await until(lambda: [event.outcome for event in events if event.outcome])
     assert (outcome.state, outcome.liveness) == ("cancelled", "exited")
@@ -299,6 +403,7 @@ async def test_it_starts_with_the_scripted_model_and_ends_cleanly_on_ctrl_c(open
     async with program(stop_with=signal.SIGINT) as (url, stop):
         chat = await open_chat(url, origin=url.replace("127.0.0.1", "localhost"))
         await chat.hang()
+        assert "iteration 1/10" in await chat.ask("/status", "notice")  # Its request was heard.
         assert await stop() == (0, "")
     assert "shutting down" in await chat.hear("cancelled")
 
@@ -345,16 +450,22 @@ async def page():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
     expect.set_options(timeout=PATIENCE * 1000)
     async with async_playwright() as playwright:
-        flags = ["--disable-gpu", "--disable-quic"]
+        flags = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
+        flags += ["--disable-background-networking", "--disable-component-update"]
         browser = await playwright.chromium.launch(executable_path=path, args=flags)
         yield await browser.new_page()
         await browser.close()
 
 
+async def type_in(page, text):
+    await page.get_by_label("Message").fill(text)
+    await page.keyboard.press("Enter")
+
+
 async def test_the_page_shows_each_ending_as_text_and_works_only_at_its_own_origin(
     page, gateway, clock, model
 ):
-    """One visit, since starting a browser costs more than all the rest."""
+    """One visit for many facts, since starting a browser costs more than all the rest."""
     from playwright.async_api import expect
 
     errors = []
@@ -380,14 +491,74 @@ async def test_the_page_shows_each_ending_as_text_and_works_only_at_its_own_orig
     await page.get_by_text("/status").click()
     await expect(page.locator(".notice")).to_contain_text("running for")
     await clock.advance(3)
-    await expect(page.locator(".notice").last).to_contain_text("no activity for 3 s")
+    await expect(page.get_by_role("status")).to_contain_text("no activity for 3 s")
     await expect(page.locator(".streaming")).to_have_count(1)
     await clock.advance(3)
     await expect(page.locator(".timed_out")).to_contain_text("waiting for the model")
     await expect(page.locator(".streaming")).to_have_count(0)
+    await expect(page.locator(".unfinished")).to_have_text("Hello from the")
+
+    model.replies.append([({"role": "assistant", "content": markup}, "length")])
+    await type_in(page, "more")
+    await expect(page.locator(".flawed")).to_contain_text("cut off")
+    await expect(page.locator(".unfinished").last).to_have_text(markup)
+
+    await type_in(page, STUCK_TOOL)
+    await type_in(page, markup)
+    await page.get_by_role("button", name="/status").click()
+    await expect(page.locator(".notice").last).to_contain_text(f"Waiting: “{markup}”")
+    assert await page.locator("#log > * > *, #status > *").count() == 0
+    await page.get_by_role("button", name="/stop").click()
+    await expect(page.locator(".notice").last).to_contain_text("Stopped")
 
     gateway.should_exit = True
     await expect(page.locator(".closed")).to_be_visible()
     await expect(page.locator(".notice").last).to_have_text("The gateway is shutting down.")
     await expect(page.get_by_label("Message")).to_be_disabled()
     assert errors == []
+
+
+async def test_one_status_line_shows_from_sending_updates_in_place_and_clears(page, gateway, clock):
+    from playwright.async_api import expect
+
+    await page.goto(gateway.url)
+    status = page.get_by_role("status")
+    await page.get_by_label("Message").fill("model:hang")
+    # This reads the line before any frame from the gateway can be handled.
+    send = """line => (document.querySelector("form").requestSubmit(), line.textContent)"""
+    assert await status.evaluate(send) == "Sending…"
+    await expect(page.locator(".streaming")).to_have_text("Hello from the")
+    await expect(status).to_have_text("Working…")
+    await clock.advance(3)
+    await type_in(page, "next")
+    await expect(status).to_have_text(re.compile("no activity for 3 s.*will be answered next"))
+    await clock.advance(3)
+    await expect(page.locator("#log > *").last).to_have_text(REPLY)
+    await expect(status).to_be_empty()
+    await expect(page.locator(".notice")).to_have_count(0)
+
+    await type_in(page, "/status")
+    await expect(page.locator(".notice")).to_have_text("Nothing is running.")
+    await expect(status).to_be_empty()
+
+
+async def test_on_a_phone_the_commands_and_the_end_of_the_log_stay_in_sight(page, gateway):
+    from playwright.async_api import expect
+
+    await page.goto(gateway.url)
+    await type_in(page, "many words " * 300)
+    last = page.locator("#log > *").last
+    await expect(last).to_have_text(REPLY)
+    for height in (844, 400):  # The second is with the keyboard open.
+        await page.set_viewport_size({"width": 390, "height": height})
+        await expect(last).to_be_in_viewport(ratio=0.9)
+        for name in ("/status", "/stop", "/reset", "Send"):
+            await expect(page.get_by_role("button", name=name)).to_be_in_viewport(ratio=1)
+
+    await type_in(page, "model:slow=600")
+    await expect(page.locator(".streaming")).to_be_in_viewport()
+    # A reader who scrolls up is left there while the answer grows.
+    log = page.get_by_role("log")
+    await log.evaluate("log => { log.scrollTop = 0; log.dispatchEvent(new Event('scroll')) }")
+    await expect(last).not_to_have_text(await last.text_content())
+    assert await log.evaluate("log => log.scrollTop") == 0
