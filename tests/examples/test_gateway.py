@@ -323,6 +323,15 @@ async def test_a_reply_that_is_cut_off_refused_or_empty_is_marked(chat, model, r
     assert last_history(model) == ["one", *kept, "continue"]
 
 
+async def test_a_failed_turn_is_kept_only_if_some_of_its_answer_was_shown(chat, model):
+    await chat.ask("model:error=400", "failed")
+    call = HALF_A_CALL | {"function": {"name": "other", "arguments": "{}"}}
+    model.replies += [[(HALF | {"tool_calls": [call]}, "tool_calls")]] * 3
+    await chat.ask("one", "failed")  # At max_iterations.
+    await chat.ask("continue")
+    assert last_history(model) == ["one", "Half" * 3, "continue"]
+
+
 async def test_a_command_is_understood_in_any_case(chat):
     assert await chat.ask("/Stop", "notice") == "Nothing is running."
 
