@@ -69,17 +69,22 @@ def crowd_ratios() -> list[Ratio]:
     ]
 
 
-def hearing_ratios() -> list[Ratio]:
+def hearing_rows() -> list[list[str]]:
+    def cell(cost: hearing.Cost, target: float) -> str:
+        missed = "" if cost.ratio <= target else " (missed)"
+        return f"{cost.ratio:.3f}{missed}, on {digits(cost.without * 1e6)} µs"
+
     measures = {
-        "request": ("CPU of a request outside any run", 1.03),
-        "delta": ("CPU for each delta, as they arrive", 1.1),
-        "backlog": ("CPU for each delta of a backlog", 1.1),
+        "request": ("A request outside any run", 1.03),
+        "real paced": ("A delta, real reader", 1.1),
+        "real backlog": ("A delta of a backlog, real reader", 1.1),
+        "bare paced": ("A delta, bare client", 1.1),
+        "bare backlog": ("A delta of a backlog, bare client", 1.1),
     }
-    figures = asyncio.run(hearing.each_stack())
+    stacks = asyncio.run(hearing.each_stack()).values()
     return [
-        Ratio(f"{measure}: {stack}", "no `instrument()`", target, "µs", figures[stack][key])
+        [measure, *(cell(stack[key], target) for stack in stacks), f"≤ {target:g}"]
         for key, (measure, target) in measures.items()
-        for stack in figures
     ]
 
 
@@ -131,7 +136,7 @@ def main() -> None:
         times = asyncio.run(costs.each_peer()).values()
         table(["", *PEERS], [["A no-op run", *(f"{digits(each * 1e6)} µs" for each in times)]])
     if "hearing" in parts:
-        table(head, [ratio.cells() for ratio in hearing_ratios()])
+        table(["CPU with `instrument()`", *hearing.STACKS, "Target"], hearing_rows())
     if "streaming" in parts:
         table(head, [ratio.cells() for ratio in streaming_ratios()])
     if "faults" in parts:

@@ -1,13 +1,19 @@
 """What `instrument()` adds on each HTTP stack: to a request outside a run, and to a delta in one.
 
-The requests go straight to the HTTP library, and a delta is only parsed as JSON. An SDK does more
-work for each, so under one the ratios are lower.
+Each stream is read in two ways: as programs really read one, and by a bare client that only
+iterates over its bytes. A delta's CPU time is that of the whole request, shared among its deltas.
 """
 
+import asyncio
 import contextlib
+import functools
+import gc
+import http.client
 import json
 import multiprocessing
+import random
 import socket
+import statistics
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -15,39 +21,56 @@ from typing import Any, NamedTuple
 
 from stallwatch import Supervisor, instrument
 
-from .costs import Trial, medians
+from .costs import Trial
 
-STACKS = ("httpx2", "httpx", "requests", "aiohttp")
-REQUESTS = 20
-DELTAS = 200
+SECONDS_FOR_EACH_FIGURE = 2.5
+FEWEST_ROUNDS = 9
+REQUESTS = 10
+DELTAS = {"paced": 100, "backlog": 500}
 # As from a model, each delta arrives by itself: this is far more than a client needs to read one.
 GAP = 0.0002
 
-EVENT = (
-    b'data: {"id":"c","object":"chat.completion.chunk","created":1,"model":"m","choices":'
-    b'[{"index":0,"delta":{"content":" word"},"finish_reason":null}]}\n\n'
-)
+OPENAI, OLLAMA = "/v1/chat/completions", "/api/chat"
+EVENTS = {
+    OPENAI: b'data: {"id":"c","object":"chat.completion.chunk","created":1,"model":"m","choices":'
+    b'[{"index":0,"delta":{"content":" word"},"finish_reason":null}]}\n\n',
+    OLLAMA: b'{"model":"m","created_at":"2026-01-01T00:00:00.000000Z","message":'
+    b'{"role":"assistant","content":" word"},"done":false}\n',
+}
+CONTENT_TYPES = {OPENAI: b"text/event-stream", OLLAMA: b"application/x-ndjson"}
+PROMPT: Any = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "stream": True}
 
 
 class Client(NamedTuple):
     get: Callable[[], Awaitable[object]]
-    stream: Callable[[str], Any]  # An agent. It takes a path, and gives the CPU for each delta.
+    # Two agents, sync or async. Each takes a pace, and reads one stream to its end.
+    real: Callable[[str], Any]
+    bare: Callable[[str], Any]
+
+
+class Cost(NamedTuple):
+    ratio: float  # The CPU time with `instrument()`, divided by that without.
+    without: float
 
 
 def _answer(connection: socket.socket) -> None:
-    head = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n"
-    head += b"transfer-encoding: chunked\r\n\r\n"
-    chunk = b"%x\r\n%b\r\n" % (len(EVENT), EVENT)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    while request := connection.recv(65536):
-        if request.startswith(b"GET"):
+    requests = connection.makefile("rb")
+    while line := requests.readline():
+        method, path, _ = line.decode().split()
+        requests.read(int(http.client.parse_headers(requests).get("content-length", 0)))
+        if method == "GET":
             connection.sendall(b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\n{}")
-        elif request.startswith(b"POST /backlog"):
-            connection.sendall(head + chunk * DELTAS + b"0\r\n\r\n")
-        else:
-            for piece in (head, *[chunk] * DELTAS, b"0\r\n\r\n"):
-                connection.sendall(piece)
-                time.sleep(GAP)
+            continue
+        pace = path.split("/")[1]
+        api = path.removeprefix(f"/{pace}")
+        head = b"HTTP/1.1 200 OK\r\ncontent-type: %b\r\n" % CONTENT_TYPES[api]
+        head += b"transfer-encoding: chunked\r\n\r\n"
+        chunk = b"%x\r\n%b\r\n" % (len(EVENTS[api]), EVENTS[api])
+        pieces = [head, *[chunk] * DELTAS[pace], b"0\r\n\r\n"]
+        for piece in pieces if pace == "paced" else [b"".join(pieces)]:
+            connection.sendall(piece)
+            time.sleep(GAP)
 
 
 def _serve(listener: socket.socket) -> None:
@@ -67,59 +90,98 @@ def _server() -> Iterator[str]:
             process.kill()
 
 
+def _httpx_client(session: Any, url: str, api: str, real: Callable[[str], object]) -> Client:
+    async def get() -> None:
+        session.get(url)
+
+    def bare(pace: str) -> object:
+        with session.stream("POST", f"{url}/{pace}{api}", json=PROMPT) as response:
+            return list(response.iter_bytes())
+
+    return Client(get, real, bare)
+
+
 @contextlib.asynccontextmanager
-async def _client(stack: str, url: str) -> AsyncIterator[Client]:
-    library = __import__(stack)
+async def _httpx2(url: str) -> AsyncIterator[Client]:
+    import httpx2
+    import openai
+
+    with httpx2.Client(trust_env=False) as session:
+        connect = functools.partial(openai.OpenAI, api_key="unused", http_client=session)
+        sdks = {pace: connect(base_url=f"{url}/{pace}/v1") for pace in DELTAS}
+
+        def real(pace: str) -> object:
+            return [
+                c.choices[0].delta.content for c in sdks[pace].chat.completions.create(**PROMPT)
+            ]
+
+        yield _httpx_client(session, url, OPENAI, real)
+
+
+@contextlib.asynccontextmanager
+async def _httpx(url: str) -> AsyncIterator[Client]:
+    import httpx
+    import ollama
+
+    with httpx.Client(trust_env=False) as session, httpx.HTTPTransport() as transport:
+        connect = functools.partial(ollama.Client, trust_env=False, transport=transport)
+        sdks = {pace: connect(f"{url}/{pace}") for pace in DELTAS}
+
+        def real(pace: str) -> object:
+            return [chunk.message.content for chunk in sdks[pace].chat(**PROMPT)]
+
+        yield _httpx_client(session, url, OLLAMA, real)
+
+
+@contextlib.asynccontextmanager
+async def _requests(url: str) -> AsyncIterator[Client]:
+    import requests
 
     async def get() -> None:
         session.get(url)
 
-    async def get_async() -> None:
+    def real(pace: str) -> object:
+        with session.post(f"{url}/{pace}{OPENAI}", json=PROMPT, stream=True) as response:
+            return [_text(line) for line in response.iter_lines() if line]
+
+    def bare(pace: str) -> object:
+        with session.post(f"{url}/{pace}{OPENAI}", json=PROMPT, stream=True) as response:
+            return list(response.iter_content(None))
+
+    with requests.Session() as session:
+        session.trust_env = False
+        yield Client(get, real, bare)
+
+
+@contextlib.asynccontextmanager
+async def _aiohttp(url: str) -> AsyncIterator[Client]:
+    import aiohttp
+
+    async def get() -> None:
         async with session.get(url) as response:
             await response.read()
 
-    def stream(path: str) -> float:
-        is_requests = stack == "requests"
-        send = session.request if is_requests else session.stream
-        with send("POST", url + path, **({"stream": True} if is_requests else {})) as response:
-            began = time.thread_time()
-            deltas = [json.loads(line[6:]) for line in response.iter_lines() if line]
-            return (time.thread_time() - began) / len(deltas)
+    async def real(pace: str) -> object:
+        async with session.post(f"{url}/{pace}{OPENAI}", json=PROMPT) as response:
+            return [_text(line) async for line in response.content if line.strip()]
 
-    async def stream_async(path: str) -> float:
-        async with session.post(url + path) as response:
-            began = time.thread_time()
-            deltas = [json.loads(line[6:]) async for line in response.content if line.strip()]
-            return (time.thread_time() - began) / len(deltas)
+    async def bare(pace: str) -> object:
+        async with session.post(f"{url}/{pace}{OPENAI}", json=PROMPT) as response:
+            return [data async for data in response.content.iter_any()]
 
-    if stack == "aiohttp":
-        async with library.ClientSession() as session:
-            yield Client(get_async, stream_async)
-    else:
-        session = library.Session() if stack == "requests" else library.Client(trust_env=False)
-        if stack == "requests":
-            session.trust_env = False
-        with session:
-            yield Client(get, stream)
+    async with aiohttp.ClientSession() as session:
+        yield Client(get, real, bare)
 
 
-async def _with_and_without(trial: Trial, rounds: int) -> list[float]:
-    async def instrumented() -> float:
-        undo = instrument()
-        try:
-            return await trial()
-        finally:
-            undo()
-
-    async def plain() -> float:
-        instrument()()  # Changing a class empties the interpreter's caches, so both sides do it.
-        return await trial()
-
-    return await medians(instrumented, plain, rounds=rounds)
+STACKS = {"httpx2": _httpx2, "httpx": _httpx, "requests": _requests, "aiohttp": _aiohttp}
 
 
-async def _measure(client: Client, supervisor: Supervisor) -> dict[str, list[float]]:
-    async def request() -> float:
+def _text(line: bytes) -> object:
+    return json.loads(line.removeprefix(b"data: "))["choices"][0]["delta"]["content"]
+
+
+def _request(client: Client) -> Trial:
+    async def trial() -> float:
         for _ in range(3):
             await client.get()
         began = time.thread_time()
@@ -127,25 +189,58 @@ async def _measure(client: Client, supervisor: Supervisor) -> dict[str, list[flo
             await client.get()
         return (time.thread_time() - began) / REQUESTS
 
-    def delta(pace: str) -> Trial:
-        async def trial() -> float:
-            return (await supervisor.run(client.stream, f"/{pace}/v1/chat/completions")).value
-
-        return trial
-
-    return {
-        "request": await _with_and_without(request, 151),
-        "delta": await _with_and_without(delta("paced"), 41),
-        "backlog": await _with_and_without(delta("backlog"), 101),
-    }
+    return trial
 
 
-async def each_stack() -> dict[str, dict[str, list[float]]]:
-    """For each stack and measure, the CPU time with `instrument()` and without."""
-    figures = {}
+def _delta(supervisor: Supervisor, read: Callable[[str], Any], pace: str) -> Trial:
+    def agent() -> float:
+        began = time.thread_time()
+        read(pace)
+        return time.thread_time() - began
+
+    async def async_agent() -> float:
+        began = time.thread_time()
+        await read(pace)
+        return time.thread_time() - began
+
+    async def trial() -> float:
+        outcome = await supervisor.run(async_agent if asyncio.iscoroutinefunction(read) else agent)
+        return outcome.value / DELTAS[pace]
+
+    return trial
+
+
+async def _cost(trial: Trial) -> Cost:
+    """A round is a trial of each kind, back to back, so that a slow spell hits both alike."""
+
+    async def cpu(is_instrumented: bool) -> float:
+        undo = instrument()  # Changing a class empties the interpreter's caches, so both do it.
+        if not is_instrumented:
+            undo()
+        try:
+            return await trial()
+        finally:
+            undo()
+
+    await cpu(True)
+    gc.collect()
+    dice, rounds, end = random.Random(1), [], time.monotonic() + SECONDS_FOR_EACH_FIGURE
+    while len(rounds) < FEWEST_ROUNDS or time.monotonic() < end:
+        taken = {kind: await cpu(kind) for kind in dice.sample([True, False], 2)}
+        rounds.append((taken[True] / taken[False], taken[False]))
+    return Cost(*map(statistics.median, zip(*rounds, strict=True)))
+
+
+async def each_stack() -> dict[str, dict[str, Cost]]:
+    """The cost of each measure on each stack."""
+    costs: dict[str, dict[str, Cost]] = {}
     with _server() as url:
         async with Supervisor() as supervisor:
-            for stack in STACKS:
-                async with _client(stack, url) as client:
-                    figures[stack] = await _measure(client, supervisor)
-    return figures
+            for stack, connect in STACKS.items():
+                async with connect(url) as client:
+                    trials = {"request": _request(client)}
+                    for pace in DELTAS:
+                        trials[f"real {pace}"] = _delta(supervisor, client.real, pace)
+                        trials[f"bare {pace}"] = _delta(supervisor, client.bare, pace)
+                    costs[stack] = {name: await _cost(trial) for name, trial in trials.items()}
+    return costs
