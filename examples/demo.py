@@ -32,12 +32,11 @@ async def web_search(query: str) -> str:
     return await asyncio.Future[str]()  # a site that never answers
 
 
-async def agent(client: openai.AsyncOpenAI, prompt: str) -> str:
+async def agent(chat: Any, prompt: str) -> str:
     """Ask the model, and run the tools it calls, until it answers."""
     messages: list[Any] = [{"role": "user", "content": prompt}]
     while True:
-        request = client.chat.completions.stream(model="example", messages=messages, tools=[SEARCH])
-        async with request as stream:
+        async with chat.stream(model="example", messages=messages, tools=[SEARCH]) as stream:
             message = (await stream.get_final_completion()).choices[0].message
         if not message.tool_calls:
             return message.content or ""
@@ -77,13 +76,14 @@ async def main() -> None:
         client = openai.AsyncOpenAI(
             base_url=server.base_url, api_key="unused", http_client=http_client
         )
+        chat = client.chat.completions  # The SDK imports this now, which can outlast a short limit.
         async with client, stallwatch.Supervisor(settings) as supervisor:
             for text, script in conversation.items():
                 print()
                 say("you", text)
                 outcome = await supervisor.run(
                     agent,
-                    client,
+                    chat,
                     f"{text} {script}",
                     session="demo",
                     notify=lambda event: say("bot", event.message),

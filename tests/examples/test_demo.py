@@ -10,9 +10,9 @@ from httpx2 import AsyncClient as DefaultAsyncHttpxClient
 class AsyncOpenAI(DefaultAsyncHttpxClient):
     def __init__(self, **options):
         super().__init__()
+        self.chat = self.completions = self
 
-    @property
-    def chat(self):
+    def stream(self, **request):
         raise ValueError("the SDK has changed")
 """
 
