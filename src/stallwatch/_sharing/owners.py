@@ -45,4 +45,4 @@ def owner_of(row: Row) -> str:
 
 
 def identity(stored: list[float]) -> Identity:
-    return Identity(int(stored[0]), stored[1])
+    return process_table.recognise(Identity(int(stored[0]), stored[1]))

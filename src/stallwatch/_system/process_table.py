@@ -1,7 +1,7 @@
 """The machine's processes: who is who, and how to signal one without hitting another.
 
 Linux is read through /proc, whose start times a step of the wall clock does not move. Everywhere
-else it is psutil.
+else it is psutil, which is asked for the start time that the kernel recorded.
 """
 
 import contextlib
@@ -9,9 +9,12 @@ import os
 import signal
 import sys
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from stallwatch._system import keeper
+
+if TYPE_CHECKING:
+    import psutil
 
 PROCFS = sys.platform == "linux"
 GROUPS = sys.platform != "win32"
@@ -44,6 +47,18 @@ def look_up(pid: int) -> Process | None:
 def identify(pid: int) -> Identity | None:
     entry = look_up(pid)
     return None if entry is None else entry.identity
+
+
+def recognise(stored: Identity) -> Identity:
+    """What `identify` gives for it now. Earlier releases stored psutil's wall-clock time."""
+    if not PROCFS:
+        import psutil
+
+        with contextlib.suppress(psutil.Error, OSError):
+            process = psutil.Process(stored.pid)
+            if process.create_time() == stored.start:
+                return Identity(stored.pid, _start_of(process))
+    return stored
 
 
 def find(identity: Identity) -> Process | None:
@@ -105,7 +120,7 @@ def send(identity: Identity, *names: str) -> None:
 
     with contextlib.suppress(psutil.Error, OSError):
         process = psutil.Process(identity.pid)
-        if process.create_time() != identity.start:
+        if _start_of(process) != identity.start:
             return
         for name in names:
             if sys.platform != "win32":
@@ -131,6 +146,14 @@ def _from_procfs(pid: int) -> Process | None:
     )
 
 
+def _start_of(process: "psutil.Process") -> float:
+    """psutil 7.1 began to move `create_time` with the wall clock, and has no public way not to."""
+    try:
+        return float(process._proc.create_time(monotonic=True))  # type: ignore[attr-defined]
+    except (AttributeError, TypeError):  # On Windows, and before then, it makes no adjustment.
+        return process.create_time()
+
+
 def _from_psutil(pid: int) -> Process | None:
     import psutil
 
@@ -143,7 +166,7 @@ def _from_psutil(pid: int) -> Process | None:
                 with contextlib.suppress(OSError):
                     group, session = os.getpgid(pid), os.getsid(pid)
             return Process(
-                Identity(pid, process.create_time()),
+                Identity(pid, _start_of(process)),
                 process.ppid(),
                 group,
                 session,
