@@ -139,9 +139,10 @@ class Ending:
         elif not self.relay.is_plain and (doing := one_line(activity.last_activity_desc, 60)):
             self._say(f"Its last activity was {ago} ago: {doing}.")
         elif self.relay.is_plain and not activity.last_activity_desc:
-            self._say(
-                "It wrote nothing. If it buffers its output, try `stdbuf -oL` or `python -u`."
-            )
+            if self.relay.worker.command.terminal:
+                self._say("It wrote nothing. If it works on files in silence, try --watch-path.")
+            else:
+                self._say("It wrote nothing. If it buffers its output, try --terminal.")
 
     def _suggest(self, purpose: str, *options: str) -> None:
         if self.context.settings.store is not None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from stallwatch._core.deadlines import next_deadline
 from stallwatch._core.pauses import PausesOfOthers
 from stallwatch._run.execution import Execution, execution_of
+from stallwatch._run.probes import NO_WARNINGS, confirmed
 from stallwatch._run.summaries import read_summary, summary_patience
 from stallwatch._system.log import log
 from stallwatch._system.loop_monitor import Block
@@ -62,6 +63,7 @@ class BlockedLoopJudge:
                     has_children=False, alive_at=latest[0], progress_at=latest[1]
                 )
             credit = pauses._replace(ongoing=(block.began, block.now))
+            reading = confirmed(run, state.log, reading, credit, NO_WARNINGS, now)
             due = next_deadline(run.plan.limits, reading, credit)
             if due is None or due.at > now or not run.claim(due.reason, due):
                 return

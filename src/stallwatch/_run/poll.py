@@ -10,6 +10,7 @@ from stallwatch._core.activity import Reading
 from stallwatch._core.deadlines import Assessment, Deadline, NoticesSent, assess
 from stallwatch._core.lifecycle import Reason
 from stallwatch._core.pauses import Credit
+from stallwatch._run.probes import confirmed
 from stallwatch._run.state import RunState
 from stallwatch._run.summaries import SummaryRead, sample_period
 from stallwatch._system.clock import Timer
@@ -41,7 +42,7 @@ class PollLoop:
         run, state = self._run, self._run.state
         now = run.services.monitor.now()
         with state.lock:  # So no span is entered between the reading and the verdict on it.
-            reading = state.read()
+            reading = confirmed(run, state.log, state.read(), run.pauses, self._sent, now)
             assessment = assess(run.plan.limits, reading, run.pauses, self._sent, now)
             verdict = assessment.verdict
             timed_out = verdict is not None and run.claim(verdict.reason, verdict)

@@ -6,9 +6,12 @@ verdict.
 """
 
 import asyncio
+import os
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from math import inf
 
 from stallwatch._core.lifecycle import Liveness
 from stallwatch._sharing.batch_writer import PATIENCE
@@ -23,14 +26,17 @@ from stallwatch._sharing.record import (
     limits_of,
     reapable_at,
     session_record,
+    with_files_unchanged,
 )
 from stallwatch._store import Row, Store
 from stallwatch._system import machine
+from stallwatch._system.file_changes import FileChanges
 from stallwatch._system.log import log
 from stallwatch._system.services import Services
 from stallwatch._workers.process.tree import stop_tree, tree_of
 
 _FAR_SILENCE = 3600.0
+_LONGEST_SCAN = 10.0
 
 
 async def reap(rows: list[Row], store: Store, services: Services) -> list[SessionRecord]:
@@ -54,8 +60,12 @@ class _Reaper:
         details, trouble = details_of(row), trouble_with(row)
         if trouble is Trouble.DEAD:
             return await self._end(row, LOST, None, "its owner is dead", local=True)
-        if "argv" not in details or machine.now().uptime <= reapable_at(details):
+        if "argv" not in details:
             return None
+        if (uptime := machine.now().uptime) <= reapable_at(details):
+            details = with_files_unchanged(details)
+            if uptime <= reapable_at(details) or not await self._files_are_unchanged(details):
+                return None
         if trouble is not Trouble.FROZEN:
             # Not visibly stopped, so it may have just thawed, or the store may have been busy.
             # Its time to write counts from a moment when the store can be written.
@@ -64,6 +74,19 @@ class _Reaper:
             await self._services.real_clock.sleep(details["period"] + PATIENCE)
         why = "its owner is frozen"
         return await self._end(row, TIMEOUT, details["due_reason"], why, local=True)
+
+    async def _files_are_unchanged(self, details: Details) -> bool:
+        """Whether a whole scan shows that no watched file has changed within the limit."""
+        paths = [os.path.join(details["cwd"] or "", path) for path in details["watch"]]
+        since = time.time() - details["due_unless_changed"][2]
+        scan = FileChanges(paths, self._store.files, time.monotonic, since).scan()
+        end = time.monotonic() + _LONGEST_SCAN
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LONGEST_SCAN):
+                return await self._in_thread(
+                    lambda: all(found == -inf and time.monotonic() < end for found in scan)
+                )
+        return False
 
     async def _consider_far(self, row: Row) -> Row | None:
         """Its pids mean nothing here, so only a long silence can show that its owner is gone."""

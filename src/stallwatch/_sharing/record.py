@@ -44,6 +44,13 @@ class Details(TypedDict):
     agent_session_id: NotRequired[str | None]
     agent: NotRequired[list[float] | None]
     keeper: NotRequired[list[float] | None]
+    terminal: NotRequired[bool]
+    watch: NotRequired[list[str]]
+    due_unless_changed: NotRequired[tuple[float, str, float]]
+    """The uptime, reason and limit of a verdict that a change to a watched file would put off.
+
+    It is not in `due`, on which a reaper that knows nothing of watched files acts.
+    """
 
 
 @dataclass(frozen=True)
@@ -82,6 +89,14 @@ def reapable_at(details: Details) -> float:
     """
     due, period = details["due"], details["period"]
     return inf if due is None else max(due + period, details["written"] + 3 * period)
+
+
+def with_files_unchanged(details: Details) -> Details:
+    """The details of a command that is known to have changed none of its watched files."""
+    if "due_unless_changed" not in details:
+        return details
+    due, reason, _ = details["due_unless_changed"]
+    return {**details, "due": due, "due_reason": reason}
 
 
 def session_record(row: Row, *, locked: bool = False) -> SessionRecord:

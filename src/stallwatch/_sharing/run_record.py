@@ -17,7 +17,13 @@ from stallwatch._run.observers import Snapshot
 from stallwatch._sessions.turn import Turn
 from stallwatch._sessions.waiter import Waiter
 from stallwatch._sharing.batch_writer import PATIENCE
-from stallwatch._sharing.record import HEARTBEAT, TIMEOUT, Details, reapable_at
+from stallwatch._sharing.record import (
+    HEARTBEAT,
+    TIMEOUT,
+    Details,
+    reapable_at,
+    with_files_unchanged,
+)
 from stallwatch._sharing.recorder import Recorder
 from stallwatch._sharing.tickets import Tickets
 from stallwatch._store import ACTIVE, Row
@@ -127,8 +133,10 @@ class RunRecord:
             "due": None if remaining == inf else uptime + remaining,
             "due_reason": deadline and deadline.reason.value,
         }
+        if deadline and self._fixed.get("watch") and run.ending is None:
+            self._allow_for_files(details, run, deadline, uptime - now)
         if uptime < self._reapable_at:  # Once it has passed, a reaper may have acted.
-            self._reapable_at = reapable_at(details)
+            self._reapable_at = reapable_at(with_files_unchanged(details))
         if (program := self._program()) is not None:
             details["agent_session_id"] = program.agent_session_id
             details["agent"] = program.agent and list(program.agent)
@@ -151,6 +159,17 @@ class RunRecord:
             return verdict
         return deadline_of(Reason.IDLE, limits, self._services.clock.now() + limits.idle_timeout)
 
+    def _allow_for_files(self, details: Details, run: Snapshot, due: Deadline, lag: float) -> None:
+        """Files may have changed since they were last read, so only the total limit is certain."""
+        if due.reason in (Reason.TOTAL, Reason.WAIT):
+            return
+        details["due_unless_changed"] = (due.at + lag, due.reason.value, due.limit)
+        busy = self._turn.run.state.read()._replace(alive_at=inf, progress_at=inf, ready=True)
+        total = next_deadline(run.plan.limits, busy, self._turn.run.pauses)
+        details["due"] = details["due_reason"] = None
+        if total is not None and total.at < inf:
+            details["due"], details["due_reason"] = total.at + lag, total.reason.value
+
     def _deadline_for_store(self) -> float:
         return self._services.real_clock.now() + PATIENCE
 
@@ -172,6 +191,8 @@ class RunRecord:
             "cwd": cwd,
             "prompt": None if too_long else program.prompt,
             "prompt_too_long": too_long,
+            "terminal": program.terminal,
+            "watch": list(program.watch),
         }
 
     def _signs(self) -> object:

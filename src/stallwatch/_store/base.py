@@ -7,7 +7,7 @@ seconds if it cannot do its work, and tries afresh when next called, even after 
 A call that raised, or was cancelled, may still have taken effect.
 """
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -209,3 +209,5 @@ class Leases(Protocol):
 class Store:
     records: Records
     leases: Leases
+    files: Callable[[], set[str]] = set
+    """Gives the real paths of the files that it may write on this machine. It may block."""

@@ -56,6 +56,7 @@ class Engine:
         if store is not None:
             from stallwatch._sharing import sharing
 
+            services.store_files = store.files
             self.sharing = sharing.Sharing(services, settings, store, self.name)
         self.sessions = Sessions(services, settings, on_event, self.sharing)
         services.monitor.while_blocked(BlockedLoopJudge(services, self.sessions.roster.runs))

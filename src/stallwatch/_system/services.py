@@ -27,6 +27,8 @@ class Services:
         """For agents. Our own errands have another, so that agents cannot take its last thread."""
         self._errands = ThreadPool()
         self.callbacks = Callbacks(self.loop)
+        self.store_files: Callable[[], set[str]] = set
+        """Gives the real paths of the files that the store writes. It may block."""
 
     def in_thread(self, work: Callable[[], object], then: Callable[[], object]) -> None:
         """Call `work` in a thread, and `then` on the loop. RuntimeError if there is no thread."""

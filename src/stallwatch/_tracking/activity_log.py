@@ -17,6 +17,7 @@ from stallwatch._core.text import as_text
 from stallwatch._system.threads import in_own_thread
 from stallwatch._tracking.followed import FollowedAgent
 from stallwatch._tracking.interrupt import Interrupt
+from stallwatch._tracking.probe import Probe
 from stallwatch._tracking.replies import ModelReplies
 from stallwatch._tracking.spans import Kind, Span, holding_frame, trail_entry
 
@@ -35,6 +36,9 @@ class ActivitySink(Protocol):
 
     def span_changed(self, span: Span) -> None:
         """A span has opened or closed in a way that can bring a deadline nearer."""
+
+    def look_by(self, when: float) -> None:
+        """Have the log read by then. This one may be called under the lock."""
 
     def follow(self, followed: FollowedAgent) -> None: ...
 
@@ -69,6 +73,7 @@ class ActivityLog:
     """Those that are open, oldest first."""
     open_waits: int = 0
     followed: tuple[FollowedAgent, ...] = ()
+    probes: tuple[Probe, ...] = ()
     quiet_tools: Mapping[str, float] | None = None
     excused_until: Callable[[], tuple[float, float]] | None = None
     """Up to when someone else is to blame for a lack of life, and for a lack of progress."""
@@ -175,6 +180,7 @@ class ActivityLog:
             self.progress is not _NEVER
             or bool(self.spans or self._trail)
             or any(f.is_progress and f.seen.active_at >= self.started for f in self.followed)
+            or any(probe.progress_at >= self.started for probe in self.probes)
         )
 
     def read(self, ready: bool) -> Reading:
@@ -192,6 +198,7 @@ class ActivityLog:
                 )
         if (replies := self._replies) is None:
             nothing = self.progress is _NEVER and self.alive[0] == -inf and not self.followed
+            nothing = nothing and progress_at <= self.started
             retry_at, clues = -inf, Clues(reported_nothing=nothing)
         else:
             for seconds in filter(None, map(self._listed, replies.tools)):
@@ -234,4 +241,8 @@ class ActivityLog:
                 alive_at, description = seen.active_at, seen.description
             if followed.is_progress:
                 progress_at = max(progress_at, seen.active_at)
+        for probe in self.probes:
+            if probe.progress_at > max(alive_at, progress_at):
+                description = probe.description
+            progress_at = max(progress_at, probe.progress_at)
         return max(alive_at, progress_at), progress_at, as_text(description)

@@ -48,6 +48,8 @@ class ProgramFacts(NamedTuple):
     agent_session_id: str | None
     agent: Identity | None
     keeper: Identity | None
+    terminal: bool = False
+    watch: tuple[str, ...] = ()
 
 
 class Stoppable(ABC):

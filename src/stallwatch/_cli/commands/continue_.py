@@ -1,7 +1,8 @@
 """Run a session's last command again.
 
-It keeps its directory, protocol, prompt, limits and metadata, and resumes the
-agent's own session where the protocol can. Exit statuses are those of `run`.
+It keeps its directory, protocol, prompt, terminal, watched paths, limits and
+metadata, and resumes the agent's own session where the protocol can. Exit
+statuses are those of `run`.
 """
 
 import os
@@ -84,6 +85,8 @@ def _command(name: str, details: Details, prompt: str | None) -> Command:
             prompt=details.get("prompt") if prompt is None else prompt,
             resume=details.get("agent_session_id") if resumes else None,
             cwd=cwd,
+            terminal=details.get("terminal", False),
+            watch=details.get("watch"),
         )
     except ValueError as error:
         raise Refusal(f"Session {name} cannot be continued: {error}.") from None

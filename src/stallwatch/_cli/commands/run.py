@@ -9,11 +9,13 @@ import os
 import re
 from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace
 from concurrent.futures import Future
+from dataclasses import replace
 
 from stallwatch._cli import exits
 from stallwatch._cli.arguments import declare_limits, given_limits
 from stallwatch._cli.context import Context
 from stallwatch._cli.supervise import supervise
+from stallwatch._cli.text import quoted
 from stallwatch._core.limits import shown
 from stallwatch._formats.protocols import PROTOCOLS
 from stallwatch._system.threads import start_thread
@@ -21,6 +23,7 @@ from stallwatch._workers.process.command import Command
 
 EXAMPLES = """
     stallwatch run --idle-timeout 10m -- make test
+    stallwatch run --terminal --watch-path . -- ./agent.sh
     stallwatch run --session 'repo#14' --meta branch=fix-14 \\
         --protocol pi --prompt 'Fix the tests' -- pi --mode rpc
 """
@@ -39,6 +42,14 @@ def declare(parser: ArgumentParser) -> None:
         help="%(choices)s (default: plain)",
     )
     add("--prompt", metavar="T", help="what to ask (default: standard input)")
+    add("--terminal", action="store_true", help="give a plain program a terminal to write to")
+    add(
+        "--watch-path",
+        metavar="PATH",
+        action="append",
+        default=[],
+        help="count changes to the files under it as progress; may be repeated",
+    )
     add(
         "--meta",
         metavar="K=V",
@@ -55,6 +66,12 @@ async def execute(args: Namespace, context: Context) -> int:
     argv = args.argv[1:] if args.argv[:1] == ["--"] else args.argv
     if not argv or not argv[0]:
         raise exits.Refusal("Name a program to run, as in: stallwatch run -- make test")
+    try:
+        command = Command(
+            argv, protocol=args.protocol, terminal=args.terminal, watch=args.watch_path
+        )
+    except ValueError as error:
+        raise exits.Refusal(f"Cannot run {quoted(argv[0])}: {error}.") from None
     if context.settings.store is not None:
         await context.sharing.check()  # The library would run without a record, or wait.
         if args.session is not None:
@@ -64,7 +81,7 @@ async def execute(args: Namespace, context: Context) -> int:
         prompt = await _prompt_from_input(args.protocol)
     return await supervise(
         context,
-        Command(argv, protocol=args.protocol, prompt=prompt),
+        replace(command, prompt=prompt),
         args.session or _new_session(argv[0]),
         flags=given_limits(args),
         kept={},

@@ -29,9 +29,10 @@ class Session(Event):
 
 @dataclass(frozen=True, slots=True)
 class Text(Event):
-    """Part of the agent's answer. It is progress too."""
+    """Part of the agent's answer. It is progress too, unless it only animates a terminal."""
 
     text: str
+    is_progress: bool = True
 
 
 @dataclass(frozen=True, slots=True)

@@ -59,6 +59,12 @@ def _locked(folder: str) -> Iterator[None]:
         yield
 
 
+def real_paths(path: str, *suffixes: str) -> set[str]:
+    """Those of the databases with these suffixes, and of all that SQLite may put beside them."""
+    real = os.path.realpath(path)
+    return {real + suffix + side for suffix in suffixes for side in ("", "-journal", *_SIDE_FILES)}
+
+
 def log_size(path: str) -> int:
     """The size of the write-ahead log's file, which a log that starts again writes over."""
     with contextlib.suppress(FileNotFoundError):

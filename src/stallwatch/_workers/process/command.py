@@ -1,7 +1,7 @@
 """An agent that is a program, and what it leaves."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
@@ -20,6 +20,8 @@ class Command:
         cwd: Its working directory.
         env: Its whole environment, as in `subprocess`. None inherits the gateway's.
         on_output: Called on the event loop with the agent's text as it arrives.
+        terminal: With "plain", give it a pseudo-terminal for both outputs, so it does not buffer.
+        watch: A path or several, relative to `cwd`. A file that changes under them is progress.
     """
 
     argv: tuple[str, ...]
@@ -29,6 +31,8 @@ class Command:
     cwd: str | None
     env: Mapping[str, str] | None = field(repr=False, hash=False)
     on_output: Callable[[str], object] | None = field(repr=False, hash=False)
+    terminal: bool
+    watch: tuple[str, ...]
 
     def __init__(
         self,
@@ -40,6 +44,8 @@ class Command:
         cwd: str | os.PathLike[str] | None = None,
         env: Mapping[str, str] | None = None,
         on_output: Callable[[str], object] | None = None,
+        terminal: bool = False,
+        watch: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = None,
     ) -> None:
         if not isinstance(protocol, str) or protocol not in PROTOCOLS:
             raise ValueError(f"unknown protocol {protocol!r}; use one of {', '.join(PROTOCOLS)}")
@@ -55,6 +61,8 @@ class Command:
             cwd=None if cwd is None else _word(cwd, "cwd"),
             env=None if env is None else _env(env),
             on_output=on_output,
+            terminal=_terminal(terminal, protocol),
+            watch=() if watch is None else _watch(watch),
         )
 
 
@@ -101,6 +109,24 @@ def _resume(resume: object, protocol: str) -> str:
     if not session or session.startswith("-"):  # It may become an argument.
         raise ValueError(f"resume must be an agent_session_id, not {session!r:.80}")
     return session
+
+
+def _terminal(terminal: object, protocol: str) -> bool:
+    if not isinstance(terminal, bool):
+        raise TypeError(f"terminal must be True or False, not {type(terminal).__name__}")
+    if terminal and protocol != "plain":
+        raise ValueError(f"a terminal is only for the plain protocol; {protocol} talks over pipes")
+    if terminal and not hasattr(os, "openpty"):
+        raise ValueError("a terminal cannot be had: this system has no pseudo-terminals")
+    return terminal
+
+
+def _watch(watch: object) -> tuple[str, ...]:
+    given = watch if isinstance(watch, Iterable) and not isinstance(watch, str | bytes) else [watch]
+    paths = tuple(_word(path, "a path to watch") for path in given)
+    if "" in paths:  # Most likely a variable that is not set.
+        raise ValueError('a path to watch must not be empty; "." is the working directory')
+    return paths
 
 
 def _env(env: object) -> Mapping[str, str]:

@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 from stallwatch._system import keeper, process_table
 from stallwatch._system.log import log
 from stallwatch._system.process_table import Identity
+from stallwatch._workers.process.executable import batch_line, with_shell
+from stallwatch._workers.process.terminal import open_terminal
 from stallwatch._workers.process.tree import KeptTree, TracedTree, Tree, wait_until
 
 USE_KEEPER = sys.platform == "linux"
@@ -30,6 +32,8 @@ class Program(NamedTuple):
     env: Mapping[str, str]
     stdin: int | None
     """`subprocess.PIPE`, or None for the gateway's own."""
+    terminal: bool = False
+    """Whether both its outputs go to one pseudo-terminal, which is then `popen.stdout`."""
 
 
 class Launched(ABC):
@@ -52,6 +56,8 @@ class Launched(ABC):
 
 def launch(program: Program) -> Launched:
     """Raises OSError, with the errno and the path, if the program cannot be started."""
+    if sys.platform != "win32":
+        program = program._replace(argv=with_shell(program.argv, program.cwd, program.env))
     if USE_KEEPER:
         try:
             return _Kept(program)
@@ -60,11 +66,15 @@ def launch(program: Program) -> Launched:
     return _Direct(program)
 
 
-def _spawn(argv: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
-    pipe = subprocess.PIPE
-    return subprocess.Popen(
-        argv, bufsize=0, stdout=pipe, stderr=pipe, start_new_session=True, **options
-    )
+def _spawn(argv: Sequence[str], program: Program, **options: Any) -> "subprocess.Popen[bytes]":
+    """Start the program or its keeper, with the program's standard streams."""
+    options |= {"stdin": program.stdin, "bufsize": 0, "start_new_session": True}
+    if not program.terminal:
+        return subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
+    with open_terminal() as (ours, theirs):
+        popen = subprocess.Popen(argv, stdout=theirs, stderr=theirs, **options)
+    popen.stdout = ours
+    return popen
 
 
 def close_pipes(popen: "subprocess.Popen[bytes]") -> None:
@@ -136,7 +146,7 @@ class _Kept(Launched):
             with theirs:
                 for end in self._control, theirs:
                     end.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
-                self.popen = self._start_keeper(python, theirs.fileno(), program.stdin)
+                self.popen = self._start_keeper(python, theirs.fileno(), program)
             undo.callback(close_pipes, self.popen)
             undo.callback(self.popen.wait)
             undo.callback(self.release)  # First, so that the keeper does exit.
@@ -156,11 +166,11 @@ class _Kept(Launched):
             undo.pop_all()
 
     @staticmethod
-    def _start_keeper(python: str, control: int, stdin: int | None) -> "subprocess.Popen[bytes]":
+    def _start_keeper(python: str, control: int, program: Program) -> "subprocess.Popen[bytes]":
         argv = [python, "-I", "-S", keeper.__file__, str(control), str(os.getpid())]
         env = {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
         try:
-            return _spawn(argv, stdin=stdin, env=env, pass_fds=[control])
+            return _spawn(argv, program, env=env, pass_fds=[control])
         except (FileNotFoundError, PermissionError) as error:
             raise _NoKeeper(error) from None
 
@@ -186,11 +196,11 @@ class _Kept(Launched):
 
 class _Direct(Launched):
     def __init__(self, program: Program) -> None:
-        flags = 0
+        argv, cwd, env, flags = program.argv, program.cwd, program.env, 0
         if sys.platform == "win32":
             flags = subprocess.CREATE_NEW_PROCESS_GROUP  # Ctrl-C is for the gateway to handle.
-        argv, cwd, env, stdin = program
-        self.popen = _spawn(argv, stdin=stdin, cwd=cwd, env=env, creationflags=flags)
+            argv = batch_line(argv, cwd, env) or argv
+        self.popen = _spawn(argv, program, cwd=cwd, env=env, creationflags=flags)
         # Some systems say nothing about a child that has exited already.
         self.agent = Identity(self.popen.pid, 0)
         try:

@@ -108,8 +108,9 @@ class Pipes:
         return unread if unread < _SMALLEST_PIPE // 2 else None
 
     def flush(self, then: Callable[[], None]) -> None:
-        stdout, stderr = self.readers.values()
-        stderr.flush(lambda: stdout.flush(then))
+        for reader in self.readers.values():  # Standard error first, if it has its own pipe.
+            then = functools.partial(reader.flush, then)
+        then()
 
     def close(self) -> None:
         for pipe in self._stdin, *self.readers.values():

@@ -21,7 +21,7 @@ class Reporter:
     def report(self, event: said.Event) -> None:
         tracker = self.tracker
         match event:
-            case said.Text():
+            case said.Text(is_progress=True):
                 self._doing = "writing output"
                 tracker.touch(self._doing)
             case said.Progress(description):

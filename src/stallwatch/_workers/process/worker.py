@@ -13,9 +13,10 @@ from stallwatch._core.limits import CONFIRM_TIME
 from stallwatch._formats.protocols import PROTOCOLS
 from stallwatch._formats.protocols import events as said
 from stallwatch._formats.protocols.base import JsonLines
+from stallwatch._formats.protocols.plain import PlainOnTerminal
 from stallwatch._system.clock import Timer
 from stallwatch._system.process_table import Identity
-from stallwatch._tracking.tracker import current
+from stallwatch._tracking.tracker import current, log_of
 from stallwatch._workers.base import Host, ProgramFacts, Worker
 from stallwatch._workers.process.child import Child
 from stallwatch._workers.process.command import Command, CommandResult
@@ -24,6 +25,7 @@ from stallwatch._workers.process.on_output import OutputSender
 from stallwatch._workers.process.pipes import STDERR, STDOUT, Pipes
 from stallwatch._workers.process.reporter import Reporter
 from stallwatch._workers.process.transcript import Transcript
+from stallwatch._workers.process.watch import probes_for
 
 
 class ProcessWorker(Worker):
@@ -71,18 +73,29 @@ class ProcessWorker(Worker):
         cwd = command.cwd or "."
         with suppress(OSError):  # The gateway's own directory may have been removed.
             cwd = os.path.abspath(cwd)
-        self._parser = PROTOCOLS[command.protocol](command.prompt or "", command.resume, cwd)
+        log_of(self.reporter.tracker).probes = probes_for(command.watch, cwd, host.services)
+        parser = PlainOnTerminal if command.terminal else PROTOCOLS[command.protocol]
+        self._parser = parser(command.prompt or "", command.resume, cwd)
         env = dict(os.environ if command.env is None else command.env)
         if command.cwd is not None and "PWD" in env and env["PWD"] == os.environ.get("PWD"):
             env["PWD"] = cwd  # opencode believes it, and would work in the gateway's directory.
         stdin = None if self._inherit_stdin else subprocess.PIPE
         program = Program([*command.argv, *self._parser.arguments()], command.cwd, env, stdin)
+        program = program._replace(terminal=command.terminal)
         self._child = Child(program, host.plan.limits, host.services.loop, self)
         self._child.start()
 
     def program(self) -> ProgramFacts:
         command, found = self.command, (self.agent_session_id, self.agent, self.keeper)
-        return ProgramFacts(command.argv, command.protocol, command.cwd, command.prompt, *found)
+        return ProgramFacts(
+            command.argv,
+            command.protocol,
+            command.cwd,
+            command.prompt,
+            *found,
+            command.terminal,
+            command.watch,
+        )
 
     def stack(self) -> str:
         return self._transcript.whereabouts(self.agent)
@@ -92,6 +105,8 @@ class ProcessWorker(Worker):
         if unread is None or child is None or child.exited or self._settled or self._finishing:
             return False
         if unread and isinstance(self._parser, JsonLines):  # It may be waiting for our answer.
+            return False
+        if unread and self.command.terminal:  # It holds so little that the agent may be blocked.
             return False
         if unread > self._unread_seen:
             self._unread_seen = unread
