@@ -19,6 +19,7 @@ from stallwatch._core.deadlines import Deadline
 from stallwatch._core.durations import format_duration
 from stallwatch._core.lifecycle import Liveness, Reason, State
 from stallwatch._core.limits import Limits
+from stallwatch._core.messages import STORE
 from stallwatch._core.outcome import Outcome
 from stallwatch._core.text import one_line
 from stallwatch._workers.process.command import CommandResult
@@ -30,6 +31,7 @@ _TIMEOUTS = {
     Reason.TOTAL: "Timed out after {} in all",
     Reason.QUEUE: "Timed out after {} of waiting for the session",
 }
+_NO_STORE = "Timed out after {} of waiting for the store to answer"
 _TAKEN_AWAY = {
     Reason.BUSY: "Session {} is in use.",
     Reason.OVERLOADED: "Session {} could not be locked, as the store cannot be reached.",
@@ -85,7 +87,9 @@ class Ending:
         assert self.verdict is not None
         reason, limit = self.verdict.reason, self.verdict.limit
         field = self.verdict.field or f"{reason}_timeout"
-        self._say(f"{_TIMEOUTS[reason].format(exact_duration(limit))} ({self._source(field)}).")
+        for_store = reason is Reason.QUEUE and self.verdict.subject == STORE
+        opening = _NO_STORE if for_store else _TIMEOUTS[reason]
+        self._say(f"{opening.format(exact_duration(limit))} ({self._source(field)}).")
         if reason is not Reason.QUEUE:
             self._say_whereabouts()
             self._suggest("To continue")
@@ -135,9 +139,10 @@ class Ending:
         elif not self.relay.is_plain and (doing := one_line(activity.last_activity_desc, 60)):
             self._say(f"Its last activity was {ago} ago: {doing}.")
         elif self.relay.is_plain and not activity.last_activity_desc:
-            self._say(
-                "It wrote nothing. If it buffers its output, try `stdbuf -oL` or `python -u`."
-            )
+            if self.relay.worker.command.terminal:
+                self._say("It wrote nothing. If it works on files in silence, try --watch-path.")
+            else:
+                self._say("It wrote nothing. If it buffers its output, try --terminal.")
 
     def _suggest(self, purpose: str, *options: str) -> None:
         if self.context.settings.store is not None:

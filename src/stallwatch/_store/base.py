@@ -7,7 +7,7 @@ seconds if it cannot do its work, and tries afresh when next called, even after 
 A call that raised, or was cancelled, may still have taken effect.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -22,6 +22,10 @@ DORMANT_LIFE = 86400.0
 
 class StoreError(OSError):
     """The store cannot be used. The text is one line, names the store, and has no password."""
+
+
+class StoreFull(StoreError):
+    """The store has no room for the change, and has made none of it."""
 
 
 @dataclass(frozen=True)
@@ -77,13 +81,18 @@ class Records(Protocol):
         return await self._read("active")
 
     async def _read(self, index: Literal["overview", "active"]) -> list[Row]:
-        """All of a long list, in steps short enough to hold up neither the loop nor the store."""
+        return [row async for page in self.pages(index) for row in page]
+
+    async def pages(self, index: Literal["overview", "active"]) -> AsyncIterator[list[Row]]:
+        """All of a long list, in steps short enough to hold up neither the loop nor the store.
+
+        A session comes again in a later page if it has had a new run meanwhile.
+        """
         page = await self.page(index, 0)
-        rows = list(page.values())
+        yield list(page.values())
         while len(page) == PAGE:
             page = await self.page(index, max(page))
-            rows += page.values()
-        return rows
+            yield list(page.values())
 
     async def prune(self, age: float) -> int:
         """Delete the rows that ended more than `age` seconds ago. Gives how many."""
@@ -171,6 +180,16 @@ class Leases(Protocol):
         name a ticket that has left. An owner makes one call at a time.
         """
 
+    async def renew(self, owner: str, ttl: float, last: Reply) -> bool:
+        """Keep the owner's tickets for at least `ttl` more seconds, and do nothing else.
+
+        False, with nothing changed, if the next exchange after `last` would give a new generation.
+        It is one short step for the store, and may overlap an exchange.
+        """
+
+    def clone(self) -> "Leases":
+        """The same leases through connections of their own, for another thread's event loop."""
+
     async def cancel(self, session: str) -> list[str]:
         """Send "requested" to all tickets in the line whose owner's time is not up. Gives them."""
 
@@ -190,3 +209,5 @@ class Leases(Protocol):
 class Store:
     records: Records
     leases: Leases
+    files: Callable[[], set[str]] = set
+    """Gives the real paths of the files that it may write on this machine. It may block."""

@@ -1,140 +1,14 @@
--- The operations of leases.py. The rules are those at the top of sqlite/lines.py, and
--- docs/store-format.md lists the keys.
-
-local CLOCK_CAP = 2 ^ 52
-
-local awake, dormant = prefix .. 'owners', prefix .. 'dormant'
-
-local function owner_key(owner) return prefix .. 'owner:' .. owner end
-local function tickets_key(owner) return prefix .. 'tickets:' .. owner end
-local function news_key(owner) return prefix .. 'news:' .. owner end
-local function ticket_key(serial) return prefix .. 'ticket:' .. serial end
-local function line_key(line) return prefix .. 'line:' .. line end
-
-local floor = math.min(now, CLOCK_CAP)
-local meta = read_hash(meta_key)
-  or {counter = 0, born = floor, born_at = now, dropped = 0, hold_until = 0}
-for name, value in pairs(meta) do meta[name] = tonumber(value) end
-meta.counter = math.max(meta.counter, floor)
-
-local function save_meta()
-  call('HSET', meta_key, 'stallwatch_format', FORMAT, 'counter', digits(meta.counter),
-    'born', digits(meta.born), 'born_at', digits(meta.born_at), 'dropped', digits(meta.dropped),
-    'hold_until', digits(meta.hold_until))
-end
-
-local function next_number()
-  meta.counter = meta.counter + 1
-  return meta.counter
-end
-
-local function tell(owner, id, kind)
-  local serial = digits(next_number())
-  call('ZADD', news_key(owner), serial, serial .. ' ' .. kind .. ' ' .. id)
-  return serial
-end
-
-local function ask_to_end(serial, kind)
-  if call('HSETNX', ticket_key(serial), kind, 1) == 0 then return false end
-  local owner, id = unpack(call('HMGET', ticket_key(serial), 'owner', 'ticket'))
-  tell(owner, id, kind)
-  return true
-end
-
-local function is_live(owner)
-  local expires = call('ZSCORE', awake, owner)
-  return expires and tonumber(expires) > now
-end
-
--- The serial of the ticket at a place in a line; -1 is the last.
-local function at(line, place)
-  return call('ZRANGE', line_key(line), place, place)[1]
-end
-
-local function owner_at(line, place)
-  local serial = at(line, place)
-  return serial and call('HGET', ticket_key(serial), 'owner')
-end
-
--- Leaving and passing on
-
-local vacated = {}
-
-local function remove(serial)
-  local line = call('HGET', ticket_key(serial), 'line')
-  if not line then return end
-  call('DEL', ticket_key(serial))
-  call('ZREM', line_key(line), serial)
-  vacated[#vacated + 1] = line
-end
-
-local function drop(owner)
-  if call('DEL', owner_key(owner)) == 0 then return false end
-  for _, serial in ipairs(call('HVALS', tickets_key(owner))) do remove(serial) end
-  call('DEL', tickets_key(owner), news_key(owner))
-  call('ZREM', awake, owner)
-  call('ZREM', dormant, owner)
-  meta.dropped = next_number()
-  return true
-end
-
-local function grant()
-  for _, line in ipairs(meta.hold_until == 0 and vacated or {}) do
-    local first = at(line, 0)
-    if first and call('HSETNX', ticket_key(first), 'since', digits(now)) == 1 then
-      local owner, id = unpack(call('HMGET', ticket_key(first), 'owner', 'ticket'))
-      tell(owner, id, 'granted')
-    end
-  end
-  vacated = {}
-end
-
-local function keeps_waiting(owner)
-  for _, serial in ipairs(call('HVALS', tickets_key(owner))) do
-    local line = line_key(call('HGET', ticket_key(serial), 'line'))
-    local behind = call('ZRANGEBYSCORE', line, '(' .. serial, '+inf', 'LIMIT', 0, 1)[1]
-    if behind and call('HGET', ticket_key(behind), 'owner') ~= owner then return true end
-  end
-  return false
-end
-
-local function end_hold()
-  meta.hold_until = 0
-  for _, owners in ipairs({awake, dormant}) do
-    for _, owner in ipairs(call('ZRANGE', owners, 0, -1)) do
-      for _, serial in ipairs(call('HVALS', tickets_key(owner))) do
-        vacated[#vacated + 1] = call('HGET', ticket_key(serial), 'line')
-      end
-    end
-  end
-end
-
-local function sweep(caller)
-  local going = {}
-  local expired = call('ZRANGEBYSCORE', awake, '-inf', digits(now), 'WITHSCORES')
-  for i = 1, #expired, 2 do
-    local owner = expired[i]
-    if owner ~= caller then
-      call('ZREM', awake, owner)
-      call('ZADD', dormant, expired[i + 1], owner)
-      if keeps_waiting(owner) then going[#going + 1] = owner end
-    end
-  end
-  for _, owner in ipairs(going) do drop(owner) end
-  local long_ago = digits(now - request.dormant_life * 1000000)
-  for _, owner in ipairs(call('ZRANGEBYSCORE', dormant, '-inf', long_ago)) do drop(owner) end
-  if meta.hold_until ~= 0 and meta.hold_until <= now then end_hold() end
-  grant()
-end
-
--- Joining
+-- The operations of leases.py. In the script, this follows lines.lua and repairs.lua.
 
 local function join(owner, id, line, session, if_busy, is_lock)
+  mend(line, owner)
   local first = owner_at(line, 0)
   local must_wait = meta.hold_until ~= 0 or (first and not call('ZSCORE', dormant, first))
   if must_wait and if_busy == 'reject' then return tell(owner, id, 'busy') end
   local last = first and owner_at(line, -1)
-  if last and call('ZSCORE', dormant, last) then drop(last) end
+  for _, other in ipairs({first, last}) do
+    if other and call('ZSCORE', dormant, other) then drop(other) end
+  end
   if if_busy == 'replace' then
     -- All that are ahead of a superseded ticket are superseded too.
     local place = -1
@@ -153,7 +27,7 @@ local function recognise(owner, known, cursor)
   if cursor == null then return known and known.generation or digits(next_number()) end
   meta.counter = math.max(meta.counter, cursor)
   if known and cursor <= tonumber(known.cursor) then
-    call('ZREMRANGEBYSCORE', news_key(owner), '-inf', digits(cursor))
+    confirm_news(owner, cursor)
     return known.generation
   end
   if known or not (meta.born < cursor and cursor < meta.dropped) then
@@ -171,6 +45,13 @@ function operations.exchange()
   if known and known.client == request.client and tonumber(known.call) > request.call then
     return null -- overtaken by its repeat, so nobody is waiting for the answer
   end
+  local due, audit_place = due_for_audit(owner, known)
+  local count = call('HLEN', tickets_key(owner))
+  local expected = not known and 0 or tonumber(known.tickets) or count
+  if count ~= expected or not are_whole(due) then
+    give_up_on(owner)
+    known = nil
+  end
   local generation = recognise(owner, known, request.cursor)
   call('ZREM', dormant, owner)
   call('ZADD', awake, digits(now + request.ttl * 1000000), owner)
@@ -184,6 +65,7 @@ function operations.exchange()
       remove(serial)
     end
   end
+  if due[1] then audit(owner, due) end
   sweep(owner)
   for _, entry in ipairs(request.join[1] and call('ZRANGE', news_key(owner), 0, -1) or {}) do
     local id = string.match(entry, '^%d+ busy (.*)$')
@@ -199,9 +81,23 @@ function operations.exchange()
 
   local cursor = digits(next_number())
   call('HSET', owner_key(owner), 'generation', generation, 'cursor', cursor,
-    'client', request.client, 'call', digits(request.call))
+    'client', request.client, 'call', digits(request.call),
+    'tickets', call('HLEN', tickets_key(owner)))
+  if audit_place then
+    call('HSET', owner_key(owner), 'audited', digits(now), 'audit_place', audit_place)
+  end
   save_meta()
   return {generation, cursor, call('ZRANGE', news_key(owner), 0, -1)}
+end
+
+function operations.renew()
+  local owner = request.owner
+  local generation, cursor = unpack(call('HMGET', owner_key(owner), 'generation', 'cursor'))
+  if generation ~= request.generation or tonumber(cursor) < request.cursor then return false end
+  local expires = tonumber(call('ZSCORE', awake, owner) or 0)
+  call('ZREM', dormant, owner)
+  call('ZADD', awake, digits(math.max(expires, now + request.ttl * 1000000)), owner)
+  return true
 end
 
 function operations.drop()
