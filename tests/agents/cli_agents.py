@@ -64,6 +64,17 @@ class Agent:
             self.argv, protocol=self.protocol, prompt=prompt, cwd=self.cwd, env=self.env, **options
         )
 
+    def ask_before_commands(self):
+        if self.name == "claude":
+            self.argv[-1] = "--permission-prompt-tool=stdio"
+        elif self.name == "codex":
+            rules = Path(self.env["CODEX_HOME"], "rules")
+            rules.mkdir()
+            (rules / "ask.rules").write_text('prefix_rule(pattern=["touch"], decision="prompt")')
+            self.argv += ["-c", 'approval_policy="on-request"']
+        else:
+            self.argv[-1] = "default"
+
     def configure_opencode(self, **settings):
         config = json.loads(self.env.get("OPENCODE_CONFIG_CONTENT", "{}"))
         self.env["OPENCODE_CONFIG_CONTENT"] = json.dumps(config | settings)
@@ -122,7 +133,7 @@ class Agent:
             "general": {"enableAutoUpdate": False, "enableAutoUpdateNotification": False},
             "privacy": {"usageStatisticsEnabled": False},
             "telemetry": {"enabled": False},
-            "tools": {"allowed": ["run_shell_command"], "useRipgrep": False},
+            "tools": {"useRipgrep": False},
         }
         (home / ".gemini").mkdir()
         (home / ".gemini" / "settings.json").write_text(json.dumps(settings))

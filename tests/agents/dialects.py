@@ -25,6 +25,7 @@ class Responses:
             results += item.get("type") == "function_call_output"
             if item.get("role") == "user":
                 return "\n".join(part.get("text", "") for part in item["content"]), results
+        return "", results
 
     def opening(self):
         created = _event("response.created", response={"id": self.id})
@@ -52,6 +53,7 @@ class Gemini:
                 results += 1
             elif content["role"] == "user":
                 return content["parts"][-1].get("text", ""), results
+        return "", results
 
     def _chunk(self, part, **more):
         candidate = {"content": {"role": "model", "parts": [part]}, **more}

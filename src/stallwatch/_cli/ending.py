@@ -99,7 +99,8 @@ class Ending:
     def _raised(self, field: str, limit: float) -> str:
         if field != "quiet_tools":
             return _twice(limit)
-        tools = (self.limits.quiet_tools or {}).items()
+        hidden = self.verdict and self.verdict.clues.hidden_tool
+        tools = {**({hidden: limit} if hidden else {}), **(self.limits.quiet_tools or {})}.items()
         return tool_durations({name: time * 2 if time == limit else time for name, time in tools})
 
     def _cancelled(self) -> int:

@@ -34,7 +34,7 @@ class Quiet(NamedTuple):
     since: float
     seconds: float
     is_listed: bool = False
-    """Whether `seconds` comes from `quiet_tools`, and not from the span's own `quiet_for`."""
+    """Whether `seconds` is for `quiet_tools` to set, and not the span's own `quiet_for`."""
 
 
 class Clues(NamedTuple):
@@ -47,6 +47,8 @@ class Clues(NamedTuple):
     retried: bool = False
     """Whether a request has been sent since that reply."""
     reported_nothing: bool = False
+    hidden_tool: str = ""
+    """The name of work under way that its program shows nothing of."""
 
 
 class Reading(NamedTuple):

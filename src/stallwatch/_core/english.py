@@ -42,6 +42,8 @@ GROUPS = {
     "After a timeout: where the agent was, a likely cause, and what could not be stopped.": {
         "was_stuck": "It was stuck on the tool {tool}{details}.",
         "was_using": "It was using the tool {tool}{details}.",
+        "was_hidden": "It was using the tool {tool}{details}. The program hides that work, "
+        "so it may not have been stuck.",
         "was_reported": "The last thing it reported was {activity}{details}.",
         "was_unknown": "It did not report what it was doing{details}.",
         "cause_model": "It may have been waiting for the model.",

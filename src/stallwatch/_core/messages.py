@@ -123,6 +123,8 @@ def _whereabouts(words: Catalogue, verdict: Deadline, activity: Activity) -> str
         stalled = words.seconds(activity.seconds_since_progress)
         since.insert(0, words("fact_last_progress", duration=stalled))
     details = words.details(since + _iteration(words, activity))
+    if verdict.clues.hidden_tool and verdict.reason is not Reason.TOTAL:
+        return words("was_hidden", tool=words.quoted(verdict.clues.hidden_tool), details=details)
     if activity.current_tool is not None:
         key = "was_using" if verdict.reason is Reason.TOTAL else "was_stuck"
         return words(key, tool=words.quoted(activity.current_tool), details=details)

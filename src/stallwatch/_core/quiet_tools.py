@@ -58,3 +58,8 @@ def quiet_tools_json(tools: Mapping[str, float] | None) -> dict[str, float | str
     if tools is None:
         return None
     return {name: "unlimited" if seconds == inf else seconds for name, seconds in tools.items()}
+
+
+def hidden_quiet_for(idle_timeout: float | None) -> float | None:
+    """The silence that is allowed to work that a program hides, such as a subagent's."""
+    return 4 * idle_timeout if idle_timeout else None

@@ -17,6 +17,7 @@ from stallwatch._core.lifecycle import Liveness, Reason
 from stallwatch._core.limits import Plan
 from stallwatch._core.outcome import Outcome
 from stallwatch._core.pauses import Credit
+from stallwatch._core.quiet_tools import hidden_quiet_for
 from stallwatch._run.children import ChildLink
 from stallwatch._run.diagnosis import outcome_of
 from stallwatch._run.jobs import RunningJobs
@@ -96,6 +97,7 @@ class Execution:
                 return False
             state.log.sink = self.sink = RunSink(self)
         state.log.quiet_tools = plan.limits.quiet_tools
+        state.log.hidden_quiet_for = hidden_quiet_for(plan.limits.idle_timeout)
         self.services.monitor.hold(plan.shortest_limit)
         if self.link is not None:
             self.link.started()

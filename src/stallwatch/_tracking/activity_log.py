@@ -75,6 +75,8 @@ class ActivityLog:
     followed: tuple[FollowedAgent, ...] = ()
     probes: tuple[Probe, ...] = ()
     quiet_tools: Mapping[str, float] | None = None
+    hidden_quiet_for: float | None = None
+    """The silence that hidden work is allowed, unless `quiet_tools` names it."""
     excused_until: Callable[[], tuple[float, float]] | None = None
     """Up to when someone else is to blame for a lack of life, and for a lack of progress."""
     _replies: ModelReplies | None = None
@@ -101,6 +103,8 @@ class ActivityLog:
             was_quiet = self._replies is not None and self._leave_requested(self._replies, span)
             if span.kind is Kind.TOOL and (listed := self._listed(span.name)):
                 span.seconds = max(span.seconds or 0.0, listed)
+            elif span.is_hidden:
+                span.seconds = self.hidden_quiet_for
             if span.kind is Kind.API_CALL:
                 self._api_calls += 1
             elif span.kind is Kind.WAIT:
@@ -186,16 +190,16 @@ class ActivityLog:
     def read(self, ready: bool) -> Reading:
         """What deadlines depend on. The caller holds the lock."""
         alive_at, progress_at, _ = self._latest()
-        quiet, waits, has_children = [], [], False
+        quiet, waits, has_children, hidden = [], [], False, ""
         for span in list(self.spans):  # A copy, as the collector can close a span at any moment.
             if span.kind is Kind.WAIT:
                 waits.append(Wait(span.since, span.seconds, span.name))
             elif span.kind is Kind.CHILD:
                 has_children = True
             elif span.seconds is not None:
-                quiet.append(
-                    Quiet(span.since, span.seconds, span.seconds == self._listed(span.name))
-                )
+                is_listed = span.is_hidden or span.seconds == self._listed(span.name)
+                quiet.append(Quiet(span.since, span.seconds, is_listed))
+                hidden = span.name if span.is_hidden else hidden
         if (replies := self._replies) is None:
             nothing = self.progress is _NEVER and self.alive[0] == -inf and not self.followed
             nothing = nothing and progress_at <= self.started
@@ -204,6 +208,8 @@ class ActivityLog:
             for seconds in filter(None, map(self._listed, replies.tools)):
                 quiet.append(Quiet(replies.requested_at, seconds, is_listed=True))
             retry_at, clues = replies.retry_at, replies.clues(progress_at, bool(self.spans))
+        if hidden:
+            clues = clues._replace(hidden_tool=hidden)
         if self.excused_until is not None:
             alive_at, progress_at = map(max, (alive_at, progress_at), self.excused_until())
         held = (tuple(quiet), tuple(waits), self._waited, has_children)

@@ -57,6 +57,7 @@ class Span:
         "_log",
         "began",
         "frame",
+        "is_hidden",
         "kind",
         "name",
         "on_exit",
@@ -72,6 +73,8 @@ class Span:
         self.name = as_text(name)[:_LONGEST_NAME]
         self.seconds = seconds
         """A tool's `quiet_for`, or a wait's limit."""
+        self.is_hidden = False
+        """Whether it stands for work that a program shows nothing of."""
         self.raises_interrupted = True
         """Otherwise, entering it after an interrupt does nothing."""
         self.since = 0.0

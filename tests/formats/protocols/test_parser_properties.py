@@ -9,7 +9,11 @@ import pytest
 from stallwatch._formats.protocols import PROTOCOLS, base
 from stallwatch._formats.protocols.events import Event, Settled, Text
 from stallwatch._workers.process.transcript import Tail
+from tests.formats.protocols.test_claude import IDLE, RESULT, SUBAGENT, assistant, streamed, system
+from tests.formats.protocols.test_codex import notified
 from tests.formats.protocols.test_parsers import (
+    CLAUDE_READY,
+    CODEX_READY,
     PI_READY,
     PI_SETTLED,
     answered,
@@ -53,6 +57,31 @@ CONVERSATIONS = {
         {"type": "error", "error": {"name": "APIError", "data": {"message": WORDS}}},
         part("text", text=WORDS, synthetic=False),
         part("step_finish", reason="stop"),
+    ],
+    "claude": [
+        CLAUDE_READY,
+        system("init", session_id="one"),
+        streamed("message_start", message={"id": "m"}),
+        streamed("content_block_delta", delta={"text": WORDS}),
+        assistant({"type": "tool_use", "id": "c", "name": "Agent"}),
+        streamed("message_stop"),
+        {"type": "control_request", "request_id": "q", "request": {"subtype": "can_use_tool"}},
+        SUBAGENT,
+        {"type": "user", "message": {"content": [{"type": "tool_result", "tool_use_id": "c"}]}},
+        system("status", status="compacting"),
+        system("task_notification", task_id="t", status="completed"),
+        RESULT | {"errors": [WORDS]},
+        IDLE,
+    ],
+    "codex": [
+        *CODEX_READY,
+        {"id": 3, "result": {"turn": {"id": "turn"}}},
+        notified("item/started", item={"type": "mcpToolCall", "id": "c", "tool": "crawl"}),
+        {"id": 0, "method": "item/fileChange/requestApproval", "params": {}},
+        notified("item/mcpToolCall/progress", itemId="c", message=WORDS),
+        notified("item/agentMessage/delta", itemId="m", delta=WORDS),
+        notified("item/completed", item={"type": "agentMessage", "id": "m", "text": WORDS}),
+        notified("turn/completed", turn={"status": "failed", "error": {"message": WORDS}}),
     ],
 }
 CONVERSATIONS["plain"] = CONVERSATIONS["pi"]

@@ -20,7 +20,10 @@ from stallwatch._formats.protocols.events import (
 )
 
 PI_READY = {"type": "response", "id": "s", "success": True, "data": {"sessionId": "one"}}
+CLAUDE_READY = {"type": "control_response", "response": {"request_id": "stallwatch-initialize"}}
+CODEX_READY = [{"id": 1, "result": {}}, {"id": 2, "result": {"thread": {"id": "one"}}}]
 PI_SETTLED = {"type": "agent_settled", "aborted": False}
+PI_HANDLED = {"type": "response", "id": "p", "data": {"disposition": "handled"}}
 
 
 def feed(parser, *messages):
@@ -43,6 +46,10 @@ def prompted(protocol):
         feed(parser, PI_READY)
     elif protocol == "acp":
         feed(parser, {"id": 1, "result": {}}, {"id": 2, "result": {"sessionId": "one"}})
+    elif protocol == "claude":
+        feed(parser, CLAUDE_READY)
+    elif protocol == "codex":
+        feed(parser, *CODEX_READY)
     else:
         feed(parser, part("step_start"))
     return parser
@@ -130,7 +137,7 @@ def test_pi_fails_if_its_last_answer_did():
 @pytest.mark.parametrize(
     ("response", "settled"),
     [
-        ({"success": True, "data": {"disposition": "handled"}}, Settled()),
+        ({"success": True, "data": {"disposition": "handled"}}, Finishing()),
         ({"success": False, "error": "no model"}, Settled("no model")),
     ],
 )
@@ -156,7 +163,12 @@ def test_pi_is_told_to_drop_its_queue_before_it_aborts():
 
 @pytest.mark.parametrize(
     ("protocol", "replies"),
-    [("pi", [PI_READY]), ("acp", [{"id": 1, "result": {}}, {"id": 2, "result": {}}])],
+    [
+        ("pi", [PI_READY]),
+        ("acp", [{"id": 1, "result": {}}, {"id": 2, "result": {}}]),
+        ("claude", [CLAUDE_READY]),
+        ("codex", CODEX_READY),
+    ],
 )
 def test_an_agent_stopped_in_its_handshake_is_never_prompted(protocol, replies):
     parser = started(protocol, resume="one")
@@ -260,3 +272,21 @@ def test_an_error_that_opencode_recovers_from_is_no_failure():
     parser = prompted("opencode")
     feed(parser, {"type": "error"}, part("step_start"), part("step_finish", reason="stop"))
     assert parser.end(0) == [Settled()]
+
+
+def test_an_acp_tool_goes_by_its_name_if_it_has_one():
+    call = update("tool_call", toolCallId="c", name="read_file", title="Reading", kind="read")
+    assert feed(prompted("acp"), call) == [Opened("c", "read_file")]
+
+
+def test_a_handled_pi_prompt_that_starts_a_turn_lasts_until_pi_settles():
+    parser = prompted("pi")
+    assert feed(parser, PI_HANDLED, {"type": "agent_start"}) == [Finishing(), Alive("continuing")]
+    assert feed(parser, PI_SETTLED) == [Settled()]
+
+
+def test_a_pi_command_is_not_over_when_one_of_its_turns_is():
+    parser = PROTOCOLS["pi"]("/review", None, "/project")
+    feed(parser, PI_READY)
+    assert feed(parser, {"type": "agent_start"}, PI_SETTLED) == []
+    assert feed(parser, PI_HANDLED) == [Finishing()]

@@ -1,9 +1,10 @@
-"""A scripted agent: `fake_agent.py pi|acp|opencode SCRIPT [--session ID]`.
+"""A scripted agent: `fake_agent.py PROTOCOL SCRIPT [--session ID]`.
 
 It notes every message and signal that it gets on standard error, one a line. The scripts:
 
     answer    some text, a tool, more text, and it settles
     hang      some text, then a tool that runs until the abort
+    hide      like hang, but its work is of a kind that the program hides
     deaf      like hang, but it ignores the abort
     ask       asks a question, and answers with the reply that it got
     fail      the model's call fails
@@ -18,7 +19,7 @@ import signal
 import sys
 import time
 
-SESSION = sys.argv[sys.argv.index("--session") + 1] if "--session" in sys.argv else "new-session"
+SESSION = sys.argv[-1] if sys.argv[-2] in ("--session", "--resume") else "new-session"
 
 
 def note(text):
@@ -37,7 +38,8 @@ def read():
             time.sleep(45)
         sys.exit(0)
     message = json.loads(line)
-    note(message.get("type") or message.get("method") or "reply")
+    kind = message.get("request", {}).get("subtype") or message.get("type")
+    note(kind or message.get("method") or "reply")
     return message
 
 
@@ -55,6 +57,9 @@ class Pi:
 
     def start_tool(self):
         write(type="tool_execution_start", toolCallId="c", toolName="bash", args={"x": "secret"})
+
+    def hide(self):
+        write(type="compaction_start")
 
     def end_tool(self):
         write(type="tool_execution_end", toolCallId="c", toolName="bash")
@@ -96,6 +101,9 @@ class Acp:
 
     def start_tool(self):
         self.update("tool_call", toolCallId="c", title="bash", rawInput={"x": "secret"})
+
+    def hide(self):
+        self.update("tool_call", toolCallId="c", title="task", kind="think")
 
     def end_tool(self):
         self.update("tool_call_update", toolCallId="c", status="completed")
@@ -142,6 +150,92 @@ class Opencode:
         self.part("step_finish", reason="stop")
 
 
+class Claude:
+    def handshake(self):
+        reply = {"subtype": "success", "request_id": read()["request_id"]}
+        write(type="control_response", response=reply)
+        prompt = read()["message"]["content"]
+        write(type="system", subtype="init", session_id=SESSION)
+        return prompt
+
+    def say(self, text):
+        delta = {"type": "content_block_delta", "delta": {"type": "text_delta", "text": text}}
+        write(type="stream_event", event={"type": "message_start", "message": {"id": "m"}})
+        write(type="stream_event", event=delta)
+        write(
+            type="assistant",
+            message={"id": "m", "model": "m", "content": [{"type": "text", "text": text}]},
+        )
+        write(type="stream_event", event={"type": "message_stop"})
+
+    def start_tool(self):
+        call = {"type": "tool_use", "id": "c", "name": "bash", "input": {"x": "secret"}}
+        write(type="assistant", message={"id": "m", "model": "m", "content": [call]})
+
+    def hide(self):
+        write(type="system", subtype="task_started", task_id="t", task_type="local_agent")
+
+    def end_tool(self):
+        write(type="user", message={"content": [{"type": "tool_result", "tool_use_id": "c"}]})
+
+    def ask(self):
+        write(type="control_request", request_id="q", request={"subtype": "can_use_tool"})
+        return read()["response"]["response"]
+
+    def is_abort(self, message):
+        return message["request"]["subtype"] == "interrupt"
+
+    def fail(self):
+        write(type="result", subtype="success", is_error=True, result="no credit")
+
+    def settle(self, aborted=False):
+        write(type="result", is_error=aborted)
+        if os.environ.get("CLAUDE_CODE_EMIT_SESSION_STATE_EVENTS"):
+            write(type="system", subtype="session_state_changed", state="idle")
+
+
+class Codex:
+    def handshake(self):
+        write(id=read()["id"], result={})
+        read()
+        request = read()
+        self.thread = request["params"].get("threadId", SESSION)
+        write(id=request["id"], result={"thread": {"id": self.thread}})
+        request = read()
+        write(id=request["id"], result={"turn": {"id": "turn"}})
+        return request["params"]["input"][0]["text"]
+
+    def notify(self, method, **params):
+        write(method=method, params={"threadId": self.thread, **params})
+
+    def say(self, text):
+        self.notify("item/agentMessage/delta", itemId="m", delta=text)
+        self.notify("item/completed", item={"type": "agentMessage", "id": "m", "text": text})
+
+    def start_tool(self):
+        call = {"type": "mcpToolCall", "id": "c", "tool": "bash", "arguments": {"x": "secret"}}
+        self.notify("item/started", item=call)
+
+    def hide(self):
+        self.notify("item/started", item={"type": "contextCompaction", "id": "c"})
+
+    def end_tool(self):
+        self.notify("item/completed", item={"type": "mcpToolCall", "id": "c"})
+
+    def ask(self):
+        write(id=0, method="item/commandExecution/requestApproval", params={})
+        return read()
+
+    def is_abort(self, message):
+        return message["params"] == {"threadId": self.thread, "turnId": "turn"}
+
+    def fail(self):
+        self.notify("turn/completed", turn={"status": "failed", "error": {"message": "no credit"}})
+
+    def settle(self, aborted=False):
+        self.notify("turn/completed", turn={"status": "interrupted" if aborted else "completed"})
+
+
 def terminated(*_):
     note("SIGTERM")
     os._exit(143)
@@ -164,11 +258,11 @@ def main(agent):
     else:
         sys.stdout.buffer.write(b"not JSON \xff\xfe\n[1, 2]\n")
         agent.say(f"You said {prompt}.")
-        agent.start_tool()
+        agent.hide() if SCRIPT == "hide" else agent.start_tool()
         if SCRIPT == "crash":
             note("out of memory")
             sys.exit(3)
-        if SCRIPT in ("hang", "deaf"):
+        if SCRIPT in ("hang", "hide", "deaf"):
             while not agent.is_abort(read()) or SCRIPT == "deaf":
                 pass
             agent.say("Stopped.")
@@ -183,4 +277,8 @@ def main(agent):
 
 if __name__ == "__main__":
     SCRIPT = sys.argv[2]
-    main({"pi": Pi, "acp": Acp, "opencode": Opencode}[sys.argv[1]]())
+    main(
+        {"pi": Pi, "acp": Acp, "opencode": Opencode, "claude": Claude, "codex": Codex}[
+            sys.argv[1]
+        ]()
+    )

@@ -15,9 +15,9 @@ from stallwatch.testing import ManualClock
 from tests.support import until
 from tests.workers.process.support import PATIENT, QUICK, Output, fake, python
 
-every_protocol = pytest.mark.parametrize("protocol", ["pi", "acp", "opencode"])
-two_way = pytest.mark.parametrize("protocol", ["pi", "acp"])
-ABORT = {"pi": "abort", "acp": "session/cancel"}
+every_protocol = pytest.mark.parametrize("protocol", ["pi", "acp", "opencode", "claude", "codex"])
+two_way = pytest.mark.parametrize("protocol", ["pi", "acp", "claude", "codex"])
+ABORT = {"pi": "abort", "acp": "session/cancel", "claude": "interrupt", "codex": "turn/interrupt"}
 LAST_STEP = """print('{"type": "step_finish", "part": {"reason": "stop"}}')"""
 
 
@@ -92,6 +92,8 @@ async def test_an_error_that_the_agent_reports_fails_the_run_but_stays_out_of_th
     [
         ("pi", {"id": "q", "cancelled": True}),
         ("acp", {"result": {"outcome": {"outcome": "selected", "optionId": "reject_once"}}}),
+        ("claude", {"behavior": "deny"}),
+        ("codex", {"id": 0, "result": {"decision": "decline"}}),
     ],
 )
 async def test_a_question_is_declined(protocol, expected):

@@ -6,12 +6,24 @@ Three requests go out, one after another: `initialize`; one that opens or reopen
 
 from collections.abc import Iterator
 
-from stallwatch._formats.protocols.base import JsonLines, Message, field, items, label, send, text
+from stallwatch._formats.protocols.base import (
+    METHOD_NOT_FOUND,
+    JsonLines,
+    Message,
+    field,
+    items,
+    label,
+    send,
+    text,
+)
 from stallwatch._formats.protocols.events import Alive, Event, Progress, Ready, Send, Session
 
 _VERSION = 1
 _INITIALIZE, _OPEN, _PROMPT = 1, 2, 3
-_METHOD_NOT_FOUND = -32601
+_ENDED = ("completed", "failed")
+_SUBAGENTS = ("task", "agent")
+_TOOL_FIELDS = ("status", "content", "locations", "rawInput", "rawOutput")
+_TERMINAL = ("terminal_output", "terminal_output_delta")  # An extension, for a command's output.
 
 
 class Acp(JsonLines):
@@ -45,7 +57,7 @@ class Acp(JsonLines):
             # Updates before the prompt replay a resumed session's history.
             if label(message, "params", "sessionId") in ("", self._session):
                 yield from self._update(field(message, "params", "update"))
-            else:
+            elif self._shows_work(field(message, "params", "update")):
                 yield Progress("a subagent is working")
 
     def _request(self, number: int, method: str, params: Message) -> Send:
@@ -55,7 +67,8 @@ class Acp(JsonLines):
     def _reply(self, message: Message) -> Iterator[Event]:
         result = field(message, "result")
         if field(message, "error") is not None:
-            yield self.settle(text(message, "error", "message") or "it refused the request")
+            words = (text(message, "error", "message"), text(message, "error", "data", "details"))
+            yield self.settle(": ".join(filter(None, words)) or "it refused the request")
         elif self._awaited == _PROMPT:
             cancelled = text(result, "stopReason") == "cancelled"
             yield self.settle("it cancelled the turn" if cancelled else None)
@@ -87,7 +100,7 @@ class Acp(JsonLines):
 
     def _decline(self, number: str | int, method: str, params: object) -> Iterator[Event]:
         if method != "session/request_permission":
-            yield _rpc(id=number, error={"code": _METHOD_NOT_FOUND, "message": "Method not found"})
+            yield _rpc(id=number, error=METHOD_NOT_FOUND)
             return
         outcome = {"outcome": "cancelled"}
         # Never `reject_always`, which the agent would remember as its user's choice.
@@ -99,30 +112,45 @@ class Acp(JsonLines):
         yield Alive("declined a permission request")
 
     def _update(self, update: object) -> Iterator[Event]:
+        call, name = label(update, "toolCallId"), _tool_name(update)
         match text(update, "sessionUpdate"):
             case "agent_message_chunk" if text(update, "content", "text"):
                 yield from self.say(text(update, "content", "text"))
-            case "agent_message_chunk" | "agent_thought_chunk":
+            case "agent_message_chunk" | "agent_thought_chunk" if self._shows_work(update):
                 yield Progress("receiving the model's response")
-            case "plan":
+            case "plan" if self._shows_work(update):
                 yield Progress("planning")
             case "tool_call" | "tool_call_update" as kind:
                 self.new_paragraph()
-                call = label(update, "toolCallId")
-                if text(update, "status") in ("completed", "failed"):
+                shows_work = self._shows_work(update)
+                if text(update, "status") in _ENDED:
                     yield from self.close(call)
                 elif kind == "tool_call" and not self.is_open(call):
-                    yield from self.open(call, _tool_name(update))
-                else:
+                    # ACP has no kind for a subagent, and agents give theirs the kind "think".
+                    hidden = name.lower() in _SUBAGENTS or text(update, "kind") == "think"
+                    yield from self.open(call, name, hidden=hidden)
+                elif shows_work:
                     yield Progress("running a tool")
+
+    def _shows_work(self, update: object) -> bool:
+        match text(update, "sessionUpdate"):
+            case "agent_message_chunk" | "agent_thought_chunk":
+                kind = text(update, "content", "type")
+                return bool(text(update, "content", "text")) or kind not in ("", "text")
+            case "plan":
+                return self.is_news("plan", items(update, "entries"))
+            case "tool_call" | "tool_call_update":
+                call = label(update, "toolCallId")
+                news = [self.is_news(f"{key} {call}", field(update, key)) for key in _TOOL_FIELDS]
+                return any(news) or any(text(update, "_meta", key, "data") for key in _TERMINAL)
+        return False
 
 
 def _tool_name(call: object) -> str:
     """A title often holds the tool's arguments, which must not reach the chat."""
     title = label(call, "title")
-    if title.replace("-", "_").isidentifier():
-        return title
-    return label(call, "kind") or "tool"
+    plain_title = title if title.replace("-", "_").isidentifier() else ""
+    return label(call, "name") or plain_title or label(call, "kind") or "tool"
 
 
 def _rpc(**message: object) -> Send:

@@ -16,6 +16,10 @@ MAX_LINE = 64 * 1024 * 1024
 MAX_SPANS = 1000
 """Open spans beyond this are only progress, so that ids that never close cannot fill memory."""
 
+COMPACTION = "compaction"
+"""The tool name under which a program's summing up of a long conversation is shown."""
+METHOD_NOT_FOUND = {"code": -32601, "message": "Method not found"}
+
 Message: TypeAlias = dict[str, Any]
 
 
@@ -27,6 +31,8 @@ class Parser(ABC):
     resume_flag: ClassVar[str | None] = None
     """The option that names the session to resume, if that is not part of the conversation."""
     stderr_is_progress: ClassVar[bool] = False
+    environment: ClassVar[tuple[tuple[str, str], ...]] = ()
+    """Variables that the program needs in order to say all that the parser listens for."""
 
     def __init__(self, prompt: str, resume: str | None, cwd: str) -> None:
         self.prompt = prompt
@@ -62,9 +68,15 @@ class JsonLines(Parser):
         self.settled = False
         self._line = bytearray()
         self._too_long = False
-        self._spans: set[str | None] = set()
+        self._spans: dict[str | None, None] = {}
+        self._last_updates: dict[str, int] = {}
         self._last_said = "\n"
         self._new_paragraph = False
+
+    @property
+    def seems_done(self) -> bool:
+        """Whether an exit, or a short silence, would now mean that the agent has completed."""
+        return False
 
     @abstractmethod
     def read(self, message: Message) -> Iterable[Event]:
@@ -83,7 +95,8 @@ class JsonLines(Parser):
         return events
 
     def end(self, exit_code: int | None) -> list[Event]:
-        return list(self._end_line())
+        events = list(self._end_line())
+        return [*events, self.settle()] if self.seems_done and not self.settled else events
 
     def _extend(self, data: bytes) -> list[Event]:
         if self._too_long or self.settled:
@@ -106,7 +119,29 @@ class JsonLines(Parser):
             message = json.loads(line.removeprefix("\ufeff"))
         except (ValueError, RecursionError):
             return ()
-        return self.read(message) if isinstance(message, dict) else ()
+        if not isinstance(message, dict):
+            return ()
+        seemed_done = self.seems_done
+        events = list(self.read(message))
+        # Any event calls off the wait that `Finishing` began, so it is then begun again.
+        if self.seems_done and not self.settled and (events or not seemed_done):
+            events.append(said.Finishing())
+        elif seemed_done and not self.seems_done and not events:
+            events.append(said.Alive("continuing"))
+        return events
+
+    def is_news(self, subject: str, update: object) -> bool:
+        """An update that is empty, or repeats the last on its subject, is only a heartbeat."""
+        try:
+            digest = hash(repr(update))
+        except RecursionError:
+            return False
+        if not update or self._last_updates.get(subject) == digest:
+            return False
+        self._last_updates[subject] = digest
+        if len(self._last_updates) > MAX_SPANS:
+            del self._last_updates[next(iter(self._last_updates))]
+        return True
 
     def say(self, text: str) -> Iterator[Event]:
         if not text:
@@ -121,23 +156,29 @@ class JsonLines(Parser):
         """Keep the next text from running into what was said before."""
         self._new_paragraph = True
 
-    def open(self, span: str | None, name: str = "") -> Iterator[Event]:
-        if span in self._spans or len(self._spans) >= MAX_SPANS:
-            if span is not None:
-                yield said.Progress(f"running {name}")
-        else:
-            self._spans.add(span)
-            yield said.Opened(span, name)
+    def open(self, span: str | None, name: str = "", *, hidden: bool = False) -> Iterator[Event]:
+        if span in self._spans:
+            return
+        if len(self._spans) < MAX_SPANS:
+            self._spans[span] = None
+            yield said.Opened(span, name, hidden)
+        elif span is not None:
+            yield said.Progress(f"running {name}")
 
     def is_open(self, span: str | None) -> bool:
         return span in self._spans
 
     def close(self, span: str | None, *, failed: bool = False) -> Iterator[Event]:
         if span in self._spans:
-            self._spans.remove(span)
+            del self._spans[span]
             yield said.Closed(span, failed)
         elif not failed:
             yield said.Progress("finished a step")
+
+    def close_all(self) -> Iterator[Event]:
+        """End the spans whose own end will never be reported."""
+        for span in list(self._spans):
+            yield from self.close(span, failed=True)
 
     def settle(self, error: str | None = None) -> said.Settled:
         self.settled = True

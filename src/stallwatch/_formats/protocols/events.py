@@ -53,6 +53,8 @@ class Opened(Event):
 
     id: str | None
     name: str = ""
+    hidden: bool = False
+    """Whether the program shows nothing of this work, so that silence says little about it."""
 
 
 @dataclass(frozen=True, slots=True)

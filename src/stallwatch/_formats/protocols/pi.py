@@ -2,11 +2,22 @@
 
 `agent_end` is not the end, since a retry or a compaction may follow. `agent_settled` is, and it
 comes after a failure too: the last assistant message says which it was.
+
+A prompt that an extension has `handled` may start turns or none, before that reply or just after.
 """
 
 from collections.abc import Iterator
 
-from stallwatch._formats.protocols.base import JsonLines, Message, field, items, label, send, text
+from stallwatch._formats.protocols.base import (
+    COMPACTION,
+    JsonLines,
+    Message,
+    field,
+    items,
+    label,
+    send,
+    text,
+)
 from stallwatch._formats.protocols.events import Alive, Event, Progress, Ready, Session
 
 _NOTICES = frozenset({"notify", "setStatus", "setWidget", "setTitle", "set_editor_text"})
@@ -22,6 +33,12 @@ class Pi(JsonLines):
         self._aborting = False
         self._streamed = False
         self._error: str | None = None
+        self._handled = self._working = False
+        self._in_command = prompt.startswith("/")
+
+    @property
+    def seems_done(self) -> bool:
+        return self._handled and not self._working and not self.is_open(COMPACTION)
 
     def begin(self) -> list[Event]:
         return [send({"id": "s", "type": "get_state"})]
@@ -43,14 +60,17 @@ class Pi(JsonLines):
                 yield Alive("declined a question")
             case _ if not self._prompted:
                 pass
+            case "agent_start":
+                self._working = True
             case "turn_start":
+                self._working = True
                 yield from self.open(None)
             case "message_update":
                 update = field(message, "assistantMessageEvent")
                 if text(update, "type") == "text_delta" and text(update, "delta"):
                     self._streamed = True
                     yield from self.say(text(update, "delta"))
-                else:
+                elif field(update, "delta") != "":
                     yield Progress("receiving the model's response")
             case "message_end" if text(message, "message", "role") == "assistant":
                 yield from self._answered(message["message"])
@@ -58,18 +78,21 @@ class Pi(JsonLines):
                 name = label(message, "toolName") or "tool"
                 yield from self.open(label(message, "toolCallId"), name)
             case "tool_execution_update":
-                yield Progress(f"running {label(message, 'toolName') or 'tool'}")
+                if self.is_news(label(message, "toolCallId"), field(message, "partialResult")):
+                    yield Progress(f"running {label(message, 'toolName') or 'tool'}")
             case "tool_execution_end":
                 yield from self.close(label(message, "toolCallId"))
             case "auto_retry_start":
                 yield Alive("retrying a failed model call")
             case "compaction_start":
-                yield Alive("compacting the conversation")
-            case "compaction_end" if field(message, "result"):
-                yield Progress("compacted the conversation")
+                yield from self.open(COMPACTION, COMPACTION, hidden=True)
+            case "compaction_end":
+                yield from self.close(COMPACTION, failed=not field(message, "result"))
             case "agent_settled":
                 aborted = "it was aborted" if field(message, "aborted") is True else None
-                yield self.settle(self._error or aborted)
+                self._working = False
+                if self._error or aborted or not self._in_command:
+                    yield self.settle(self._error or aborted)
 
     def _response(self, message: Message) -> Iterator[Event]:
         request, command = text(message, "id"), text(message, "command")
@@ -81,8 +104,9 @@ class Pi(JsonLines):
                 yield Session(session)
             yield Ready()
             yield send({"id": "p", "type": "prompt", "message": self.prompt})
-        elif request == "p" and text(message, "data", "disposition") == "handled":
-            yield self.settle()
+        elif request == "p":
+            self._in_command = False
+            self._handled = text(message, "data", "disposition") == "handled"
         elif command == "abort" and self._aborting and field(message, "success") is True:
             yield self.settle("it was aborted")  # Answered only once Pi is idle.
 

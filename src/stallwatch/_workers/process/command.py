@@ -14,7 +14,7 @@ class Command:
 
     Args:
         argv: The program and its arguments, with its own mode flags. No shell is involved.
-        protocol: How to talk to it: "plain", "pi", "acp" or "opencode".
+        protocol: How to talk to it: "plain", "pi", "acp", "opencode", "claude" or "codex".
         prompt: What to ask. With "plain" it is the program's standard input.
         resume: The `agent_session_id` of an earlier result, to continue that conversation.
         cwd: Its working directory.

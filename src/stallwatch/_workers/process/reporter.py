@@ -1,10 +1,11 @@
 """Reporting a program's activity for it, from the events of its protocol."""
 
 from contextlib import suppress
+from typing import cast
 
 from stallwatch._core.errors import Interrupted
 from stallwatch._formats.protocols import events as said
-from stallwatch._tracking.spans import SpanContext
+from stallwatch._tracking.spans import Span, SpanContext
 from stallwatch._tracking.tracker import Tracker
 
 
@@ -32,8 +33,9 @@ class Reporter:
                 tracker.keepalive(description)
             case said.Ready():
                 tracker.ready()
-            case said.Opened(key, name):
+            case said.Opened(key, name, hidden):
                 span = tracker.api_call() if key is None else tracker.tool(name)
+                cast(Span, span).is_hidden = hidden
                 with suppress(Interrupted):  # Another thread has just cancelled the run.
                     span.__enter__()
                     self._spans[key], self._doing = span, ""  # The tracker names an open span.

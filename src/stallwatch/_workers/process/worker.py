@@ -79,6 +79,7 @@ class ProcessWorker(Worker):
         env = dict(os.environ if command.env is None else command.env)
         if command.cwd is not None and "PWD" in env and env["PWD"] == os.environ.get("PWD"):
             env["PWD"] = cwd  # opencode believes it, and would work in the gateway's directory.
+        env.update(self._parser.environment)
         stdin = None if self._inherit_stdin else subprocess.PIPE
         program = Program([*command.argv, *self._parser.arguments()], command.cwd, env, stdin)
         program = program._replace(terminal=command.terminal)

@@ -1,0 +1,34 @@
+"""An update counts as progress only if it says something new."""
+
+import pytest
+
+from stallwatch._formats.protocols.events import Progress
+from tests.formats.protocols.test_codex import notified
+from tests.formats.protocols.test_parsers import delta, feed, prompted, update
+
+OUTPUT = [{"type": "content", "content": {"type": "text", "text": "1 of 2"}}]
+
+
+@pytest.mark.parametrize(
+    ("protocol", "line", "count"),
+    [
+        ("acp", update("tool_call_update", toolCallId="c", _meta={"elapsed": 30}), 0),
+        ("acp", update("tool_call_update", toolCallId="c", status="in_progress"), 1),
+        ("acp", update("tool_call_update", toolCallId="c", content=OUTPUT), 1),
+        ("acp", update("tool_call_update", _meta={"terminal_output": {"data": "."}}), 3),
+        ("acp", update("tool_call_update", "other", toolCallId="c"), 0),
+        ("acp", update("agent_message_chunk", content={"type": "text", "text": ""}), 0),
+        ("acp", update("agent_message_chunk", content={"type": "image"}), 3),
+        ("acp", update("agent_thought_chunk", content={"type": "text", "text": ""}), 0),
+        ("acp", update("agent_thought_chunk", content={"type": "text", "text": "Hm"}), 3),
+        ("acp", update("plan", entries=[{"content": "Look"}]), 1),
+        ("pi", delta(""), 0),
+        ("pi", {"type": "tool_execution_update", "partialResult": {"content": []}}, 1),
+        ("codex", notified("item/reasoning/textDelta", delta=""), 0),
+        ("codex", notified("item/commandExecution/outputDelta", delta="."), 3),
+        ("codex", notified("item/mcpToolCall/progress", message="1 of 2"), 1),
+    ],
+)
+def test_of_three_equal_updates_only_those_that_add_something_are_progress(protocol, line, count):
+    events = feed(prompted(protocol), line, line, line)
+    assert sum(isinstance(event, Progress) for event in events) == count

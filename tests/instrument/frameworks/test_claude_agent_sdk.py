@@ -1,0 +1,37 @@
+"""The real Claude Agent SDK under `instrument()`, with a scripted program."""
+
+import shlex
+import sys
+
+import pytest
+
+from stallwatch import Limits, Supervisor
+from stallwatch.testing import ManualClock
+from tests.support import until
+from tests.workers.process import fake_agent
+from tests.workers.process.support import is_running
+
+
+@pytest.mark.usefixtures("instrumented")
+async def test_a_stuck_tool_is_named_and_its_program_is_stopped(tmp_path):
+    sdk = pytest.importorskip("claude_agent_sdk")
+    program, argv = tmp_path / "claude", [sys.executable, fake_agent.__file__, "claude", "deaf"]
+    program.write_text(f"#!/bin/sh\necho $$ > pid\nexec {shlex.join(argv)}\n")
+    program.chmod(0o755)
+    messages = []
+
+    async def agent():
+        options = sdk.ClaudeAgentOptions(cli_path=program, cwd=tmp_path)
+        async for message in sdk.query(prompt="hello", options=options):
+            messages.append(message)
+
+    clock = ManualClock()
+    async with Supervisor(clock=clock) as supervisor:
+        started = supervisor.start(agent, limits=Limits(interrupt_grace=20))
+        await until(lambda: started.activity.current_tool)
+        await clock.advance("31m")
+        outcome = await started.wait()
+    assert (outcome.reason, outcome.liveness) == ("idle", "exited")
+    assert "bash" in outcome.message
+    assert not is_running(int((tmp_path / "pid").read_text()))
+    assert not any(isinstance(message, sdk.StreamEvent) for message in messages)
