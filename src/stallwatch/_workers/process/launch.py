@@ -30,6 +30,8 @@ class Program(NamedTuple):
     env: Mapping[str, str]
     stdin: int | None
     """`subprocess.PIPE`, or None for the gateway's own."""
+    descriptors: tuple[int, ...] = ()
+    """More of the gateway's, which it gets under the same numbers. Not on Windows."""
 
 
 class Launched(ABC):
@@ -82,8 +84,8 @@ def _warn_once(why: str) -> None:
     log("warning", "no_keeper", why=why)
 
 
-def _python() -> str:
-    """An interpreter for the keeper. In a frozen or embedding program `sys.executable` is none."""
+def interpreter() -> str:
+    """A Python to start. In a frozen or embedding program, `sys.executable` is not one."""
     if getattr(sys, "frozen", False):
         raise _NoKeeper("this is a frozen application")
     if os.path.basename(sys.executable or "").lower().startswith(("python", "pypy")):
@@ -129,14 +131,14 @@ class _Kept(Launched):
                 {os.fsencode(name): os.fsencode(value) for name, value in program.env.items()},
             )
         )
-        python = _python()
+        python = interpreter()
         self._control, theirs = socket.socketpair()
         with contextlib.ExitStack() as undo:
             undo.callback(self.release)
             with theirs:
                 for end in self._control, theirs:
                     end.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
-                self.popen = self._start_keeper(python, theirs.fileno(), program.stdin)
+                self.popen = self._start_keeper(python, theirs.fileno(), program)
             undo.callback(close_pipes, self.popen)
             undo.callback(self.popen.wait)
             undo.callback(self.release)  # First, so that the keeper does exit.
@@ -156,11 +158,12 @@ class _Kept(Launched):
             undo.pop_all()
 
     @staticmethod
-    def _start_keeper(python: str, control: int, stdin: int | None) -> "subprocess.Popen[bytes]":
+    def _start_keeper(python: str, control: int, program: Program) -> "subprocess.Popen[bytes]":
         argv = [python, "-I", "-S", keeper.__file__, str(control), str(os.getpid())]
         env = {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
         try:
-            return _spawn(argv, stdin=stdin, env=env, pass_fds=[control])
+            passed = [control, *program.descriptors]
+            return _spawn(argv, stdin=program.stdin, env=env, pass_fds=passed)
         except (FileNotFoundError, PermissionError) as error:
             raise _NoKeeper(error) from None
 
@@ -189,8 +192,10 @@ class _Direct(Launched):
         flags = 0
         if sys.platform == "win32":
             flags = subprocess.CREATE_NEW_PROCESS_GROUP  # Ctrl-C is for the gateway to handle.
-        argv, cwd, env, stdin = program
-        self.popen = _spawn(argv, stdin=stdin, cwd=cwd, env=env, creationflags=flags)
+        argv, cwd, env, stdin, passed = program
+        self.popen = _spawn(
+            argv, stdin=stdin, cwd=cwd, env=env, creationflags=flags, pass_fds=passed
+        )
         # Some systems say nothing about a child that has exited already.
         self.agent = Identity(self.popen.pid, 0)
         try:
