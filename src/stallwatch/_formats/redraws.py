@@ -108,9 +108,9 @@ class Redraws:
         stroke, place = self._stroke.strip(), (self._row, self._column)
         self._stroke, self._row, self._column = "", min(max(row, 0), _ROWS), column
         self._is_new = False
-        if not (meaning := _ANIMATION.sub("", stroke)):
-            return False
         earlier = self._drawn.get(place, "")
+        if stroke in ("", earlier) or not (meaning := _ANIMATION.sub("", stroke)):
+            return False
         if len(self._drawn) >= _MOST_STROKES:
             self._drawn.clear()
         self._drawn[place] = stroke
