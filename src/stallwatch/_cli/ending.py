@@ -139,10 +139,11 @@ class Ending:
         elif not self.relay.is_plain and (doing := one_line(activity.last_activity_desc, 60)):
             self._say(f"Its last activity was {ago} ago: {doing}.")
         elif self.relay.is_plain and not activity.last_activity_desc:
-            if self.relay.worker.command.terminal:
-                self._say("It wrote nothing. If it works on files in silence, try --watch-path.")
-            else:
-                self._say("It wrote nothing. If it buffers its output, try --terminal.")
+            self._say("It wrote nothing.")
+            if not self.relay.worker.command.terminal:
+                self._say("If it buffers its output, try --terminal.")
+            if not self.relay.worker.command.watch:
+                self._say("If it works on files in silence, try --watch-path.")
 
     def _suggest(self, purpose: str, *options: str) -> None:
         if self.context.settings.store is not None:
