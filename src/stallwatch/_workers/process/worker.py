@@ -1,6 +1,5 @@
 """A `Command` as a worker: its output goes to a parser, and the parser's events to the run."""
 
-import functools
 import os
 import subprocess
 from collections.abc import Callable, Iterable
@@ -13,20 +12,22 @@ from stallwatch._core.limits import CONFIRM_TIME
 from stallwatch._formats.protocols import PROTOCOLS
 from stallwatch._formats.protocols import events as said
 from stallwatch._formats.protocols.base import JsonLines
+from stallwatch._formats.protocols.plain import PlainOnTerminal
 from stallwatch._system.clock import Timer
-from stallwatch._system.process_table import Identity
-from stallwatch._tracking.tracker import current
-from stallwatch._workers.base import Host, ProgramFacts, Worker
+from stallwatch._tracking.tracker import current, log_of
+from stallwatch._workers.base import Host, ProgramFacts
 from stallwatch._workers.process.child import Child
+from stallwatch._workers.process.child_worker import ChildWorker
 from stallwatch._workers.process.command import Command, CommandResult
 from stallwatch._workers.process.launch import Launched, Program
 from stallwatch._workers.process.on_output import OutputSender
-from stallwatch._workers.process.pipes import STDERR, STDOUT, Pipes
+from stallwatch._workers.process.pipes import STDERR, STDOUT
 from stallwatch._workers.process.reporter import Reporter
 from stallwatch._workers.process.transcript import Transcript
+from stallwatch._workers.process.watch import probes_for
 
 
-class ProcessWorker(Worker):
+class ProcessWorker(ChildWorker):
     """Runs a `Command`. If it cannot be started, `error` is the `OSError` with its errno.
 
     `tap` gets each chunk of output as it is read, undecoded, after `STDOUT` or `STDERR`. With
@@ -45,10 +46,6 @@ class ProcessWorker(Worker):
         self.handshake = PROTOCOLS[command.protocol].handshake
         self.value = CommandResult(agent_session_id=command.resume)
         self.agent_session_id = command.resume
-        self.agent: Identity | None = None
-        self.keeper: Identity | None = None
-        """With `agent`, what `tree.tree_of` needs. Both are set as soon as the agent runs."""
-        self.pipes = Pipes()
         self._tap, self._inherit_stdin = tap, inherit_stdin
         self._transcript = Transcript(command.argv[0])
         self._output: OutputSender | None = None
@@ -59,7 +56,7 @@ class ProcessWorker(Worker):
         self._deadline: Timer | None = None
         self._stop_by = inf
         self._unread_seen = 0
-        self._settled = self.stopping = self._aborted = self._awaiting_pipes = False
+        self._settled = self.stopping = self._aborted = False
 
     def start(self, host: Host, context: Context) -> None:
         self.host, self._clock, command = host, host.services.real_clock, self.command
@@ -71,18 +68,29 @@ class ProcessWorker(Worker):
         cwd = command.cwd or "."
         with suppress(OSError):  # The gateway's own directory may have been removed.
             cwd = os.path.abspath(cwd)
-        self._parser = PROTOCOLS[command.protocol](command.prompt or "", command.resume, cwd)
+        log_of(self.reporter.tracker).probes = probes_for(command.watch, cwd, host.services)
+        parser = PlainOnTerminal if command.terminal else PROTOCOLS[command.protocol]
+        self._parser = parser(command.prompt or "", command.resume, cwd)
         env = dict(os.environ if command.env is None else command.env)
         if command.cwd is not None and "PWD" in env and env["PWD"] == os.environ.get("PWD"):
             env["PWD"] = cwd  # opencode believes it, and would work in the gateway's directory.
         stdin = None if self._inherit_stdin else subprocess.PIPE
         program = Program([*command.argv, *self._parser.arguments()], command.cwd, env, stdin)
+        program = program._replace(terminal=command.terminal)
         self._child = Child(program, host.plan.limits, host.services.loop, self)
         self._child.start()
 
     def program(self) -> ProgramFacts:
         command, found = self.command, (self.agent_session_id, self.agent, self.keeper)
-        return ProgramFacts(command.argv, command.protocol, command.cwd, command.prompt, *found)
+        return ProgramFacts(
+            command.argv,
+            command.protocol,
+            command.cwd,
+            command.prompt,
+            *found,
+            command.terminal,
+            command.watch,
+        )
 
     def stack(self) -> str:
         return self._transcript.whereabouts(self.agent)
@@ -92,6 +100,8 @@ class ProcessWorker(Worker):
         if unread is None or child is None or child.exited or self._settled or self._finishing:
             return False
         if unread and isinstance(self._parser, JsonLines):  # It may be waiting for our answer.
+            return False
+        if unread and self.command.terminal:  # It holds so little that the agent may be blocked.
             return False
         if unread > self._unread_seen:
             self._unread_seen = unread
@@ -114,7 +124,7 @@ class ProcessWorker(Worker):
         if self._output is not None:
             self._output.run_ended()
         if self._child is None:
-            self._conclude(Liveness.EXITED)
+            self.conclude(Liveness.EXITED)
             return
         limits = self.host.plan.limits
         # The threads give their verdict before this, unless a system call has them stuck.
@@ -133,7 +143,7 @@ class ProcessWorker(Worker):
 
     def launch_failed(self, error: Exception) -> None:
         self._fail(Reason.ERROR, error)
-        self._conclude(Liveness.EXITED)
+        self.conclude(Liveness.EXITED)
 
     def launched(self, process: Launched) -> None:
         self._process, self.agent, self.keeper = process, process.agent, process.keeper
@@ -143,13 +153,6 @@ class ProcessWorker(Worker):
 
     def exited(self) -> None:
         self.pipes.flush(self._await_last_lines)
-
-    def overdue(self) -> None:
-        if self.liveness is Liveness.LIVE:
-            self._conclude(Liveness.UNVERIFIABLE)
-
-    def ended(self, confirmed: bool) -> None:
-        self.pipes.flush(functools.partial(self._judge_end, confirmed))
 
     def close(self) -> None:
         # The pipes and the child refer back to the worker, whose buffers should not wait for the
@@ -166,8 +169,8 @@ class ProcessWorker(Worker):
         if not data:
             if stream == STDOUT and self._last_lines is not None:
                 self._end_last_lines()
-            elif self._awaiting_pipes:
-                self._judge_end(True)
+            else:
+                self.pipe_closed()
             return
         if self.liveness is not Liveness.LIVE:
             return
@@ -278,18 +281,7 @@ class ProcessWorker(Worker):
             self._settled = True
             self._fail(Reason.EXITED, self._transcript.early_exit(code))
 
-    def _judge_end(self, confirmed: bool) -> None:
-        # With no keeper, a pipe that is still held gives away a descendant that was not traced.
-        self._awaiting_pipes = self.keeper is None and any(
-            pipe.open for pipe in self.pipes.readers.values()
-        )
-        if self._awaiting_pipes:
-            self.overdue()
-        else:
-            self.close()
-            self._conclude(Liveness.EXITED if confirmed else Liveness.UNVERIFIABLE)
-
-    def _conclude(self, liveness: Liveness) -> None:
+    def conclude(self, liveness: Liveness) -> None:
         before, self.liveness = self.liveness, liveness
         if before is not Liveness.LIVE:
             if liveness is not before:
