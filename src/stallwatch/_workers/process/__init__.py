@@ -2,6 +2,7 @@
 
 command     what the gateway asks for, and what it gets back
 worker      the run's side, on the event loop: pipes in, outcome out
+child_worker  its part that tells whether anything is left, which isolated functions share
 reporter    from a protocol's events to the tracker
 on_output   the agent's text, on its way to the gateway's callback
 child       the threads that launch, watch and stop one agent

@@ -32,8 +32,13 @@ class Program(NamedTuple):
     env: Mapping[str, str]
     stdin: int | None
     """`subprocess.PIPE`, or None for the gateway's own."""
+<<<<<<< HEAD
+    descriptors: tuple[int, ...] = ()
+    """More of the gateway's, which it gets under the same numbers. Not on Windows."""
+=======
     terminal: bool = False
     """Whether both its outputs go to one pseudo-terminal, which is then `popen.stdout`."""
+>>>>>>> programs
 
 
 class Launched(ABC):
@@ -92,8 +97,8 @@ def _warn_once(why: str) -> None:
     log("warning", "no_keeper", why=why)
 
 
-def _python() -> str:
-    """An interpreter for the keeper. In a frozen or embedding program `sys.executable` is none."""
+def interpreter() -> str:
+    """A Python to start. In a frozen or embedding program, `sys.executable` is not one."""
     if getattr(sys, "frozen", False):
         raise _NoKeeper("this is a frozen application")
     if os.path.basename(sys.executable or "").lower().startswith(("python", "pypy")):
@@ -139,7 +144,7 @@ class _Kept(Launched):
                 {os.fsencode(name): os.fsencode(value) for name, value in program.env.items()},
             )
         )
-        python = _python()
+        python = interpreter()
         self._control, theirs = socket.socketpair()
         with contextlib.ExitStack() as undo:
             undo.callback(self.release)
@@ -170,7 +175,12 @@ class _Kept(Launched):
         argv = [python, "-I", "-S", keeper.__file__, str(control), str(os.getpid())]
         env = {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
         try:
+<<<<<<< HEAD
+            passed = [control, *program.descriptors]
+            return _spawn(argv, stdin=program.stdin, env=env, pass_fds=passed)
+=======
             return _spawn(argv, program, env=env, pass_fds=[control])
+>>>>>>> programs
         except (FileNotFoundError, PermissionError) as error:
             raise _NoKeeper(error) from None
 
@@ -199,8 +209,15 @@ class _Direct(Launched):
         argv, cwd, env, flags = program.argv, program.cwd, program.env, 0
         if sys.platform == "win32":
             flags = subprocess.CREATE_NEW_PROCESS_GROUP  # Ctrl-C is for the gateway to handle.
+<<<<<<< HEAD
+        argv, cwd, env, stdin, passed = program
+        self.popen = _spawn(
+            argv, stdin=stdin, cwd=cwd, env=env, creationflags=flags, pass_fds=passed
+        )
+=======
             argv = batch_line(argv, cwd, env) or argv
         self.popen = _spawn(argv, program, cwd=cwd, env=env, creationflags=flags)
+>>>>>>> programs
         # Some systems say nothing about a child that has exited already.
         self.agent = Identity(self.popen.pid, 0)
         try:

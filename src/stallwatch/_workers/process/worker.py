@@ -1,6 +1,5 @@
 """A `Command` as a worker: its output goes to a parser, and the parser's events to the run."""
 
-import functools
 import os
 import subprocess
 from collections.abc import Callable, Iterable
@@ -15,20 +14,20 @@ from stallwatch._formats.protocols import events as said
 from stallwatch._formats.protocols.base import JsonLines
 from stallwatch._formats.protocols.plain import PlainOnTerminal
 from stallwatch._system.clock import Timer
-from stallwatch._system.process_table import Identity
 from stallwatch._tracking.tracker import current, log_of
-from stallwatch._workers.base import Host, ProgramFacts, Worker
+from stallwatch._workers.base import Host, ProgramFacts
 from stallwatch._workers.process.child import Child
+from stallwatch._workers.process.child_worker import ChildWorker
 from stallwatch._workers.process.command import Command, CommandResult
 from stallwatch._workers.process.launch import Launched, Program
 from stallwatch._workers.process.on_output import OutputSender
-from stallwatch._workers.process.pipes import STDERR, STDOUT, Pipes
+from stallwatch._workers.process.pipes import STDERR, STDOUT
 from stallwatch._workers.process.reporter import Reporter
 from stallwatch._workers.process.transcript import Transcript
 from stallwatch._workers.process.watch import probes_for
 
 
-class ProcessWorker(Worker):
+class ProcessWorker(ChildWorker):
     """Runs a `Command`. If it cannot be started, `error` is the `OSError` with its errno.
 
     `tap` gets each chunk of output as it is read, undecoded, after `STDOUT` or `STDERR`. With
@@ -47,10 +46,6 @@ class ProcessWorker(Worker):
         self.handshake = PROTOCOLS[command.protocol].handshake
         self.value = CommandResult(agent_session_id=command.resume)
         self.agent_session_id = command.resume
-        self.agent: Identity | None = None
-        self.keeper: Identity | None = None
-        """With `agent`, what `tree.tree_of` needs. Both are set as soon as the agent runs."""
-        self.pipes = Pipes()
         self._tap, self._inherit_stdin = tap, inherit_stdin
         self._transcript = Transcript(command.argv[0])
         self._output: OutputSender | None = None
@@ -61,7 +56,7 @@ class ProcessWorker(Worker):
         self._deadline: Timer | None = None
         self._stop_by = inf
         self._unread_seen = 0
-        self._settled = self.stopping = self._aborted = self._awaiting_pipes = False
+        self._settled = self.stopping = self._aborted = False
 
     def start(self, host: Host, context: Context) -> None:
         self.host, self._clock, command = host, host.services.real_clock, self.command
@@ -130,7 +125,7 @@ class ProcessWorker(Worker):
         if self._output is not None:
             self._output.run_ended()
         if self._child is None:
-            self._conclude(Liveness.EXITED)
+            self.conclude(Liveness.EXITED)
             return
         limits = self.host.plan.limits
         # The threads give their verdict before this, unless a system call has them stuck.
@@ -149,7 +144,7 @@ class ProcessWorker(Worker):
 
     def launch_failed(self, error: Exception) -> None:
         self._fail(Reason.ERROR, error)
-        self._conclude(Liveness.EXITED)
+        self.conclude(Liveness.EXITED)
 
     def launched(self, process: Launched) -> None:
         self._process, self.agent, self.keeper = process, process.agent, process.keeper
@@ -159,13 +154,6 @@ class ProcessWorker(Worker):
 
     def exited(self) -> None:
         self.pipes.flush(self._await_last_lines)
-
-    def overdue(self) -> None:
-        if self.liveness is Liveness.LIVE:
-            self._conclude(Liveness.UNVERIFIABLE)
-
-    def ended(self, confirmed: bool) -> None:
-        self.pipes.flush(functools.partial(self._judge_end, confirmed))
 
     def close(self) -> None:
         # The pipes and the child refer back to the worker, whose buffers should not wait for the
@@ -182,8 +170,8 @@ class ProcessWorker(Worker):
         if not data:
             if stream == STDOUT and self._last_lines is not None:
                 self._end_last_lines()
-            elif self._awaiting_pipes:
-                self._judge_end(True)
+            else:
+                self.pipe_closed()
             return
         if self.liveness is not Liveness.LIVE:
             return
@@ -294,18 +282,7 @@ class ProcessWorker(Worker):
             self._settled = True
             self._fail(Reason.EXITED, self._transcript.early_exit(code))
 
-    def _judge_end(self, confirmed: bool) -> None:
-        # With no keeper, a pipe that is still held gives away a descendant that was not traced.
-        self._awaiting_pipes = self.keeper is None and any(
-            pipe.open for pipe in self.pipes.readers.values()
-        )
-        if self._awaiting_pipes:
-            self.overdue()
-        else:
-            self.close()
-            self._conclude(Liveness.EXITED if confirmed else Liveness.UNVERIFIABLE)
-
-    def _conclude(self, liveness: Liveness) -> None:
+    def conclude(self, liveness: Liveness) -> None:
         before, self.liveness = self.liveness, liveness
         if before is not Liveness.LIVE:
             if liveness is not before:
