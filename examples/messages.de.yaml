@@ -25,6 +25,7 @@ ended_closed: "Der Dienst fährt herunter und nimmt keine Anfragen mehr an. Vers
 
 was_stuck: "Er hing im Werkzeug {tool} fest{details}."
 was_using: "Er benutzte gerade das Werkzeug {tool}{details}."
+was_hidden: "Er benutzte gerade das Werkzeug {tool}{details}. Das Programm verbirgt diese Arbeit, er hing also vielleicht nicht fest."
 was_reported: "Zuletzt hat er {activity} gemeldet{details}."
 was_unknown: "Er hat nicht gemeldet, woran er arbeitete{details}."
 cause_model: "Vielleicht hat er auf das Modell gewartet."
