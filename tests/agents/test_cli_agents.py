@@ -77,7 +77,12 @@ async def test_a_hung_tool_times_out_and_leaves_no_process(agent):
 
 @every_agent
 async def test_a_hung_stream_times_out_and_its_session_can_be_resumed(agent):
-    outcome = await time_out(agent.command("first model:hang"), lambda _: agent.server.stalls)
+    session, remembered = None, "first model:hang"
+    if agent.name == "gemini":  # It forgets a cancelled turn, and a session that has no other.
+        remembered = "The word is marzipan."
+        session = (await run(agent.command(remembered))).value.agent_session_id
+    command = agent.command("first model:hang", resume=session)
+    outcome = await time_out(command, lambda _: agent.server.stalls)
     assert (outcome.reason, outcome.liveness) == ("idle", "exited")
     assert outcome.activity.current_tool is None
     if agent.protocol != "opencode":
@@ -86,7 +91,7 @@ async def test_a_hung_stream_times_out_and_its_session_can_be_resumed(agent):
 
     resumed = await run(agent.command("second", resume=outcome.partial.agent_session_id))
     assert resumed.value.text == REPLY
-    assert "first model:hang" in json.dumps(agent.server.requests[-1].body)
+    assert remembered in json.dumps(agent.server.requests[-1].body)
 
 
 @every_agent
