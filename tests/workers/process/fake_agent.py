@@ -92,7 +92,7 @@ class Acp:
         self.prompt = read()
         return self.prompt["params"]["prompt"][0]["text"]
 
-    def update(self, kind, **fields):
+    def update(self, kind, /, **fields):
         update = {"sessionUpdate": kind, **fields}
         write(method="session/update", params={"sessionId": self.session, "update": update})
 
@@ -256,7 +256,8 @@ def main(agent):
     elif SCRIPT == "fail":
         agent.fail()
     else:
-        sys.stdout.buffer.write(b"not JSON \xff\xfe\n[1, 2]\n")
+        if "CLAUDE_AGENT_SDK_VERSION" not in os.environ:  # The SDK fails on such lines.
+            sys.stdout.buffer.write(b"not JSON \xff\xfe\n[1, 2]\n")
         agent.say(f"You said {prompt}.")
         agent.hide() if SCRIPT == "hide" else agent.start_tool()
         if SCRIPT == "crash":
