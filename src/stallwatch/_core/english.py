@@ -43,7 +43,7 @@ GROUPS = {
         "was_stuck": "It was stuck on the tool {tool}{details}.",
         "was_using": "It was using the tool {tool}{details}.",
         "was_hidden": "It was using the tool {tool}{details}. The program hides that work, "
-        "so it may not have been stuck.",
+        "which may still have been going on.",
         "was_reported": "The last thing it reported was {activity}{details}.",
         "was_unknown": "It did not report what it was doing{details}.",
         "cause_model": "It may have been waiting for the model.",
