@@ -29,9 +29,10 @@ class Session(Event):
 
 @dataclass(frozen=True, slots=True)
 class Text(Event):
-    """Part of the agent's answer. It is progress too."""
+    """Part of the agent's answer. It is progress too, unless it only animates a terminal."""
 
     text: str
+    is_progress: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +53,8 @@ class Opened(Event):
 
     id: str | None
     name: str = ""
+    hidden: bool = False
+    """Whether the program shows nothing of this work, so that silence says little about it."""
 
 
 @dataclass(frozen=True, slots=True)
