@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # Most tests wait for real threads, sockets and processes, so the workers outnumber the cores.
 # They start many interpreters, which PYTHONDONTWRITEBYTECODE would make compile the package anew.
-PYTEST := $(BIN)/python -m compileall -q src && $(BIN)/python -m pytest -n 6 --dist loadgroup
+PYTEST := $(BIN)/python -m compileall -q src && $(BIN)/python -m pytest -n 4 --dist loadgroup
 TEST_REQUIREMENTS := tests/requirements.txt $(wildcard tests/*/requirements.txt)
 
 .PHONY: demo gateway test test-uvloop test-agents lint format bench soak clean
