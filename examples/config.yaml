@@ -5,3 +5,4 @@ agent:
   idle_warning: off
   notify_interval: 4s
   max_iterations: 90
+  repeat_limit: 10

@@ -1,4 +1,4 @@
-"""Three messages to an agent in one chat: it works for long, it hangs, it sticks in a tool.
+"""Five messages to an agent: it works for long, hangs, sticks in a tool, recovers, and loops.
 
 The agent is an ordinary one on the real `openai` client, and knows nothing of stallwatch. Only the
 model is scripted, by a server on loopback.
@@ -16,6 +16,7 @@ from model_server import ModelServer
 
 import stallwatch
 
+STALL = "Stall on your first try, with a first_token_timeout of 1 s."
 QUERY = {
     "type": "object",
     "properties": {"query": {"type": "string"}},
@@ -29,6 +30,8 @@ SEARCH: Any = {
 
 
 async def web_search(query: str) -> str:
+    if query == "unicorns":
+        return "No results."
     return await asyncio.Future[str]()  # a site that never answers
 
 
@@ -51,6 +54,11 @@ def say(speaker: str, text: str) -> None:
     print(f"{speaker}>", "\n     ".join(lines), flush=True)
 
 
+def show_cut(event: stallwatch.Event) -> None:
+    if event.kind == "stalled":
+        say("bot", "(The call stalled and was cut. The openai client retries it by itself.)")
+
+
 def drop(*entry: object) -> NoReturn:
     raise structlog.DropEvent
 
@@ -70,6 +78,8 @@ async def main() -> None:
         "Count slowly, and take three times the limit.": f"model:slow={3 * settings.idle_timeout}",
         "Now hang in the middle of your reply.": "model:hang",
         "Search the web for tide tables.": 'model:tool=web_search {"query": "tide tables"}',
+        STALL: "model:silent-once",
+        "Search until you find unicorns.": 'model:tool=web_search {"query": "unicorns"} ' * 20,
     }
     with ModelServer() as server:
         http_client = openai.DefaultAsyncHttpxClient(trust_env=False)  # no proxy for loopback
@@ -77,7 +87,7 @@ async def main() -> None:
             base_url=server.base_url, api_key="unused", http_client=http_client
         )
         chat = client.chat.completions  # The SDK imports this now, which can outlast a short limit.
-        async with client, stallwatch.Supervisor(settings) as supervisor:
+        async with client, stallwatch.Supervisor(settings, on_event=show_cut) as supervisor:
             for text, script in conversation.items():
                 print()
                 say("you", text)
@@ -86,6 +96,9 @@ async def main() -> None:
                     chat,
                     f"{text} {script}",
                     session="demo",
+                    limits=stallwatch.Limits(first_token_timeout=1, idle_timeout=9)
+                    if text == STALL
+                    else None,
                     notify=lambda event: say("bot", event.message),
                 )
                 if outcome.state is stallwatch.State.FAILED and outcome.error is not None:

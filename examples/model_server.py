@@ -7,6 +7,7 @@ anywhere in the last user message, script something else:
     model:slow=3            a healthy reply that takes 3 s, in a delta every 0.1 s
     model:hang              a few words, then silence in the middle of the body
     model:silent            silence before the headers
+    model:silent-once       the same, but a retry is answered
     model:pings             a keep-alive every 0.1 s and never any content
     model:error=503         that HTTP status (500 if none is given)
     model:tool=NAME {JSON}  a call of that tool, with those arguments if any
@@ -34,7 +35,7 @@ from typing import Any, NoReturn, Self
 
 REPLY = "Hello from the example model. All is well."
 TICK = 0.1
-WORD = re.compile(r"\bmodel:(slow|hang|silent|pings|error)\b(?:=(\d+(?:\.\d+)?))?")
+WORD = re.compile(r"\bmodel:(slow|hang|silent-once|silent|pings|error)\b(?:=(\d+(?:\.\d+)?))?")
 TOOL = re.compile(r"\bmodel:tool=([\w.-]+)\s*")
 
 Json = dict[str, Any]
@@ -195,7 +196,8 @@ class Handler(BaseHTTPRequestHandler):
 
         if "error" in script:
             return self.fail(int(float(script["error"] or 500)))
-        if "silent" in script:
+        is_retry = self.headers.get("x-stainless-retry-count", "0") != "0"  # as the SDKs say it
+        if "silent" in script or ("silent-once" in script and not is_retry):
             self.stall()
         if body.get("stream"):
             return self.stream(reply, words, script)

@@ -11,6 +11,7 @@ if _typing.TYPE_CHECKING:
     from stallwatch._core.lifecycle import Liveness, Reason, State
     from stallwatch._core.limits import Limits
     from stallwatch._core.outcome import Event, Outcome, RunError, SessionBusy
+    from stallwatch._core.steps import Stalled
     from stallwatch._instrument import instrument
     from stallwatch._sessions.lock import Lease
     from stallwatch._sharing.record import SessionRecord
@@ -40,6 +41,7 @@ _HOMES = {
     "_core.lifecycle": "Liveness Reason State",
     "_core.limits": "Limits",
     "_core.outcome": "Event Outcome RunError SessionBusy",
+    "_core.steps": "Stalled",
     "_instrument": "instrument",
     "_sessions.lock": "Lease",
     "_sharing.record": "SessionRecord",
@@ -69,6 +71,7 @@ __all__ = [
     "SessionBusy",
     "SessionRecord",
     "Settings",
+    "Stalled",
     "State",
     "Stream",
     "Supervisor",

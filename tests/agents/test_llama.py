@@ -99,6 +99,16 @@ async def test_a_prompt_that_takes_longer_than_the_limits_is_progress(supervisor
     assert outcome.value["processed"] > outcome.value["cache"]
 
 
+async def test_a_first_token_that_takes_longer_than_the_limits_is_waited_for(make, ask, llama):
+    async def agent():
+        llama.send_signal(signal.SIGSTOP)  # So that it is slow on any machine.
+        asyncio.get_running_loop().call_later(2 * LIMIT, llama.send_signal, signal.SIGCONT)
+        return [chunk async for chunk in ask("Hello", max_tokens=2)]
+
+    outcome = await make(real_time=True, idle_timeout=LIMIT / 2, first_token_timeout=120).run(agent)
+    assert outcome.ok, outcome.message
+
+
 async def test_a_server_that_freezes_in_a_reply_is_idle(supervisor, ask, llama):
     frozen = asyncio.Event()
 
@@ -116,3 +126,14 @@ async def test_a_server_that_freezes_in_a_reply_is_idle(supervisor, ask, llama):
     assert outcome.reason is Reason.IDLE
     assert outcome.liveness is Liveness.EXITED
     assert outcome.activity.api_call_count == 1
+
+
+async def test_a_reply_that_repeats_for_ever_is_cut(make, ask):
+    async def agent():
+        # The bias leaves the model one long token to say.
+        bias = [["-" * 64, 100]]
+        async for _ in ask("Go on.", logit_bias=bias, ignore_eos=True, max_tokens=4000):
+            pass
+
+    outcome = await make(real_time=True, repeat_limit=10).run(agent)
+    assert outcome.reason is Reason.REPETITION

@@ -110,5 +110,6 @@ def test_every_example_in_the_help_and_the_manual_parses(cli):
 def test_every_limit_has_a_flag():
     for field in Limits.model_fields:
         text, value = ("task=7", {"task": 7}) if field == "quiet_tools" else ("7", 7)
+        value = ("7",) if field == "repeat_exempt" else value
         args = parse(COMMANDS, ["continue", "s", f"--{field.replace('_', '-')}", text])
         assert getattr(args, field) == value

@@ -19,12 +19,17 @@ def test_the_defaults_are_the_documented_ones():
         "startup_timeout": None,
         "total_timeout": None,
         "queue_timeout": None,
+        "first_token_timeout": None,
+        "call_idle_timeout": None,
+        "tool_idle_timeout": None,
         "interrupt_grace": 5,
         "terminate_grace": 5,
         "kill_wait": 5,
         "poll_interval": None,
         "max_iterations": None,
         "quiet_tools": None,
+        "repeat_limit": None,
+        "repeat_exempt": (),
     }
 
 

@@ -30,7 +30,7 @@ def test_an_agents_error_ends_the_demo_and_is_shown(tmp_path):
     assert "ValueError: the SDK has changed" in demo.stderr
 
 
-def test_the_demo_shows_a_long_reply_and_two_explained_timeouts(tmp_path):
+def test_the_demo_shows_a_long_reply_two_timeouts_a_retry_and_a_loop(tmp_path):
     demo = run_demo(tmp_path)
     assert (demo.returncode, demo.stderr) == (0, "")
 
@@ -38,7 +38,7 @@ def test_the_demo_shows_a_long_reply_and_two_explained_timeouts(tmp_path):
     assert heading == "The idle limit is 2 s."
     for line in "\n".join(chat).splitlines():
         assert line.startswith(("you> ", "bot> ", "     ")), line
-    slow, hung, stuck = (" ".join(exchange.split()) for exchange in chat)
+    slow, hung, stuck, retried, loop = (" ".join(exchange.split()) for exchange in chat)
 
     assert "Still working" in slow
     assert slow.endswith("58 59 done.")
@@ -48,3 +48,6 @@ def test_the_demo_shows_a_long_reply_and_two_explained_timeouts(tmp_path):
         assert "agent.idle_timeout in config.yaml" in message
     assert "waiting for the model" in hung
     assert 'a tool that the model asked for: "web_search"' in stuck
+    assert "stalled and was cut" in retried
+    assert retried.endswith("All is well.")
+    assert '"web_search" (10 in a row)' in loop

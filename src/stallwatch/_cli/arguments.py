@@ -12,6 +12,7 @@ from stallwatch._cli.text import printable
 from stallwatch._core.durations import parse_duration
 from stallwatch._core.limits import Limits, parse_count, shown
 from stallwatch._core.quiet_tools import parse_quiet_tools
+from stallwatch._core.repetition import parse_tool_names
 
 _EXAMPLES = """
     stallwatch run --session 'repo#14' --idle-timeout 10m -- ./agent.sh
@@ -33,10 +34,14 @@ _LIMITS = {
     "poll_interval": "the longest time between two looks at it",
     "max_iterations": "only shown, as in 'iteration 12/90'",
     "quiet_tools": "let these tools be silent for longer: task=2h,build=45m",
+    "repeat_limit": "stop it after this many repeated steps in a row",
+    "repeat_exempt": "let these tools repeat: poll,job_status",
 }
 _NOT_DURATIONS: dict[str, tuple[str, Callable[[str], object]]] = {
     "max_iterations": ("N", parse_count),
     "quiet_tools": ("TOOL=D,...", parse_quiet_tools),
+    "repeat_limit": ("N", parse_count),
+    "repeat_exempt": ("TOOL,...", parse_tool_names),
 }
 
 

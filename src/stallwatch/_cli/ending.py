@@ -87,6 +87,8 @@ class Ending:
         assert self.verdict is not None
         reason, limit = self.verdict.reason, self.verdict.limit
         field = self.verdict.field or f"{reason}_timeout"
+        if reason is Reason.REPETITION:
+            return self._repeated(int(limit), self.verdict.clues.repeated_tools)
         for_store = reason is Reason.QUEUE and self.verdict.subject == STORE
         opening = _NO_STORE if for_store else _TIMEOUTS[reason]
         self._say(f"{opening.format(exact_duration(limit))} ({self._source(field)}).")
@@ -94,6 +96,14 @@ class Ending:
             self._say_whereabouts()
             self._suggest("To continue")
             self._suggest("With more time", flag(field), self._raised(field, limit))
+        return exits.TIMED_OUT
+
+    def _repeated(self, limit: int, tools: tuple[str, ...]) -> int:
+        named, source = ", ".join(map(quoted, tools)), self._source("repeat_limit")
+        self._say(f"Stopped for repeating earlier steps with {named}, {limit} in a row ({source}).")
+        self._suggest("To continue")
+        exempt = ",".join((*self.limits.repeat_exempt, *tools))
+        self._suggest("If it is polling", flag("repeat_exempt"), exempt)
         return exits.TIMED_OUT
 
     def _raised(self, field: str, limit: float) -> str:

@@ -17,7 +17,11 @@ from stallwatch._sessions.waiter import IfBusy
 from stallwatch._workers.process.command import Command
 
 # A gateway's config file asks for notices in its chats. Here only a flag does.
-_NOTICES = {"idle_warning": "idle_warning", "still_working": "notify_interval"}
+_NOTICES = {
+    "idle_warning": "idle_warning",
+    "still_working": "notify_interval",
+    "repeat_warning": "repeat_limit",
+}
 
 _ECHO = 0.25
 """A second SIGINT this soon is the same Ctrl-C, passed on by a wrapper."""

@@ -18,6 +18,17 @@ class Activity:
     max_iterations: int | None = None
     trail: tuple[str, ...] = ()
     """The last few spans: the closed ones in the order they ended, then the open ones."""
+    repeats: int = 0
+    """How many steps in a row have equalled a recent one. 0 unless `repeat_limit` is on."""
+
+
+class Repeats(NamedTuple):
+    """The steps in a row that have equalled a recent one."""
+
+    length: int = 0
+    tools: tuple[str, ...] = ()
+    streak: int = 0
+    """Which of the run's streaks this is, since each gets one warning."""
 
 
 class Wait(NamedTuple):
@@ -37,6 +48,24 @@ class Quiet(NamedTuple):
     """Whether `seconds` is for `quiet_tools` to set, and not the span's own `quiet_for`."""
 
 
+class StepLimit(NamedTuple):
+    seconds: float
+    field: str | None = None
+    """The setting that would raise it. None if it is the span's own."""
+
+
+class StepReading(NamedTuple):
+    """What the deadline of an open model call or tool depends on."""
+
+    since: float
+    """When its silence began."""
+    limit: StepLimit | None
+    """The one for its present phase."""
+    shortest: float
+    """The least that its limit can become."""
+    is_paused: bool = False
+
+
 class Clues(NamedTuple):
     """What can explain a timeout, beyond the `Activity`."""
 
@@ -49,6 +78,7 @@ class Clues(NamedTuple):
     reported_nothing: bool = False
     hidden_tool: str = ""
     """The name of work under way that its program shows nothing of."""
+    repeated_tools: tuple[str, ...] = ()
 
 
 class Reading(NamedTuple):
@@ -66,6 +96,8 @@ class Reading(NamedTuple):
     retry_at: float = -inf
     """The end of a wait that a rate limit asked for. Until then the agent is not idle."""
     clues: Clues = Clues()
+    steps: tuple[StepReading, ...] = ()
+    repeats: Repeats = Repeats()
 
     @property
     def silent_since(self) -> float:

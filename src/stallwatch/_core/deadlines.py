@@ -13,6 +13,8 @@ from stallwatch._core.activity import Clues, Reading
 from stallwatch._core.lifecycle import Reason
 from stallwatch._core.limits import Limits
 from stallwatch._core.pauses import Credit
+from stallwatch._core.repetition import warning_length
+from stallwatch._core.steps import after_steps, next_look
 
 _SHORTEST_BACKSTOP = 7200.0
 
@@ -33,6 +35,8 @@ class NoticesSent(NamedTuple):
 
     warned_at: float = -inf
     notices: int = 0
+    streak: int = 0
+    """The last streak of repeats that had its warning."""
 
 
 class Assessment(NamedTuple):
@@ -45,6 +49,7 @@ class Assessment(NamedTuple):
     coming: Deadline | None = None
     """The verdict that the run will get if nothing more happens."""
     again_at: float = inf
+    warn_of_repeats: bool = False
 
 
 def assess(
@@ -55,6 +60,8 @@ def assess(
     if first is not None and first.at <= now:
         return Assessment(verdict=first)
     again_at = min(inf if first is None else first.at, now + (limits.poll_interval or inf))
+    for step in reading.steps:
+        again_at = min(again_at, next_look(step, pauses, now))
     warn = notice = False
 
     if limits.idle_warning and not reading.waits and not reading.has_children:
@@ -74,12 +81,16 @@ def assess(
             sent = sent._replace(notices=max(sent.notices + 1, int((now - origin) / interval)))
         again_at = min(again_at, origin + (sent.notices + 1) * interval)
 
-    return Assessment(None, warn, notice, sent, first, again_at)
+    length, _, streak = reading.repeats
+    repeating = streak > sent.streak and length >= warning_length(limits.repeat_limit or 0) > 0
+    sent = sent._replace(streak=streak) if repeating else sent
+    return Assessment(None, warn, notice, sent, first, again_at, repeating)
 
 
 def next_deadline(limits: Limits, reading: Reading, pauses: Credit) -> Deadline | None:
     first = min(_deadlines(limits, reading, pauses), key=lambda each: each.at, default=None)
-    return first and first._replace(clues=reading.clues)
+    clues = reading.clues._replace(repeated_tools=reading.repeats.tools)
+    return first and first._replace(clues=clues)
 
 
 def deadline_of(reason: Reason, limits: Limits, at: float, subject: str = "") -> Deadline:
@@ -94,6 +105,9 @@ def silence_ends(since: float, limit: float, pauses: Credit) -> float:
 
 def _deadlines(limits: Limits, reading: Reading, pauses: Credit) -> Iterator[Deadline]:
     """Every limit that is running. Of two that fall together, the first explains more."""
+    if limits.repeat_limit and reading.repeats.length >= limits.repeat_limit:
+        yield Deadline(reading.started, Reason.REPETITION, limits.repeat_limit, "repeat_limit")
+
     if not reading.ready and (limit := limits.startup_timeout):
         at = silence_ends(reading.started, limit, pauses)
         yield Deadline(at, Reason.STARTUP, limit, "startup_timeout")
@@ -121,6 +135,7 @@ def _deadlines(limits: Limits, reading: Reading, pauses: Credit) -> Iterator[Dea
                 at = silence_ends(since, limit, pauses)
                 for quiet in reading.quiet:
                     at = max(at, silence_ends(quiet.since, quiet.seconds, pauses))
+                at = after_steps(at, reading.steps, pauses) if reading.steps else at
                 yield Deadline(at, reason, limit, field)
 
     if limit := limits.total_timeout:

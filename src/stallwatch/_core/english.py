@@ -12,6 +12,7 @@ GROUPS = {
         "ended_idle": "The agent timed out after {limit} with no activity.",
         "ended_progress": "The agent timed out after {limit} with no progress.",
         "ended_total": "The agent timed out at its total time limit of {limit}.",
+        "ended_stalled": "The agent timed out when one of its steps made no progress for {limit}.",
         "ended_startup": "The agent's worker never became ready, and timed out after {limit}.\n"
         "Inspect its output for the cause, then retry.",
         "ended_wait": "The agent timed out after waiting {limit} for {subject} with no answer"
@@ -25,6 +26,7 @@ GROUPS = {
         "for a free execution slot.",
         "ended_queue_store": "The request timed out before it started, after waiting {limit} "
         "for the service's store to answer.",
+        "ended_repetition": "The agent was stopped because it kept repeating itself.",
         "ended_error": "The agent ran into an error and could not finish.",
         "ended_exited": "The agent's program exited before it finished its work.",
         "ended_requested": "The request was cancelled.",
@@ -46,6 +48,7 @@ GROUPS = {
         "which may still have been going on.",
         "was_reported": "The last thing it reported was {activity}{details}.",
         "was_unknown": "It did not report what it was doing{details}.",
+        "was_repeating": "The agent has repeated earlier steps with {tool} ({count} in a row).",
         "cause_model": "It may have been waiting for the model.",
         "cause_tool": "It may have been running a tool that the model asked for: {tool}.",
         "cause_rate_limit": "The model's last reply was a rate limit (HTTP {status}).",
@@ -62,6 +65,8 @@ GROUPS = {
         "(0 means no limit).",
         "raise_quiet_tools": "To allow more time, raise the tool's time in {setting} "
         "(it may be unlimited).",
+        "raise_repeats": "If that is intended, list the tool in {exempt_setting}, "
+        "or raise {setting} (0 means no limit).",
         "setting_in_file": "{setting} in {file}",
         "retry_hint": "Send your message again to retry, or use /reset to start a fresh session.",
     },

@@ -43,6 +43,8 @@ class Reason(StrEnum):
     BUSY = auto()
     OVERLOADED = auto()
     CLOSED = auto()
+    STALLED = auto()
+    REPETITION = auto()
 
 
 class Liveness(StrEnum):
@@ -75,7 +77,9 @@ _EXECUTING: _Row = {
     Reason.PROGRESS: State.TIMED_OUT,
     Reason.TOTAL: State.TIMED_OUT,
     Reason.WAIT: State.TIMED_OUT,
+    Reason.STALLED: State.TIMED_OUT,
     Reason.EVICTED: State.CANCELLED,
+    Reason.REPETITION: State.TIMED_OUT,
 }
 
 TRANSITIONS: dict[State, _Row] = {

@@ -1,7 +1,7 @@
 """The limits of one run, and how they inherit and derive."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from math import inf
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypedDict, Unpack
 
@@ -19,6 +19,7 @@ from stallwatch._core.catalogue import Catalogue, Templates
 from stallwatch._core.durations import OFF_WORDS, Duration, parse_duration
 from stallwatch._core.errors import ConfigError
 from stallwatch._core.quiet_tools import parse_quiet_tools, quiet_tools_json
+from stallwatch._core.repetition import parse_tool_names
 from stallwatch._core.text import one_line
 
 CONFIRM_TIME = 2.0
@@ -56,6 +57,7 @@ def shown(value: object) -> str:
 Seconds = Annotated[float | None, BeforeValidator(lambda value: parse_duration(value))]
 Wait = Annotated[float, BeforeValidator(lambda value: parse_duration(value) or 0.0)]
 Count = Annotated[int | None, BeforeValidator(parse_count)]
+ToolNames = Annotated[tuple[str, ...], BeforeValidator(parse_tool_names)]
 SecondsByTool = Annotated[
     Mapping[str, float] | None,
     BeforeValidator(parse_quiet_tools),
@@ -84,12 +86,17 @@ class LimitValues(TypedDict, total=False):
     startup_timeout: Duration
     total_timeout: Duration
     queue_timeout: Duration
+    first_token_timeout: Duration
+    call_idle_timeout: Duration
+    tool_idle_timeout: Duration
     interrupt_grace: Duration
     terminate_grace: Duration
     kill_wait: Duration
     poll_interval: Duration
     max_iterations: int | str | None
     quiet_tools: Mapping[str, Duration] | str | None
+    repeat_limit: int | str | None
+    repeat_exempt: Collection[str] | str | None
 
 
 class Limits(BaseModel):
@@ -108,12 +115,17 @@ class Limits(BaseModel):
     startup_timeout: Seconds = None
     total_timeout: Seconds = None
     queue_timeout: Seconds = None
+    first_token_timeout: Seconds = None
+    call_idle_timeout: Seconds = None
+    tool_idle_timeout: Seconds = None
     interrupt_grace: Wait = 5.0
     terminate_grace: Wait = 5.0
     kill_wait: Wait = 5.0
     poll_interval: Seconds = None
     max_iterations: Count = None
     quiet_tools: SecondsByTool = None
+    repeat_limit: Count = None
+    repeat_exempt: ToolNames = ()
 
     def __init__(self, **values: Unpack[LimitValues]) -> None:
         try:
@@ -178,6 +190,9 @@ class Plan:
             limits.idle_timeout, limits.progress_timeout, limits.startup_timeout
         )
         self.shortest_limit = _least(self.shortest_silence, limits.total_timeout)
+        self.has_step_limits = bool(
+            limits.first_token_timeout or limits.call_idle_timeout or limits.tool_idle_timeout
+        )
         self.first_look = _least(
             self.shortest_limit,
             limits.idle_warning,

@@ -71,6 +71,11 @@ def idle_warning(words: Catalogue, activity: Activity, coming: Deadline | None, 
     return f"{text} {words(key, duration=words.duration(coming.at - now))}".strip()
 
 
+def repeating(words: Catalogue, count: int, tools: tuple[str, ...]) -> str:
+    named = words.listed(map(words.quoted, tools[:_MOST_TOOLS]))
+    return words("was_repeating", tool=named, count=count)
+
+
 def summary(
     words: Catalogue,
     state: State,
@@ -112,7 +117,9 @@ def _diagnosis(words: Catalogue, verdict: Deadline, activity: Activity) -> list[
         details = words.details(_iteration(words, activity))
         return [words(key, limit=limit, subject=words.subject(subject), details=details)]
     opening = words(f"ended_{reason}", limit=limit)
-    if reason is Reason.STARTUP:
+    if verdict.field == "repeat_limit":
+        return [opening, repeating(words, activity.repeats, verdict.clues.repeated_tools)]
+    if reason in (Reason.STARTUP, Reason.REPETITION):
         return [opening]
     return [opening, _whereabouts(words, verdict, activity)]
 
@@ -148,6 +155,9 @@ def _likely_cause(words: Catalogue, verdict: Deadline) -> str:
 @lru_cache(maxsize=64)
 def _how_to_raise(reason: Reason, limit: float, field: str, plan: Plan) -> str:
     words, key = plan.words, "raise_limit"
+    if field == "repeat_limit":
+        setting, exempt = (setting_name(name, plan, words) for name in (field, "repeat_exempt"))
+        return words("raise_repeats", setting=setting, exempt_setting=exempt)
     if field == "quiet_tools":
         key = "raise_quiet_tools"
     elif reason is Reason.WAIT:

@@ -77,7 +77,8 @@ class Event:
     """Something that happened to a run, or to a lease."""
 
     kind: str
-    """queued, started, still_working, idle_warning, finished, exited_late or evicted."""
+    """queued, started, still_working, idle_warning, repeat_warning, stalled, finished,
+    exited_late or evicted."""
     run_id: str | None
     """None for `evicted`, which is about a lease."""
     session: str | None

@@ -5,6 +5,7 @@ are not: the one whose own code blocks the loop, and a program whose silence can
 the loop. Those are judged here, and stopped as far as that can be done from a thread.
 """
 
+import threading
 from collections.abc import Callable, Iterable
 
 from stallwatch._core.deadlines import next_deadline
@@ -23,6 +24,7 @@ class BlockedLoopJudge:
     def __init__(self, services: Services, runs: Callable[[], Iterable[Execution]]) -> None:
         self._services, self._runs = services, runs
         self._reported_stuck = ""
+        self._loop_thread = threading.get_ident()
 
     def __call__(self, block: Block) -> dict[str, object]:
         """Gives the log's fields for the run that is to blame, if one is."""
@@ -55,6 +57,9 @@ class BlockedLoopJudge:
             now -= summary_patience(run.plan)
             for followed in state.log.followed:
                 read_summary(run, followed, lambda: None)
+        credit = pauses._replace(ongoing=(block.began, block.now))
+        if is_to_blame and (steps := state.log.steps) is not None:
+            steps.cutter.cut_stalled(credit, now, self._loop_thread)
         with state.lock:
             reading = state.read(excused=not is_to_blame)
             if is_to_blame and (reading.has_children or state.log.excused_until):
@@ -63,7 +68,6 @@ class BlockedLoopJudge:
                 reading = reading._replace(
                     has_children=False, alive_at=latest[0], progress_at=latest[1]
                 )
-            credit = pauses._replace(ongoing=(block.began, block.now))
             reading = confirmed(run, state.log, reading, credit, NO_WARNINGS, now)
             due = next_deadline(run.plan.limits, reading, credit)
             if due is None or due.at > now or not run.claim(due.reason, due):

@@ -3,12 +3,14 @@
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import Context
 from typing import Generic, Protocol, TypeVar
 
 from stallwatch._core.errors import Interrupted
 from stallwatch._core.lifecycle import Reason
 from stallwatch._run.state import RunState
 from stallwatch._tracking.spans import Kind, Span
+from stallwatch._tracking.steps import INNERMOST
 
 
 class Relative(Protocol):
@@ -43,13 +45,23 @@ class _Steps:
 class ChildLink(Generic[R]):
     """Shows the child as a span of its parent's, which pauses the parent's clocks."""
 
-    __slots__ = ("_awaiting", "_child", "_first_awaited", "_queued", "_span", "_steps", "parent")
+    __slots__ = (
+        "_awaiting",
+        "_child",
+        "_first_awaited",
+        "_queued",
+        "_span",
+        "_steps",
+        "_within",
+        "parent",
+    )
 
     def __init__(self, parent: R, child: R, above: "ChildLink[R] | None") -> None:
         self.parent, self._child = parent, child
         self._steps: _Steps = _Steps() if above is None else above._steps
         self._span: Span | None = None
         self._queued = False
+        self._within = INNERMOST.get()
         self._awaiting = 0
         self._first_awaited: float | None = None
 
@@ -88,6 +100,8 @@ class ChildLink(Generic[R]):
                     self._first_awaited = self.parent.state.log.now()
                 self._span.began = self._first_awaited
             with suppress(Interrupted):
-                self._span.__enter__()
+                context = Context()  # The child pauses the step in which it was started.
+                context.run(INNERMOST.set, self._within)
+                context.run(self._span.__enter__)
         if last is not None:
             last.close(failed=False)

@@ -9,9 +9,9 @@ from stallwatch._run.observers import Snapshot
 from stallwatch._system.callbacks import Callback
 from stallwatch._system.services import Services
 
-_NOTICES = frozenset({"still_working", "idle_warning"})
+_NOTICES = frozenset({"still_working", "idle_warning", "repeat_warning"})
 FOR_NOTIFY = _NOTICES | {"stopping"}
-FOR_ON_EVENT = FOR_NOTIFY | {"queued", "started", "finished", "exited_late"}
+FOR_ON_EVENT = FOR_NOTIFY | {"queued", "started", "stalled", "finished", "exited_late"}
 
 
 class EventSender:
@@ -29,7 +29,8 @@ class EventSender:
             for task in self._notices.pop(run.id, ()):
                 task.cancel()
             return
-        event = Event(kind, run.id, run.session, run.activity, message, run.outcome)
+        activity = run.activity if run.cut is None else run.cut.activity
+        event = Event(kind, run.id, run.session, activity, message, run.outcome)
         if kind in _NOTICES:
             self._notices[run.id] = [t for t in self._notices.get(run.id, ()) if not t.done()]
             self._services.post(self._send_notice, run.id, run.context, event)

@@ -18,6 +18,7 @@ from stallwatch._core.limits import Plan
 from stallwatch._core.outcome import Outcome
 from stallwatch._core.pauses import Credit
 from stallwatch._core.quiet_tools import hidden_quiet_for
+from stallwatch._core.steps import Cut, cut_behind
 from stallwatch._run.children import ChildLink
 from stallwatch._run.diagnosis import outcome_of
 from stallwatch._run.jobs import RunningJobs
@@ -29,6 +30,7 @@ from stallwatch._run.stop import Stop
 from stallwatch._system.log import wait_for_the_log
 from stallwatch._system.services import Services
 from stallwatch._system.threads import on_loop
+from stallwatch._tracking.repeats import StepCounter
 from stallwatch._tracking.role import ROLE, Role
 from stallwatch._tracking.tracker import CURRENT, Tracker, caller_context, log_of
 from stallwatch._workers.base import Worker
@@ -84,7 +86,7 @@ class Execution:
         self._children[child.link] = None
 
     def queued(self, message: str) -> None:
-        self._announce("queued", message)
+        self.announce("queued", message)
         if self.link is not None:
             self.link.queued()
 
@@ -97,14 +99,17 @@ class Execution:
             if worker is None or not state.launch(ready=plan.limits.startup_timeout is None):
                 return False
             state.log.sink = self.sink = RunSink(self)
+        if plan.has_step_limits and worker.has_steps:
+            self.sink.watch_steps()
         state.log.quiet_tools = plan.limits.quiet_tools
         state.log.hidden_quiet_for = hidden_quiet_for(plan.limits.idle_timeout)
+        state.log.step_counter = StepCounter.under(plan.limits)
         self.services.monitor.hold(plan.shortest_limit)
         if self.link is not None:
             self.link.started()
         self.poll = PollLoop(self)
         self.poll.sleep_until(state.log.started + (plan.first_look or inf))
-        self._announce("started")
+        self.announce("started")
         context = self.context.copy()
         context.run(CURRENT.set, Tracker(state.log))
         if ROLE in context:
@@ -117,13 +122,16 @@ class Execution:
             return
         if assessment.warn:
             text = messages.idle_warning(self.plan.words, self.activity, assessment.coming, now)
-            self._announce("idle_warning", text)
+            self.announce("idle_warning", text)
+        if assessment.warn_of_repeats:
+            length, tools, _ = reading.repeats
+            self.announce("repeat_warning", messages.repeating(self.plan.words, length, tools))
         if assessment.notice:
             silent = assessment.sent.warned_at > reading.alive_at
             text = messages.still_working(
                 self.plan.words, now - reading.started, self.activity, silent
             )
-            self._announce("still_working", text)
+            self.announce("still_working", text)
 
     # 3. Stop.
 
@@ -156,7 +164,8 @@ class Execution:
         state = self.state
         with state.lock:
             worker, sink = self.worker, self.sink
-            if not state.claim(reason, verdict):
+            cut = cut_behind(worker.error) if reason is Reason.ERROR and worker else None
+            if not (state.claim_for(cut) if cut else state.claim(reason, verdict)):
                 return False
             if sink is None or worker is None:  # It never started.
                 return True
@@ -165,6 +174,7 @@ class Execution:
                 self.stop = Stop(self, worker, adopted)
                 sink.jobs = sink.jobs or RunningJobs(self)
                 self.stop.interrupt(state, sink.jobs)
+                self.stop.stack = cut.stack if cut else self.stop.stack
                 return True
             state.log.sink = None
             state.log.interrupt.close()
@@ -178,9 +188,11 @@ class Execution:
         if self.poll is not None:
             self.poll.sleep_until(inf)
             self.poll = None
+        if self.sink is not None and self.sink.cutter is not None:
+            self.sink.cutter.release()
         if self.state.started is None:
             self.launcher.stop_waiting()
-        self._announce("stopping")
+        self.announce("stopping")
         worker = None if self.state.started is None else self.worker
         if self.stop is None and worker is not None and (self._children or not worker.stopped):
             self.stop = Stop(self, worker, ())
@@ -199,7 +211,7 @@ class Execution:
             if stop.advance() and self.state.stopped is None:
                 self._stop_is_over()
         elif self.outcome is not None and stop.liveness is Liveness.EXITED:
-            self._announce("exited_late")
+            self.announce("exited_late")
             self._forget()
 
     def _stop_is_over(self) -> None:
@@ -214,8 +226,8 @@ class Execution:
             self, self.liveness, self.stop.stack if self.stop else ""
         )
         if outcome.message or outcome.liveness is not Liveness.EXITED:
-            self._announce("went_wrong")
-        self._announce("finished", outcome.message)
+            self.announce("went_wrong")
+        self.announce("finished", outcome.message)
         for waiter in self._waiters:
             if not waiter.done():
                 waiter.set_result(None)
@@ -235,7 +247,7 @@ class Execution:
         if self.worker is not None:
             self.worker.value = self.worker.error = None
         if self.sink is not None:
-            self.sink.adopted = self.sink.jobs = None
+            self.sink.adopted = self.sink.jobs = self.sink.cutter = None
         self.worker = self.stop = self.sink = None
         self.context, self.observers = _NO_CONTEXT, ()
         self.state.forget_agent()
@@ -278,18 +290,18 @@ class Execution:
             return part.liveness
         return Liveness.EXITED
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self, cut: Cut | None = None) -> Snapshot:
         state = self.state
         with state.lock:
             fixed = (self.id, self.session, self.plan, self.context)
-            history = (state.started, state.ending, state.stopped, self.outcome)
+            history = (state.started, state.ending, state.stopped, self.outcome, cut)
             return Snapshot._make((*fixed, state.value, self.liveness, self.activity, *history))
 
-    def _announce(self, kind: str, message: str = "") -> None:
+    def announce(self, kind: str, message: str = "", cut: Cut | None = None) -> None:
         snapshot = None
         for observer in self.observers:
             if kind in observer.kinds:
-                snapshot = snapshot or self.snapshot()
+                snapshot = snapshot or self.snapshot(cut)
                 observer.observe(kind, snapshot, message)
 
 

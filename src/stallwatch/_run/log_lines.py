@@ -6,6 +6,7 @@ from stallwatch._core.activity import Clues
 from stallwatch._core.lifecycle import Liveness, State
 from stallwatch._core.messages import setting_name
 from stallwatch._core.outcome import Outcome
+from stallwatch._core.steps import Cut
 from stallwatch._core.text import one_line
 from stallwatch._run.observers import Snapshot
 from stallwatch._system.clock import Clock
@@ -20,7 +21,7 @@ _UNHEARD = (
 
 
 class LogLines:
-    kinds = frozenset({"went_wrong", "exited_late"})
+    kinds = frozenset({"went_wrong", "stalled", "exited_late"})
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
@@ -30,8 +31,24 @@ class LogLines:
             age = round(self._clock.now() - (run.started or 0.0), 3)
             facts = {"run_id": run.id, "session": run.session, "elapsed": age}
             run.context.copy().run(log, "info", kind, **facts)
+        elif run.cut is not None:
+            run.context.copy().run(_log_cut, run, run.cut)
         elif run.outcome is not None:
             run.context.copy().run(_log_outcome, run, run.outcome)
+
+
+def _log_cut(run: Snapshot, cut: Cut) -> None:
+    fields: dict[str, Any] = {
+        "run_id": run.id,
+        "session": run.session,
+        "reason": cut.reason.value,
+        "limit": cut.limit,
+        "setting": cut.field and setting_name(cut.field, run.plan),
+        "current_tool": cut.activity.current_tool,
+        "api_call_count": cut.activity.api_call_count,
+        "stack": cut.stack,
+    }
+    log("warning", "stalled", **fields)
 
 
 def _log_outcome(run: Snapshot, outcome: Outcome[Any]) -> None:

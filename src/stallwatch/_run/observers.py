@@ -8,6 +8,7 @@ from stallwatch._core.activity import Activity
 from stallwatch._core.lifecycle import Liveness, State
 from stallwatch._core.limits import Plan
 from stallwatch._core.outcome import Outcome
+from stallwatch._core.steps import Cut
 from stallwatch._run.state import Ending
 
 
@@ -26,6 +27,8 @@ class Snapshot(NamedTuple):
     stopped: float | None
     """When its stop was over. Like `started`, it is on the supervisor's clock."""
     outcome: Outcome[Any] | None
+    cut: Cut | None = None
+    """Set for `stalled`."""
 
 
 class Observer(Protocol):

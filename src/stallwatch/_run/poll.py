@@ -41,6 +41,8 @@ class PollLoop:
     def _look(self) -> None:
         run, state = self._run, self._run.state
         now = run.services.monitor.now()
+        if (steps := state.log.steps) is not None:
+            steps.cutter.cut_stalled(run.pauses, now)
         with state.lock:  # So no span is entered between the reading and the verdict on it.
             reading = confirmed(run, state.log, state.read(), run.pauses, self._sent, now)
             assessment = assess(run.plan.limits, reading, run.pauses, self._sent, now)

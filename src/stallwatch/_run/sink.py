@@ -6,18 +6,21 @@ from math import inf
 from types import FrameType
 from typing import Protocol
 
+from stallwatch._run.cuts import Cuttable, StepCutter
 from stallwatch._run.hooks import ThreadHook, call_hook, interrupt_text
 from stallwatch._run.jobs import RunningJobs
 from stallwatch._run.poll import PollLoop
 from stallwatch._run.state import RunState
 from stallwatch._run.stop import Stop
 from stallwatch._tracking.followed import FollowedAgent
+from stallwatch._tracking.interrupt import Interrupt
 from stallwatch._tracking.spans import Span
-from stallwatch._workers.base import Host
+from stallwatch._tracking.steps import Steps
+from stallwatch._tracking.tracker import current_scope
 from stallwatch._workers.process.adopted import AdoptedProcess, Adoptions
 
 
-class Reported(Host, Protocol):
+class Reported(Cuttable, Protocol):
     state: RunState
     poll: PollLoop | None
     stop: Stop | None
@@ -26,11 +29,12 @@ class Reported(Host, Protocol):
 class RunSink:
     """The `ActivitySink` of a run. The run's lock guards the processes and jobs that it keeps."""
 
-    __slots__ = ("adopted", "jobs", "run")
+    __slots__ = ("adopted", "cutter", "jobs", "run")
 
     def __init__(self, run: Reported) -> None:
         self.run = run
         self.adopted: Adoptions | None = None
+        self.cutter: StepCutter | None = None
         self.jobs: RunningJobs | None = None
 
     def on_loop(self) -> bool:
@@ -44,6 +48,13 @@ class RunSink:
     def look_by(self, when: float) -> None:
         if (poll := self.run.poll) is not None:
             self.run.services.post(poll.look_by, when)
+
+    def watch_steps(self) -> Steps:
+        with self.run.state.lock:
+            if self.cutter is None:
+                self.cutter = StepCutter(self.run, self.look_by)
+                self.run.state.log.steps = self.cutter.steps
+            return self.cutter.steps
 
     def follow(self, followed: FollowedAgent) -> None:
         state = self.run.state
@@ -64,10 +75,36 @@ class RunSink:
             self.call_hook(interrupt)
 
     def adopt(self, process: object) -> None:
-        self._adopt(AdoptedProcess(process, self.run), Stop.add_late)
+        adopted = self._adopt(AdoptedProcess(process, self.run), Stop.add_late)
+        self._stop_with(current_scope(self.run.state.log), adopted)
 
-    def hold_process(self, process: object) -> Callable[[], object]:
-        return self._adopt(AdoptedProcess(process, self.run), Stop.add_within_grace).holds.pop
+    def hold_process(self, process: object, scope: Interrupt | None = None) -> Callable[[], object]:
+        adopted = self._adopt(AdoptedProcess(process, self.run), Stop.add_within_grace)
+        if (undo := self._stop_with(scope, adopted)) is None:
+            return adopted.holds.pop
+
+        def release() -> None:
+            undo()
+            if scope is not None and scope.error is None:  # Or it is the run's until it is gone.
+                adopted.holds.pop()
+
+        return release
+
+    def _stop_with(
+        self, scope: Interrupt | None, adopted: AdoptedProcess
+    ) -> Callable[[], None] | None:
+        """Have the cut of a block stop a process. Gives the way to undo that."""
+        state = self.run.state
+        if scope is None or scope is state.log.interrupt:
+            return None
+
+        def stop() -> None:
+            if not state.was_interrupted:  # The run's own stop sees to it.
+                adopted.stop_without_loop()
+
+        if (undo := scope.register(stop, is_quick=True)) is None:
+            stop()
+        return undo
 
     def _adopt(
         self, new: AdoptedProcess, join: Callable[[Stop, AdoptedProcess], None]

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from stallwatch._core.activity import Activity, Reading
 from stallwatch._core.deadlines import Deadline
 from stallwatch._core.lifecycle import Reason, State, Step, transition
+from stallwatch._core.steps import Cut
 from stallwatch._tracking.activity_log import ActivityLog
 from stallwatch._tracking.interrupt import Interrupt
 from stallwatch._tracking.tracker import NO_TRACKER, log_of
@@ -77,6 +78,14 @@ class RunState:
             self.ending = Ending(reason, verdict, self.log.now(), self.log.snapshot())
             return True
 
+    def claim_for(self, cut: Cut) -> bool:
+        """The agent has ended of this cut, so the run is described as it was then."""
+        with self.lock:
+            verdict = Deadline(self.log.now(), cut.reason, cut.limit, cut.field)
+            if claimed := self.claim(cut.reason, verdict):
+                self.ending = Ending(cut.reason, verdict, verdict.at, cut.activity)
+            return claimed
+
     def read(self, *, excused: bool = True) -> Reading:
         """What the run's deadlines depend on."""
         with self.lock:
@@ -84,5 +93,5 @@ class RunState:
 
     def forget_agent(self) -> None:
         """The run is over, and a handle that someone keeps must not keep the agent alive."""
-        self.log.followed = ()
+        self.log.followed, self.log.steps = (), None
         self.log = _NO_LOG

@@ -12,14 +12,16 @@ from math import inf
 from types import FrameType
 from typing import Protocol
 
-from stallwatch._core.activity import Activity, Clues, Quiet, Reading, Wait
+from stallwatch._core.activity import Activity, Clues, Quiet, Reading, Repeats, Wait
 from stallwatch._core.text import as_text
 from stallwatch._system.threads import in_own_thread
 from stallwatch._tracking.followed import FollowedAgent
 from stallwatch._tracking.interrupt import Interrupt
 from stallwatch._tracking.probe import Probe
+from stallwatch._tracking.repeats import StepCounter
 from stallwatch._tracking.replies import ModelReplies
 from stallwatch._tracking.spans import Kind, Span, holding_frame, trail_entry
+from stallwatch._tracking.steps import Steps
 
 _TRAIL = 8
 _NEVER = (-inf, "")
@@ -37,6 +39,9 @@ class ActivitySink(Protocol):
     def span_changed(self, span: Span) -> None:
         """A span has opened or closed in a way that can bring a deadline nearer."""
 
+    def watch_steps(self) -> Steps:
+        """The run's steps, which are kept from the first call of this on."""
+
     def look_by(self, when: float) -> None:
         """Have the log read by then. This one may be called under the lock."""
 
@@ -44,8 +49,8 @@ class ActivitySink(Protocol):
 
     def adopt(self, process: object) -> None: ...
 
-    def hold_process(self, process: object) -> Callable[[], object]:
-        """Adopt it until the function that this gives is called, once."""
+    def hold_process(self, process: object, scope: Interrupt | None = None) -> Callable[[], object]:
+        """Adopt it until the function that this gives is called, once, or `scope` is cut."""
 
     def trace_process(self, pid: int) -> None:
         """If this process is being stopped, see that its descendants are known. It may block."""
@@ -77,8 +82,11 @@ class ActivityLog:
     quiet_tools: Mapping[str, float] | None = None
     hidden_quiet_for: float | None = None
     """The silence that hidden work is allowed, unless `quiet_tools` names it."""
+    step_counter: StepCounter | None = None
     excused_until: Callable[[], tuple[float, float]] | None = None
     """Up to when someone else is to blame for a lack of life, and for a lack of progress."""
+    steps: Steps | None = None
+    """None until a step limit is in use."""
     _replies: ModelReplies | None = None
     _said_ready: bool = False
     _api_calls: int = 0
@@ -92,7 +100,7 @@ class ActivityLog:
                 self._said_ready = True
                 self.alive = (self.now(), "ready", self.progress)
 
-    def enter(self, span: Span, frame: FrameType | None) -> None:
+    def enter(self, span: Span, frame: FrameType | None, *, is_async: bool = False) -> None:
         with self.lock:
             if span.raises_interrupted:
                 self.interrupt.check()
@@ -110,8 +118,10 @@ class ActivityLog:
             elif span.kind is Kind.WAIT:
                 self._wait_began = self._wait_began if self.open_waits else now
                 self.open_waits += 1
-            if not sink.on_loop() and not in_own_thread():
+            if not is_async and not sink.on_loop() and not in_own_thread():
                 span.frame = holding_frame(frame)
+            if self.steps is not None or span.idle_timeout:
+                span.begin_step(sink.watch_steps(), frame, self._listed(span.name))
             self.spans[span] = None
             self.alive = (now, span.label, self.progress)
         if span.kind is Kind.WAIT or was_quiet:
@@ -129,7 +139,8 @@ class ActivityLog:
                 self.open_waits -= 1
                 self._waited += 0.0 if self.open_waits else now - self._wait_began
             description = f"{span.label} {'failed' if failed else 'finished'}"
-            if failed and span.kind is Kind.API_CALL:  # Retries can fail for ever.
+            is_progress = not failed or span.kind is not Kind.API_CALL  # Retries can fail for ever.
+            if not (is_progress if span.step is None else span.end_step(is_progress)):
                 self.alive = (now, description, self.progress)
             else:
                 self.progress = (now, description)
@@ -213,7 +224,11 @@ class ActivityLog:
         if excused and self.excused_until is not None:
             alive_at, progress_at = map(max, (alive_at, progress_at), self.excused_until())
         held = (tuple(quiet), tuple(waits), self._waited, has_children)
-        return Reading(self.started, alive_at, progress_at, ready, *held, retry_at, clues)
+        repeats = self.step_counter.repeats if self.step_counter else Repeats()
+        steps = () if self.steps is None else tuple(self.steps.read(retry_at).values())
+        return Reading(
+            self.started, alive_at, progress_at, ready, *held, retry_at, clues, steps, repeats
+        )
 
     def snapshot(self) -> Activity:
         with self.lock:
@@ -232,7 +247,8 @@ class ActivityLog:
                 count, most = max(count, seen.api_call_count), seen.max_iterations or most
                 tool, description = tool or seen.tool, description or seen.description
         idle, stalled = max(now - alive_at, 0.0), max(now - progress_at, 0.0)
-        return Activity(idle, stalled, description, tool, count, most, trail)
+        repeats = self.step_counter.repeats.length if self.step_counter else 0
+        return Activity(idle, stalled, description, tool, count, most, trail, repeats)
 
     def _latest(self) -> tuple[float, float, str]:
         """When the agent was last alive, when it last made progress, and what it last said."""

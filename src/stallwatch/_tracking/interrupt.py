@@ -25,14 +25,15 @@ class Interrupt:
     Firing it fires those within it too. Firing one of those leaves the rest of the run alone.
     """
 
-    __slots__ = ("_lock", "_waiting", "_within", "_woken", "error")
+    __slots__ = ("_has_ended", "_lock", "_waiting", "_within", "_woken", "error")
 
     def __init__(
         self, lock: AbstractContextManager[object], within: "Interrupt | None" = None
     ) -> None:
-        self.error: type[BaseException] | None = None
+        self.error: type[BaseException] | BaseException | None = None
         """What code in its scope gets from `check`, once it has fired."""
         self._lock = lock
+        self._has_ended = False
         self._within = within
         self._waiting: dict[object, Hook | Interrupt] | None = None
         self._woken: threading.Event | None = None
@@ -44,11 +45,15 @@ class Interrupt:
             raise self.error
 
     def sleep(self, seconds: float) -> None:
-        with self._lock:
-            self.check()
-            woken = self._woken = self._woken or threading.Event()
-        woken.wait(min(seconds, threading.TIMEOUT_MAX))
-        self.check()
+        sleeper = Interrupt(self._lock, within=self)  # It may outlast the span that it began in.
+        try:
+            with self._lock:
+                sleeper.check()
+                woken = sleeper._woken = threading.Event()
+            woken.wait(min(seconds, threading.TIMEOUT_MAX))
+            sleeper.check()
+        finally:
+            sleeper.close()
 
     def register(
         self, callback: Callable[[], object], *, is_quick: bool = False
@@ -58,7 +63,7 @@ class Interrupt:
         added = self._add(key, Hook(callback, asyncio._get_running_loop(), is_quick))
         return (lambda: self._remove(key)) if added else None
 
-    def fire(self, error: type[BaseException] = Interrupted) -> list[Hook]:
+    def fire(self, error: type[BaseException] | BaseException = Interrupted) -> list[Hook]:
         """Gives the hooks that are now due. The caller calls them, once it holds no lock."""
         with self._lock:
             waiting, hooks = list((self._waiting or {}).values()), []
@@ -76,6 +81,16 @@ class Interrupt:
         if self._within is not None:
             self._within._remove(self)
 
+    def end(self) -> None:
+        """Its span has ended. Hooks that are still there go on waiting for the scope around it."""
+        with self._lock:
+            self._has_ended = True
+            if not self._waiting:
+                self.close()
+
+    def is_within(self, other: "Interrupt") -> bool:
+        return self is other or (self._within is not None and self._within.is_within(other))
+
     def _add(self, key: object, waiting: "Hook | Interrupt") -> bool:
         with self._lock:
             if self.error is None:
@@ -87,3 +102,5 @@ class Interrupt:
         with self._lock:
             if self._waiting is not None:
                 self._waiting.pop(key, None)
+                if self._has_ended:
+                    self.end()

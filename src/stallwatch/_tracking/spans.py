@@ -8,8 +8,11 @@ from inspect import CO_GENERATOR
 from types import FrameType, TracebackType
 from typing import Protocol
 
+from stallwatch._core.activity import StepLimit
 from stallwatch._core.durations import format_duration
 from stallwatch._core.text import as_text
+from stallwatch._tracking.blocks import enter_block, raise_if_cut
+from stallwatch._tracking.steps import INNERMOST, Form, Step, Steps
 
 _LONGEST_NAME = 1000
 
@@ -46,7 +49,7 @@ class SpanContext(Protocol):
 
 
 class _Log(Protocol):
-    def enter(self, span: "Span", frame: FrameType | None) -> None: ...
+    def enter(self, span: "Span", frame: FrameType | None, *, is_async: bool = False) -> None: ...
     def exit(self, span: "Span", failed: bool) -> None: ...
 
 
@@ -57,18 +60,32 @@ class Span:
         "_log",
         "began",
         "frame",
+        "idle_timeout",
         "is_hidden",
+        "is_reported",
         "kind",
         "name",
         "on_exit",
         "raises_interrupted",
         "seconds",
         "since",
+        "step",
         "thread_id",
     )
 
-    def __init__(self, log: _Log, kind: Kind, name: str, seconds: float | None) -> None:
+    def __init__(
+        self,
+        log: _Log,
+        kind: Kind,
+        name: str,
+        seconds: float | None,
+        idle_timeout: float | None = None,
+    ) -> None:
         self._log = log
+        self.idle_timeout = idle_timeout
+        self.is_reported = False
+        """Whether a framework's hooks open and close it, so that it is no block to cut."""
+        self.step: Step | None = None
         self.kind = kind
         self.name = as_text(name)[:_LONGEST_NAME]
         self.seconds = seconds
@@ -94,6 +111,25 @@ class Span:
         """Whether the poll loop could oversleep if it did not hear that this span has ended."""
         return self.seconds is not None or self.kind in (Kind.WAIT, Kind.CHILD)
 
+    def begin_step(self, steps: Steps, frame: FrameType | None, listed: float | None) -> None:
+        """`listed` is what `quiet_tools` allows it."""
+        tool = self.name if self.kind is Kind.TOOL else None
+        is_pause = self.kind in (Kind.WAIT, Kind.CHILD)
+        if is_pause or self.is_reported:
+            self.step = Step(Form.PAUSE if is_pause else Form.REPORTED, self.label, tool)
+            steps.enter(self.step, INNERMOST.get())
+            return
+        field = "quiet_tools" if self.seconds == listed else "tool_idle_timeout"
+        quiet = StepLimit(self.seconds, field) if self.seconds else None
+        self.step = enter_block(steps, self.label, tool, self.idle_timeout, quiet, frame)
+
+    def end_step(self, is_progress: bool) -> bool:
+        """Gives whether its end is progress, which that of a cut span is not."""
+        if (step := self.step) is not None and step.owner is not None:
+            is_progress = is_progress and step.scope.error is None
+            step.owner.leave(step, is_progress=is_progress)
+        return is_progress
+
     def __enter__(self) -> None:
         self.thread_id = threading.get_ident()
         self._log.enter(self, sys._getframe(1))
@@ -106,12 +142,15 @@ class Span:
     ) -> None:
         # A consumer that closes a stream early has not made the call fail.
         self.close(failed=error_type is not None and error_type is not GeneratorExit)
+        if (step := self.step) is not None:
+            self.step = None
+            raise_if_cut(step, error)
 
     def close(self, *, failed: bool) -> None:
         self._log.exit(self, failed)
 
     async def __aenter__(self) -> None:
-        self._log.enter(self, None)
+        self._log.enter(self, sys._getframe(1), is_async=True)
 
     async def __aexit__(
         self,

@@ -12,7 +12,11 @@ from stallwatch._core.durations import Duration, seconds_argument
 from stallwatch._tracking.activity_log import ActivityLog
 from stallwatch._tracking.followed import Followable, FollowedAgent
 from stallwatch._tracking.interrupt import Interrupt
+from stallwatch._tracking.repeats import Source
 from stallwatch._tracking.spans import Kind, Span, SpanContext
+from stallwatch._tracking.steps import INNERMOST, scope_of
+
+_innermost = INNERMOST.get
 
 
 class Tracker:
@@ -26,7 +30,14 @@ class Tracker:
     def touch(self, description: str = "") -> None:
         """Report progress: a stream delta, a step. Cheap enough for every token."""
         log = self._log
-        log.progress = (log.now(), description)
+        log.progress = (now := log.now(), description)
+        if (steps := log.steps) is not None:  # The usual cases of `report`, without its call.
+            if (step := _innermost()) is None:
+                steps.progress_at = now
+            elif step.owner is steps:
+                step.progress_at = now
+            else:
+                steps.report(step, now)
 
     def keepalive(self, description: str = "") -> None:
         """Report a sign of life that is not progress: a ping, a heartbeat."""
@@ -37,13 +48,27 @@ class Tracker:
         """End the run's `starting` state. Progress and spans do so too."""
         self._log.ready()
 
-    def api_call(self, name: str = "") -> SpanContext:
-        """A span around one call to the model. Each counts as an iteration."""
-        return Span(self._log, Kind.API_CALL, name, None)
+    def api_call(self, name: str = "", *, idle_timeout: Duration = None) -> SpanContext:
+        """A span around one call to the model. Each counts as an iteration.
 
-    def tool(self, name: str, quiet_for: Duration = None) -> SpanContext:
-        """A span around a tool. While it is open, a silence of `quiet_for` is allowed."""
-        return Span(self._log, Kind.TOOL, name, seconds_argument("quiet_for", quiet_for))
+        After `idle_timeout` with no progress it is cut, and raises `Stalled`.
+        """
+        limit = None if idle_timeout is None else seconds_argument("idle_timeout", idle_timeout)
+        return Span(self._log, Kind.API_CALL, name, None, limit)
+
+    def tool(
+        self, name: str, quiet_for: Duration = None, *, idle_timeout: Duration = None
+    ) -> SpanContext:
+        """A span around a tool. While it is open, a silence of `quiet_for` is allowed.
+
+        After `idle_timeout` with no progress it is cut, and raises `Stalled`.
+        """
+        limit = None if idle_timeout is None else seconds_argument("idle_timeout", idle_timeout)
+        return Span(self._log, Kind.TOOL, name, seconds_argument("quiet_for", quiet_for), limit)
+
+    def tool_result(self, name: str, arguments: object, result: object) -> None:
+        """Report a finished step, for `repeat_limit`. Only a hash is kept. Never raises."""
+        report_step(self, Source.AGENT, name, arguments, result)
 
     def waiting(self, description: str, limit: Duration = None) -> SpanContext:
         """A span around a wait for a person. The run's clocks pause, for at most `limit`."""
@@ -55,24 +80,26 @@ class Tracker:
         return self._log.interrupt.error is not None
 
     def checkpoint(self) -> None:
-        """Raise `Interrupted` if the run has been interrupted."""
-        if error := self._log.interrupt.error:
+        """Raise `Interrupted` if the run has been interrupted, or `Stalled` in a cut span."""
+        log = self._log
+        if error := (log.interrupt if log.steps is None else current_scope(log)).error:
             raise error
 
     def sleep_blocking(self, seconds: float) -> None:
         """Like `time.sleep`, but raises `Interrupted` as soon as the run is interrupted."""
-        self._log.interrupt.sleep(seconds)
+        current_scope(self._log).sleep(seconds)
 
     def on_interrupt(self, callback: Callable[[], object]) -> Callable[[], None]:
         """Call `callback` once when the run is interrupted. Gives a function that undoes this.
 
-        It is called on the event loop if it was registered there, else in a thread.
+        It is called on the event loop if it was registered there, else in a thread. If it was
+        registered inside a span, a cut of that span calls it too.
         """
         if not callable(callback):
             raise TypeError(f"on_interrupt needs a callable, not {type(callback).__name__}")
         log = self._log
         with log.lock:
-            if (sink := log.sink) and (undo := log.interrupt.register(callback)):
+            if (sink := log.sink) and (undo := current_scope(log).register(callback)):
                 return undo
         if sink:
             sink.call_hook(callback)
@@ -169,6 +196,32 @@ def current() -> Tracker:
 
 def log_of(tracker: Tracker) -> ActivityLog:
     return tracker._log
+
+
+def current_scope(log: ActivityLog) -> Interrupt:
+    """The interrupt of the block that the caller is in, or else the run's."""
+    return log.interrupt if log.steps is None else scope_of(_innermost(), log.interrupt)
+
+
+def counts_repeats(tracker: Tracker) -> bool:
+    return tracker._log.step_counter is not None
+
+
+def report_step(
+    tracker: Tracker, source: Source, name: str, arguments: object, result: object
+) -> None:
+    log = tracker._log
+    counter, sink = log.step_counter, log.sink
+    if counter and sink and counter.report(source, name, arguments, result):
+        sink.look_by(log.now())
+
+
+def report_request(tracker: Tracker, body: object) -> None:
+    """Count the steps that a model request is the first to show."""
+    log = tracker._log
+    counter, sink = log.step_counter, log.sink
+    if counter and sink and counter.read_request(body):
+        sink.look_by(log.now())
 
 
 def on_interrupt_anywhere(tracker: Tracker, callback: Callable[[], object]) -> Callable[[], None]:

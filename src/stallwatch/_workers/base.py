@@ -78,6 +78,9 @@ class Worker(Stoppable):
 
     __slots__ = ("error", "value")
 
+    has_steps = True
+    """Whether its model calls and tools can be cut one by one. Those of a program cannot."""
+
     handshake = False
     """Whether only `Tracker.ready` ends the run's `starting` state."""
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from stallwatch._tracking.tracker import Tracker
+from stallwatch._tracking.repeats import Source
+from stallwatch._tracking.tracker import Tracker, report_step
 from stallwatch.integrations._shared import STREAMING, OpenSpans
 
 # The method that gets each delta before Hermes strips the reasoning in <think> tags from it.
@@ -147,6 +148,8 @@ class Listener:
 
     def _on_tool_complete(self, theirs: Any, call_id: str, *args: Any) -> None:
         self._spans.close((id(self), call_id))
+        if len(args) >= 3:  # The tool's name, its arguments and its result.
+            report_step(self._tracker, Source.FRAMEWORK, *args[:3])
         if theirs is not None:
             theirs(call_id, *args)
 

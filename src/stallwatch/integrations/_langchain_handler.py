@@ -5,17 +5,19 @@ only the part of LangChain that the callback managers need themselves.
 """
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from uuid import UUID
 
 from langchain_core.callbacks.base import BaseCallbackHandler
 
-from stallwatch._tracking.tracker import Tracker, current
+from stallwatch._core.steps import Stalled
+from stallwatch._tracking.tracker import Tracker, counts_repeats, current
 from stallwatch.integrations._shared import OpenSpans, in_run, report_delta
 
 # These name a piece of a reply, and come with every delta, however empty it is.
 _LABELS = frozenset({"role", "type", "index", "id", "call_id", "format", "phase", "status"})
+_WRITTEN = frozenset({"text", "thinking", "reasoning", "reasoning_content", "summary", "args"})
 
 
 class _Handler(BaseCallbackHandler):
@@ -25,6 +27,11 @@ class _Handler(BaseCallbackHandler):
     """
 
     run_inline = True  # not in the loop's executor, which hung tools may have filled
+
+    @property
+    def raise_error(self) -> bool:  # type: ignore[override]
+        """LangChain asks while it handles a callback's error. Only a cut may reach the agent."""
+        return isinstance(sys.exception(), Stalled)
 
     def on_llm_start(self, *args: Any, run_id: UUID, **kwargs: Any) -> None:
         if tracker := in_run():
@@ -44,28 +51,47 @@ class _Handler(BaseCallbackHandler):
             count = (getattr(message, "usage_metadata", None) or {}).get("output_tokens")
             rose = count and OpenSpans.of(tracker).count_tokens(run_id, count)
             report_delta(tracker, rose or _has_content([token, calls, extras]))
+            if counts_repeats(tracker):
+                for which, text in _written([token, calls, extras]):
+                    OpenSpans.of(tracker).judge(run_id, which, text)
 
     def on_stream_event(self, event: Any, **kwargs: Any) -> None:
         report_delta(current(), _has_content([event.get("delta"), event.get("content")]))
+        if counts_repeats(tracker := current()):
+            for which, text in _written(event.get("delta")):
+                OpenSpans.of(tracker).judge(kwargs.get("run_id"), which, text)
 
-    def on_tool_start(self, serialized: Any, *args: Any, run_id: UUID, **kwargs: Any) -> None:
+    def on_tool_start(
+        self, serialized: Any, text: object = None, *args: Any, run_id: UUID, **kwargs: Any
+    ) -> None:
         if tracker := in_run():
             spans = OpenSpans.of(tracker)
             if run_id not in spans:
                 name = (serialized or {}).get("name") or kwargs.get("name") or "tool"
                 spans.open_tool(run_id, name)
+                spans.begin_step(run_id, name, kwargs.get("inputs") or text)
 
     on_retriever_start = on_tool_start
 
     def on_llm_end(self, *args: Any, run_id: UUID, **kwargs: Any) -> None:
         OpenSpans.close_current(run_id)
 
-    on_tool_end = on_retriever_end = on_llm_end
+    on_retriever_end = on_llm_end
+
+    def on_tool_end(self, output: object = None, *, run_id: UUID, **kwargs: Any) -> None:
+        is_message = hasattr(output, "tool_call_id")
+        OpenSpans.end_step(run_id, getattr(output, "content", output) if is_message else output)
+        self.on_llm_end(run_id=run_id)
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
         OpenSpans.close_current(run_id, error if _is_failure(error) else None)
 
-    on_tool_error = on_retriever_error = on_llm_error
+    on_retriever_error = on_llm_error
+
+    def on_tool_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
+        if _is_failure(error):
+            OpenSpans.end_step(run_id, error)
+        self.on_llm_error(error, run_id=run_id)
 
     def on_chain_start(self, *args: Any, run_id: UUID, **kwargs: Any) -> None:
         name = kwargs.get("name")
@@ -90,6 +116,18 @@ def _has_content(value: object) -> bool:
     if isinstance(value, list):
         return any(map(_has_content, value))
     return bool(value) and value is not True  # A number may count tokens that are hidden.
+
+
+def _written(value: object, path: str = "") -> Iterator[tuple[str, str]]:
+    """The texts in a delta that the model wrote, each after the place where it was found."""
+    if isinstance(value, str):
+        yield path, value
+    elif isinstance(value, list):
+        for place, item in enumerate(value):
+            yield from _written(item, f"{path}.{place}")
+    elif isinstance(value, dict) and "result" not in str(value.get("type")):
+        for key in _WRITTEN & value.keys():
+            yield from _written(value[key], f"{path}.{key}")
 
 
 class _Node:

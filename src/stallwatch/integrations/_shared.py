@@ -5,15 +5,33 @@ import contextvars
 import threading
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import ClassVar
+from typing import ClassVar, cast
 from weakref import WeakValueDictionary
 
+from stallwatch._core.activity import StepLimit
+from stallwatch._core.fingerprints import fingerprint
+from stallwatch._core.lifecycle import Reason
+from stallwatch._core.steps import Cut, Stalled, stalled
+from stallwatch._formats.model.runaway import RunawayWatch
+from stallwatch._system.stacks import format_frames, thread_frames
+from stallwatch._tracking.blocks import enter_block, raise_if_cut
+from stallwatch._tracking.repeats import Source
 from stallwatch._tracking.role import ROLE, Role
-from stallwatch._tracking.tracker import Tracker, current, log_of
+from stallwatch._tracking.spans import Span, SpanContext
+from stallwatch._tracking.steps import Step
+from stallwatch._tracking.tracker import (
+    Tracker,
+    counts_repeats,
+    current,
+    log_of,
+    on_interrupt_anywhere,
+    report_step,
+)
 
 STREAMING = "receiving a reply"
 WAITING = "waiting for a reply"
 NO_CONTENT = "a keep-alive with no content"
+RUNAWAY = Cut(Reason.REPETITION, 0.0, None)
 
 _NO_RUN = contextvars.Context().run(current)
 # The keys of the framework's tools that began in this context. Hooks cannot reset a variable, so
@@ -47,6 +65,12 @@ def report_delta(tracker: Tracker, content: object) -> None:
         tracker.keepalive(NO_CONTENT)
 
 
+def judge_reply(tracker: Tracker, watch: RunawayWatch, which: str, text: object) -> None:
+    """Raise `Stalled` if a framework's delta shows a runaway that no request is there to cut."""
+    if watch.add(which, text) and not OpenSpans.of(tracker).is_carried:
+        raise announce_cut(tracker, RUNAWAY)
+
+
 @contextmanager
 def needs_extra(extra: str, library: str) -> Iterator[None]:
     """Around the imports of a library: if they fail, say what to install."""
@@ -62,6 +86,57 @@ def needs_extra(extra: str, library: str) -> Iterator[None]:
 def leave(span: AbstractContextManager[object], error: BaseException | None = None) -> None:
     """Leave a span that was entered by hand."""
     span.__exit__(None if error is None else type(error), error, None)
+
+
+def reported(span: SpanContext) -> SpanContext:
+    """Mark a span that hooks open and close. It is no block, so no cut is aimed at it."""
+    cast(Span, span).is_reported = True
+    return span
+
+
+def announce_cut(tracker: Tracker, cause: Cut) -> Stalled:
+    """Cut the caller's own API call: it raises what this gives, or an error caused by it."""
+    if (sink := log_of(tracker).sink) is None:
+        return stalled(cause, "The API call was stopped.")
+    stack = format_frames(thread_frames(threading.get_ident()))
+    cause = cause._replace(activity=tracker.snapshot(), stack=stack)
+    return sink.watch_steps().cutter.announce(cause, "API call")
+
+
+def cuts_tools() -> bool:
+    """Whether a framework's tool that began here would have a limit."""
+    steps = log_of(working_for_run() or _NO_RUN).steps
+    return steps is not None and steps.tool_idle is not None
+
+
+class ToolBlock:
+    """Around a framework's call of a tool. If that is cut, it raises nothing, and sets `error`."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._step: Step | None = None
+        self.error = ""
+        """What to tell the model."""
+
+    def __enter__(self) -> "ToolBlock":
+        log, name = log_of(current()), self._name
+        if log.steps is not None and cuts_tools():
+            listed = (log.quiet_tools or {}).get(name)
+            quiet = StepLimit(listed, "quiet_tools") if listed else None
+            self._step = enter_block(log.steps, f"tool {name}", name, None, quiet, None)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool | None:
+        if (step := self._step) is None or step.owner is None:
+            return False
+        step.owner.leave(step, is_progress=step.error is None)
+        try:
+            raise_if_cut(step, error)
+        except Stalled as cut:
+            error = cut
+        if step.error is not None and isinstance(error, Stalled):
+            self.error = str(step.error)
+        return bool(self.error)
 
 
 class OpenSpans:
@@ -82,6 +157,8 @@ class OpenSpans:
         self._open: dict[Hashable, ExitStack] = {}
         self._model_calls: list[threading.Lock] = []  # each held while a request carries it
         self._tokens: dict[Hashable, int] = {}
+        self._replies: dict[Hashable, RunawayWatch] = {}
+        self._steps: dict[Hashable, tuple[str, bytes]] = {}
 
     @classmethod
     def of(cls, tracker: Tracker) -> "OpenSpans":
@@ -92,7 +169,7 @@ class OpenSpans:
             spans = cls._by_run[id(log_of(tracker))] = cls(tracker)
         # The callback makes the tracker the owner of this, so spans whose end hook never comes
         # go when the run does.
-        tracker.on_interrupt(spans._forget)
+        on_interrupt_anywhere(tracker, spans._forget)
         return spans
 
     @classmethod
@@ -121,8 +198,19 @@ class OpenSpans:
 
     def open_tool(self, key: Hashable, name: str, *, own_task: bool = False) -> None:
         """Open the span of a framework's tool, from the context in which the tool will run."""
-        self.open_in_task(key, self.tracker.tool(name), own_task=own_task)
+        self.open_in_task(key, reported(self.tracker.tool(name)), own_task=own_task)
         _TOOLS.set((*(outer for outer in _TOOLS.get() if outer in self), key))
+
+    def begin_step(self, key: Hashable, name: str, arguments: object) -> None:
+        """For a framework whose end hook is told only a tool's result."""
+        if counts_repeats(self.tracker):
+            self._steps[key] = (name, fingerprint(arguments))
+
+    @classmethod
+    def end_step(cls, key: Hashable, result: object) -> None:
+        """Before the span is closed."""
+        if (spans := cls.find(current())) and (step := spans._steps.pop(key, None)):
+            report_step(spans.tracker, Source.FRAMEWORK, *step, result)
 
     @property
     def in_tool(self) -> bool:
@@ -152,6 +240,8 @@ class OpenSpans:
 
     def close(self, key: Hashable, error: BaseException | None = None) -> None:
         self._tokens.pop(key, None)
+        self._steps.pop(key, None)
+        self._replies.pop(key, None)
         stack = self._open.pop(key, None)
         if stack is not None:
             leave(stack, error)
@@ -159,6 +249,11 @@ class OpenSpans:
     def model_call(self) -> AbstractContextManager[object]:
         """The span for a model call that a framework reports."""
         return _ModelCall(self.tracker, self._model_calls)
+
+    def judge(self, key: Hashable, which: str, text: object) -> None:
+        """As `judge_reply`, for the model call that is open under `key`."""
+        if key in self:
+            judge_reply(self.tracker, self._replies.setdefault(key, RunawayWatch()), which, text)
 
     def count_tokens(self, key: Hashable, count: int) -> bool:
         """Note how many tokens an open model call has produced. True if the count has risen."""
@@ -179,7 +274,7 @@ class OpenSpans:
 
 class _ModelCall:
     def __init__(self, tracker: Tracker, calls: "list[threading.Lock]") -> None:
-        self._span = tracker.api_call()
+        self._span = reported(tracker.api_call())
         self._calls = calls
         self._carried = threading.Lock()
 

@@ -3,6 +3,10 @@
 import asyncio
 from typing import Any
 
+from stallwatch._core.fingerprints import UNKNOWN
+from stallwatch._formats.model.history import parsed
+from stallwatch._tracking.repeats import Source
+from stallwatch._tracking.tracker import counts_repeats, current, report_step
 from stallwatch.integrations._shared import OpenSpans, in_run, needs_extra
 
 with needs_extra("openai-agents", "openai-agents"):
@@ -59,4 +63,8 @@ class _Hooks(RunHooksBase[Any, Any]):
 
     def on_tool_end(self, context: Any, agent: Any, tool: Any, result: Any) -> Any:
         OpenSpans.close_current((id(context), id(tool)))
+        if counts_repeats(tracker := current()):
+            # The hooks of a computer or a shell are not told the arguments, so none is a repeat.
+            arguments = parsed(getattr(context, "tool_arguments", UNKNOWN))
+            report_step(tracker, Source.FRAMEWORK, tool.name, arguments, result)
         return self._theirs.on_tool_end(context, agent, tool, result)

@@ -2,11 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from stallwatch._tracking.tracker import current
-from stallwatch.integrations._shared import OpenSpans, in_run, needs_extra, report_delta
+from stallwatch._formats.model.runaway import RunawayWatch
+from stallwatch._tracking.repeats import Source
+from stallwatch._tracking.tracker import counts_repeats, current, report_step
+from stallwatch.integrations._shared import (
+    OpenSpans,
+    ToolBlock,
+    in_run,
+    judge_reply,
+    needs_extra,
+    report_delta,
+)
 
 with needs_extra("pydantic-ai", "pydantic-ai"):
     from pydantic_ai import RunContext
@@ -20,6 +29,7 @@ with needs_extra("pydantic-ai", "pydantic-ai"):
         CallDeferred,
         SkipModelRequest,
         SkipToolExecution,
+        ToolFailed,
     )
     from pydantic_ai.messages import (
         AgentStreamEvent,
@@ -96,9 +106,18 @@ class Spans(AbstractCapability[Any]):
         handler: WrapToolExecuteHandler,
     ) -> Any:
         spans, key = OpenSpans.of(current()), object()
-        spans.open_tool(key, call.tool_name)
-        with _closing(spans, key):
-            return await handler(args)
+        with ToolBlock(call.tool_name) as block:
+            spans.open_tool(key, call.tool_name)
+            with _closing(spans, key):
+                try:
+                    result = await handler(args)
+                except Exception as error:
+                    if not isinstance(error, _NOT_FAILURES):
+                        report_step(spans.tracker, Source.FRAMEWORK, call.tool_name, args, error)
+                    raise
+                report_step(spans.tracker, Source.FRAMEWORK, call.tool_name, args, result)
+                return result
+        raise ToolFailed(block.error)
 
 
 @contextmanager
@@ -113,14 +132,21 @@ def _closing(spans: OpenSpans, key: object) -> Iterator[None]:
 
 @dataclass
 class _SpansAndDeltas(Spans):
+    _watch: RunawayWatch = field(default_factory=RunawayWatch)
+
     async def on_event(self, ctx: RunContext[Any], *, event: AgentStreamEvent) -> None:
         if isinstance(event, PartDeltaEvent | PartStartEvent):
             part = event.delta if isinstance(event, PartDeltaEvent) else event.part
             report_delta(current(), _shows_work(part))
+            if counts_repeats(tracker := current()):
+                if isinstance(event, PartStartEvent):
+                    self._watch = RunawayWatch()
+                text = getattr(part, "content_delta", None) or getattr(part, "args_delta", None)
+                judge_reply(tracker, self._watch, str(event.index), text)
 
 
 def _shows_work(part: object) -> bool:
-    if any(getattr(part, field, None) for field in _CONTENT_FIELDS):
+    if any(getattr(part, name, None) for name in _CONTENT_FIELDS):
         return True
     # Pydantic AI drops the token count from a delta of hidden thinking, which leaves it empty.
     # Only the request's own bytes tell the two apart. If nobody reads those, it may be work.

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from stallwatch import Limits
 from tests.integrations import frameworks
 from tests.integrations.driving import STEP, until
 
@@ -146,3 +147,15 @@ async def test_a_frameworks_tool_that_calls_mcp_is_one_tool(bench, session, clie
     outcome = await work(bench, session, bench.start(agent), range(1, 9))
     tools = [step for step in steps(outcome) if step.startswith("tool")]
     assert tools == ["tool search: done", "tool hello: done"]
+
+
+async def test_a_cut_tool_gives_an_error_result_and_leaves_the_session_open(bench, session):
+    async def agent():
+        return await session.call_tool("hang"), await session.call_tool("meta")
+
+    run = bench.start(agent, limits=Limits(tool_idle_timeout=10))
+    await bench.reach(run, lambda: run.activity.current_tool)
+    await bench.clock.advance(10)
+    cut, later = (await bench.outcome(run)).value
+    assert (cut.is_error, later.is_error) == (True, False)
+    assert "stalled" in cut.content[0].text

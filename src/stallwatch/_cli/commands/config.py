@@ -41,6 +41,8 @@ def _value(value: object) -> str:
         return str(value).lower()
     if isinstance(value, Mapping):
         return tool_durations(value)
+    if isinstance(value, tuple):
+        return ",".join(value) or "off"
     if isinstance(value, float):
         return exact_duration(value) if value else "0 s"
     return "off" if value is None or value == "" else str(value)

@@ -6,9 +6,10 @@ get a working agent stopped.
 
 import json
 import re
+from collections.abc import Callable
 
 from stallwatch._formats.model.providers import PROVIDERS
-from stallwatch._formats.model.providers.base import Meaning, has_value
+from stallwatch._formats.model.providers.base import Event, Meaning, has_value
 
 _KEEPALIVES = frozenset({"ping", "pong", "heartbeat", "keepalive", "keep-alive", "keep_alive"})
 # A stream that has failed may still send an ending or two. One that sends more is working.
@@ -30,7 +31,10 @@ def needs_parsing(data: bytes) -> bool:
 class Judge:
     """Is given a reply's events by its framing, in order, and keeps what they add up to."""
 
-    def __init__(self, *, known_only: bool) -> None:
+    def __init__(
+        self, *, known_only: bool, listener: Callable[[Event], None] | None = None
+    ) -> None:
+        self._listener = listener
         self._known_only = known_only
         self._counts: dict[str, int] = {}
         self._events_to_recover = 0
@@ -80,6 +84,8 @@ class Judge:
         if kind.lower() in _KEEPALIVES or name.lower() in _KEEPALIVES:
             return Meaning()
         if isinstance(event, dict):
+            if self._listener is not None:
+                self._listener(event)
             for read in PROVIDERS:
                 if (meaning := read(kind, event)) is not None:
                     self.met_known_format = True
@@ -99,7 +105,8 @@ class Judge:
                 if tool not in self.tools:
                     self.tools.append(tool)
         if meaning.content:
-            self._shortcut = self._shortcut or meaning.shortcut
+            if self._listener is None:  # A listener needs every event parsed.
+                self._shortcut = self._shortcut or meaning.shortcut
             return self._take_content()
         self.answered |= meaning.ended
         # An ending is a count that rises only once, so sending it over and over gains nothing.

@@ -11,6 +11,7 @@ from stallwatch._formats.model.framing import choose_framing
 from stallwatch._formats.model.framing.base import Framing
 from stallwatch._formats.model.framing.json_objects import JsonObjects
 from stallwatch._formats.model.judge import Judge, needs_parsing
+from stallwatch._formats.model.providers.base import Event
 
 _MEGABYTE = 1 << 20
 
@@ -19,14 +20,21 @@ class ReplyReader:
     """Is fed a reply's decompressed body, and says which chunks showed progress.
 
     `known_only` is for a request that is not a model request. Then progress is only what a model
-    streams in a known format, and each megabyte of the body.
+    streams in a known format, and each megabyte of the body. A `listener` is given every event.
     """
 
-    def __init__(self, status: int, content_type: str, *, known_only: bool = False) -> None:
+    def __init__(
+        self,
+        status: int,
+        content_type: str,
+        *,
+        known_only: bool = False,
+        listener: Callable[[Event], None] | None = None,
+    ) -> None:
         self._refused = status >= 400
         self._content_type = content_type.lower()
         self._known_only = known_only
-        self._judge = Judge(known_only=known_only)
+        self._judge = Judge(known_only=known_only, listener=listener)
         self._reading = not self._refused
         self._finished = False
         self._size = 0

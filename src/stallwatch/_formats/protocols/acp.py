@@ -18,6 +18,7 @@ from stallwatch._formats.protocols.base import (
 )
 from stallwatch._formats.protocols.events import Alive, Event, Progress, Ready, Send, Session
 
+_STEP = ("rawInput", "rawOutput", "content", "locations")
 _VERSION = 1
 _INITIALIZE, _OPEN, _PROMPT = 1, 2, 3
 _ENDED = ("completed", "failed")
@@ -124,6 +125,7 @@ class Acp(JsonLines):
                 self.new_paragraph()
                 shows_work = self._shows_work(update)
                 if text(update, "status") in _ENDED:
+                    yield from self.tool_data(call, update, *_STEP)
                     yield from self.close(call)
                 elif kind == "tool_call" and not self.is_open(call):
                     # ACP has no kind for a subagent, and agents give theirs the kind "think".
@@ -131,6 +133,8 @@ class Acp(JsonLines):
                     yield from self.open(call, name, hidden=hidden)
                 elif shows_work:
                     yield Progress("running a tool")
+                if self.is_open(call):
+                    yield from self.tool_data(call, update, *_STEP)
 
     def _shows_work(self, update: object) -> bool:
         match text(update, "sessionUpdate"):

@@ -165,6 +165,11 @@ class JsonLines(Parser):
         elif span is not None:
             yield said.Progress(f"running {name}")
 
+    def tool_data(self, span: str, source: object, *keys: str) -> Iterator[Event]:
+        """What is under these keys tells this step from others."""
+        if parts := {key: value for key in keys if (value := field(source, key)) is not None}:
+            yield said.ToolData(span, parts)
+
     def is_open(self, span: str | None) -> bool:
         return span in self._spans
 

@@ -64,6 +64,14 @@ class Closed(Event):
 
 
 @dataclass(frozen=True, slots=True)
+class ToolData(Event):
+    """Some of the arguments and the result of a tool that is open. A later value replaces one."""
+
+    id: str
+    parts: dict[str, object]
+
+
+@dataclass(frozen=True, slots=True)
 class Finishing(Event):
     """The agent seems done. Unless it goes on promptly, it has completed."""
 

@@ -77,10 +77,12 @@ class Pi(JsonLines):
             case "tool_execution_start":
                 name = label(message, "toolName") or "tool"
                 yield from self.open(label(message, "toolCallId"), name)
+                yield from self.tool_data(label(message, "toolCallId"), message, "args")
             case "tool_execution_update":
                 if self.is_news(label(message, "toolCallId"), field(message, "partialResult")):
                     yield Progress(f"running {label(message, 'toolName') or 'tool'}")
             case "tool_execution_end":
+                yield from self.tool_data(label(message, "toolCallId"), message, "result")
                 yield from self.close(label(message, "toolCallId"))
             case "auto_retry_start":
                 yield Alive("retrying a failed model call")

@@ -23,6 +23,7 @@ LAYERS: dict[str, str] = {
     "agents.run": "openai_agents",
     "claude_agent_sdk._internal.transport.subprocess_cli": "claude_agent_sdk",
     "langchain_core.callbacks.manager": "langchain",
+    "langchain_core.tools.base": "langchain_tools",
     "langgraph.runtime": "langgraph",
     "mcp.client.session": "mcp",
     "mcp.shared.jsonrpc_dispatcher": "mcp_transport",

@@ -9,7 +9,8 @@ from typing import Any
 from stallwatch._instrument.patches import Patches
 from stallwatch._system.hook_faults import contain_faults
 from stallwatch._system.threads import post
-from stallwatch.integrations._shared import STREAMING, in_run
+from stallwatch._tracking.steps import Step
+from stallwatch.integrations._shared import in_run
 from stallwatch.integrations.http._exchange import CUT, Decoder, Exchange, open_exchange
 
 _pop = deque[bytes].popleft
@@ -33,7 +34,9 @@ async def _send(
     exchange = None
     if (tracker := in_run()) is not None:
         with contain_faults("aiohttp"):
-            exchange = open_exchange(tracker, *_target(session, *args, **kwargs))
+            body = kwargs.get("json") or kwargs.get("data")
+            body = getattr(body, "_value", body)  # That of a `Payload`.
+            exchange = open_exchange(tracker, *_target(session, *args, **kwargs), body=body)
     if exchange is None:
         return await wrapped(*args, **kwargs)
     wire = _Wire(library, exchange)
@@ -87,6 +90,11 @@ class _Wire:
         error: Exception = self._library.ClientConnectionError(CUT)
         return error
 
+    def timeout_error(self, text: str) -> Exception:
+        library = self._library  # Before 3.10, aiohttp has only the wider class.
+        error: Exception = getattr(library, "SocketTimeoutError", library.ServerTimeoutError)(text)
+        return error
+
     def decoder(self, encoding: str) -> Decoder | None:
         name = {"gzip": "ZLib", "deflate": "ZLib", "br": "Brotli", "zstd": "ZSTD"}.get(encoding)
         try:
@@ -98,6 +106,8 @@ class _Wire:
 
     async def wait_for_headers(self, send: Any) -> Any:
         """A cut cancels this wait alone, so it also ends connecting and a wait for the pool."""
+        if (step := self._exchange.step) is not None:
+            step.reader = asyncio.current_task()
         try:
             async with asyncio.timeout(None) as self._waiting:
                 return await send()
@@ -111,6 +121,8 @@ class _Wire:
             exchange.finish()
             return
         buffer = content._buffer = _Buffer(content._buffer, exchange)
+        if exchange.step is not None:
+            content._timer = _Timer(content._timer, exchange.step)
 
         def connection_released() -> None:
             error = content.exception()
@@ -129,8 +141,27 @@ class _Wire:
             return
         response.connection.add_callback(connection_released)
         self._response = response
-        if exchange.tracker.interrupted:  # The cut may have come just as the headers did.
+        if exchange.is_cut:  # The cut may have come just as the headers did.
             self._cut()
+
+
+class _Timer:
+    """aiohttp waits for more of a body inside its timer. Only then does the step's clock run."""
+
+    def __init__(self, timer: Any, step: Step) -> None:
+        self._timer, self._step = timer, step
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._timer, name)
+
+    def __enter__(self) -> Any:
+        self._step.reader = asyncio.current_task()
+        self._step.resume()
+        return self._timer.__enter__()
+
+    def __exit__(self, *details: object) -> Any:
+        self._step.pause()
+        return self._timer.__exit__(*details)
 
 
 class _Buffer(deque[bytes]):
@@ -148,7 +179,7 @@ class _Buffer(deque[bytes]):
         if not exchange.ended:
             exchange.hear(piece)
         elif self._rest_is_progress:
-            exchange.tracker.touch(STREAMING)
+            exchange.progress()
         return piece
 
     def hear_the_rest(self) -> None:

@@ -1,12 +1,16 @@
 """MCP: a call of a tool is a tool span, and the server's notifications are its progress."""
 
+import importlib
 import inspect
 from collections.abc import Awaitable, Callable
+from contextvars import copy_context
 from types import ModuleType
 from typing import Any
 
+from stallwatch._core.steps import Stalled
 from stallwatch._instrument.patches import Patches
-from stallwatch._tracking.tracker import Tracker
+from stallwatch._tracking.repeats import Source
+from stallwatch._tracking.tracker import Tracker, report_step
 from stallwatch.integrations._shared import CallFailed, OpenSpans, leave, working_for_run
 
 # The error with which a server asks that the person first consent on a web page.
@@ -29,21 +33,25 @@ def _call_tool(call_tool: Any, _: object, args: Any, kwargs: Any) -> Any:
     except (TypeError, KeyError):  # The library has the better words for a wrong call.
         return call_tool(*args, **kwargs)
     theirs = call.arguments.get("progress_callback")
-    call.arguments["progress_callback"] = _progress_callback(tracker, name, theirs)
-    return _reported(tracker, name, lambda: call_tool(*call.args, **call.kwargs))
+
+    def send() -> Any:
+        call.arguments["progress_callback"] = _progress_callback(tracker, name, theirs)
+        return call_tool(*call.args, **call.kwargs)
+
+    return _reported(tracker, name, call.arguments.get("arguments"), send)
 
 
 def _progress_callback(tracker: Tracker, name: str, theirs: Any) -> Callable[..., Awaitable[None]]:
     """It runs in the task of a session that other runs may share, so it never raises
-    `Interrupted`, and keeps its tracker.
+    `Interrupted`, and keeps its tracker and the context of its span.
     """
-    last = None
+    last, context = None, copy_context()
 
     async def on_progress(progress: float, total: float | None, message: str | None) -> None:
         nonlocal last
         # A server that repeats itself is only showing that it is alive.
         report = tracker.keepalive if (progress, message) == last else tracker.touch
-        report(f"tool {name} reported progress")
+        context.run(report, f"tool {name} reported progress")
         last = (progress, message)
         if theirs is not None:
             await theirs(progress, total, message)
@@ -51,7 +59,9 @@ def _progress_callback(tracker: Tracker, name: str, theirs: Any) -> Callable[...
     return on_progress
 
 
-async def _reported(tracker: Tracker, name: str, call: Callable[[], Awaitable[Any]]) -> Any:
+async def _reported(
+    tracker: Tracker, name: str, arguments: object, call: Callable[[], Awaitable[Any]]
+) -> Any:
     spans = OpenSpans.find(tracker)
     if spans is not None and spans.in_tool:
         # The framework's tool has the span, under the name that the model knows.
@@ -65,9 +75,17 @@ async def _reported(tracker: Tracker, name: str, call: Callable[[], Awaitable[An
     try:
         result = await call()
     except BaseException as error:
-        leave(span, None if getattr(error, "code", None) == _URL_ELICITATION_REQUIRED else error)
+        asks_for_consent = getattr(error, "code", None) == _URL_ELICITATION_REQUIRED
+        try:
+            leave(span, None if asks_for_consent else error)
+        except Stalled as cut:
+            failure = {"content": [{"type": "text", "text": str(cut)}], "isError": True}
+            return importlib.import_module("mcp.types").CallToolResult.model_validate(failure)
+        if isinstance(error, Exception):
+            report_step(tracker, Source.MCP, name, arguments, error)
         raise
     leave(span, CallFailed() if _is_error(result) else None)
+    report_step(tracker, Source.MCP, name, arguments, result)
     return result
 
 

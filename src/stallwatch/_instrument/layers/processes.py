@@ -11,13 +11,13 @@ from stallwatch._system.hook_faults import contain_faults
 from stallwatch._tracking.activity_log import ActivityLog
 from stallwatch._tracking.interrupt import Interrupt
 from stallwatch._tracking.role import ROLE, Role
-from stallwatch._tracking.tracker import NO_TRACKER, current, log_of
+from stallwatch._tracking.tracker import NO_TRACKER, current, current_scope, log_of
 
 _Args = tuple[Any, ...]
 _Kwargs = dict[str, Any]
 _Release = Callable[[], object]
 
-# For each process that a run started before its interrupt, that interrupt.
+# For each process that a run started before its interrupt, the interrupt of its block or run.
 _started_before: WeakKeyDictionary[object, Interrupt] = WeakKeyDictionary()
 # A `with` block may be left in another context than it was entered in.
 _in_block: WeakKeyDictionary[object, _Release] = WeakKeyDictionary()
@@ -44,11 +44,11 @@ def _run_log() -> ActivityLog | None:
 
 
 def _start(wrapped: Any, process: Any, args: _Args, kwargs: _Kwargs) -> Any:
-    if (tracker := current()) is NO_TRACKER or (log := log_of(tracker)).interrupt.error:
+    if (tracker := current()) is NO_TRACKER or current_scope(log := log_of(tracker)).error:
         return wrapped(*args, **kwargs)
     wrapped(*args, **kwargs)
     with contain_faults("processes"):
-        _started_before[process] = log.interrupt
+        _started_before[process] = current_scope(log)
     return None
 
 
@@ -56,8 +56,9 @@ def _hold(process: Any) -> _Release | None:
     """Have the current run adopt the process, if it started it and this is not clean-up."""
     if (log := _run_log()) is not None and (sink := log.sink) is not None:
         with contain_faults("processes"):
-            if process.returncode is None and _started_before.get(process) is log.interrupt:
-                return sink.hold_process(process)
+            scope = _started_before.get(process)
+            if process.returncode is None and scope is not None and scope.is_within(log.interrupt):
+                return sink.hold_process(process, scope)
     return None
 
 
@@ -110,7 +111,7 @@ def _leave_block(wrapped: Any, process: Any, args: _Args, kwargs: _Kwargs) -> An
 
 def _end(wrapped: Any, process: Any, args: _Args, kwargs: _Kwargs) -> Any:
     """An interrupted agent may end the process before the stop has found its descendants."""
-    if (log := _run_log()) is not None and log.interrupt.error and (sink := log.sink):
+    if (log := _run_log()) is not None and current_scope(log).error and (sink := log.sink):
         with contain_faults("processes"):
             sink.trace_process(process.pid)
     return wrapped(*args, **kwargs)

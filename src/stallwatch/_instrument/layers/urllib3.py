@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from stallwatch._core.steps import Stalled
 from stallwatch._instrument.patches import Patches
 from stallwatch._system.hook_faults import contain_faults
 from stallwatch.integrations._shared import in_run
@@ -29,6 +30,9 @@ class _Attempt(SocketHold):
     def cut_error(self) -> Exception:
         # urllib3 turns a socket's error into its own, as for any broken connection.
         return ConnectionAbortedError(CUT)
+
+    def timeout_error(self, text: str) -> Exception:
+        return TimeoutError(text)  # As from a socket, which urllib3 takes for a read timeout.
 
     def decoder(self, encoding: str) -> Decoder | None:
         from urllib3.response import HTTPResponse, _get_decoder
@@ -59,7 +63,8 @@ def _make_request(wrapped: Any, pool: Any, args: _Args, kwargs: _Kwargs) -> Any:
         connection, method, url = args[:3]
         target = urlsplit(url)  # It names a host only if the pool is a proxy's.
         host = target.hostname or pool.host
-        if exchange := open_exchange(tracker, method, unquote(target.path), host):
+        body = args[3] if len(args) > 3 else kwargs.get("body")
+        if exchange := open_exchange(tracker, method, unquote(target.path), host, body=body):
             attempt = _Attempt(exchange, connection)
     return _send(attempt, wrapped, args, kwargs)
 
@@ -85,6 +90,13 @@ def _send(attempt: _Attempt | None, wrapped: Any, args: _Args, kwargs: _Kwargs) 
             if _attempt.get() is attempt:  # No response was built: there is no body to wait for.
                 attempt.exchange.end()
             return response
+    except TimeoutError as error:
+        if not isinstance(error.__cause__, Stalled):
+            raise
+        # This is outside the part of urllib3 that turns a socket's timeout into its own.
+        from urllib3.exceptions import ReadTimeoutError
+
+        raise ReadTimeoutError(wrapped.__self__, "", str(error)) from error.__cause__
     finally:
         _attempt.reset(token)
 

@@ -4,9 +4,10 @@ from contextlib import suppress
 from typing import cast
 
 from stallwatch._core.errors import Interrupted
+from stallwatch._core.fingerprints import UNKNOWN, fingerprint
 from stallwatch._formats.protocols import events as said
 from stallwatch._tracking.spans import Span, SpanContext
-from stallwatch._tracking.tracker import Tracker
+from stallwatch._tracking.tracker import Tracker, counts_repeats
 
 
 class Reporter:
@@ -14,6 +15,7 @@ class Reporter:
         self.tracker = tracker
         self._spans: dict[str | None, SpanContext] = {}
         self._doing = ""
+        self._steps: dict[str | None, tuple[str, dict[str, bytes]]] = {}
 
     def wrote(self) -> None:
         """Output is a sign of life, whatever it turns out to mean."""
@@ -39,5 +41,11 @@ class Reporter:
                 with suppress(Interrupted):  # Another thread has just cancelled the run.
                     span.__enter__()
                     self._spans[key], self._doing = span, ""  # The tracker names an open span.
+                    if key is not None and counts_repeats(tracker):
+                        self._steps[key] = (name, {})
+            case said.ToolData(key, parts) if key in self._steps:
+                self._steps[key][1].update({part: fingerprint(parts[part]) for part in parts})
             case said.Closed(key, failed) if key in self._spans:
                 self._spans.pop(key).__exit__(RuntimeError if failed else None, None, None)
+                if step := self._steps.pop(key, None):
+                    tracker.tool_result(step[0], step[1] or UNKNOWN, failed)

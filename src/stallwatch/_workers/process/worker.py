@@ -34,6 +34,8 @@ class ProcessWorker(ChildWorker):
     `inherit_stdin` the agent reads the gateway's own standard input, and is sent nothing.
     """
 
+    has_steps = False
+
     def __init__(
         self,
         command: Command,

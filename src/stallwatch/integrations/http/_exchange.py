@@ -1,6 +1,7 @@
 """One request and its response, as the run that made it hears them. It knows no HTTP library."""
 
 import asyncio
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -8,19 +9,32 @@ from contextvars import ContextVar
 from typing import Protocol
 
 from stallwatch._core.errors import Interrupted
+from stallwatch._core.steps import Cut, Stalled
 from stallwatch._formats.model import ReplyReader, is_model_request, retry_after
+from stallwatch._formats.model.providers.base import Event
 from stallwatch._formats.model.rate_limits import RATE_LIMITS
+from stallwatch._formats.model.runaway import RunawayWatch
 from stallwatch._system.hook_faults import contain_faults, log_hook_fault
 from stallwatch._tracking.role import Role, current_role
-from stallwatch._tracking.tracker import Tracker, log_of, on_interrupt_anywhere
+from stallwatch._tracking.steps import INNERMOST, Form, Step
+from stallwatch._tracking.tracker import (
+    Tracker,
+    current_scope,
+    log_of,
+    on_interrupt_anywhere,
+    report_request,
+)
 from stallwatch._workers.task import TASK_NAME
 from stallwatch.integrations._shared import (
     NO_CONTENT,
+    RUNAWAY,
     STREAMING,
     WAITING,
     CallFailed,
     OpenSpans,
+    announce_cut,
     leave,
+    reported,
 )
 
 CUT = "stallwatch cut this request, because its run was interrupted"
@@ -47,25 +61,37 @@ class Wire(Protocol):
     def cut_error(self) -> Exception:
         """What a cut request raises where it must not raise `Interrupted`."""
 
+    def timeout_error(self, text: str) -> Exception:
+        """The library's own read timeout, which a request raises if its step has stalled."""
+
     def decoder(self, encoding: str) -> Decoder | None:
         """A new decoder of the library's own for this Content-Encoding, if it has one."""
 
 
 def open_exchange(
-    tracker: Tracker, method: str, path: str, host: str = "", *, is_call: bool = False
+    tracker: Tracker,
+    method: str,
+    path: str,
+    host: str = "",
+    *,
+    is_call: bool = False,
+    body: object = None,
 ) -> "Exchange | None":
     """The exchange for a request, or None if the request is no concern of the run's.
 
     A model request is an API call, and so is any other if `is_call` says so.
     """
     role, is_model = current_role(), is_model_request(method, path, host)
+    if is_model:
+        with contain_faults("http"):
+            report_request(tracker, body)
     if role is Role.THREAD:
         if tracker.interrupted or not is_model:
             return None
         return Exchange(tracker, is_call=True, raises_interrupted=False)
     if is_call or is_model:
         return Exchange(tracker, is_call=True, raises_interrupted=True)
-    if tracker.interrupted:  # It is clean-up.
+    if tracker.interrupted or current_scope(log_of(tracker)).error:  # It is clean-up.
         return None
     is_agent = role is Role.AGENT and not _in_spawned_task()
     return Exchange(tracker, is_call=False, raises_interrupted=is_agent)
@@ -93,6 +119,12 @@ class Exchange:
         self._feed: Callable[[bytes], bool] = bool
         self._is_undecodable = False
         self._on_end = ExitStack()
+        self.step: Step | None = None
+        """Its own, if it is an API call in a run that has step limits."""
+        self._log = log_of(tracker)
+        self._scope = current_scope(self._log)
+        self._within = INNERMOST.get()
+        self._stalled: Stalled | None = None
 
     @contextmanager
     def sending(self, wire: Wire) -> Iterator[None]:
@@ -112,14 +144,38 @@ class Exchange:
                     if not self._is_call:
                         tracker.keepalive(_OTHER_REQUEST)
                     elif not is_inner and not self._carry_model_call():
-                        self._on_end.enter_context(tracker.api_call())
-                    self._on_end.callback(on_interrupt_anywhere(tracker, wire.cut))
+                        self._on_end.enter_context(reported(tracker.api_call()))
+                    self._watch(outer if is_inner else None)
                     if self._is_call:
                         log_of(tracker).model_asked()
                 yield
         finally:
             with suppress(ValueError):  # The collector closes a coroutine in another context.
                 _sending.reset(token)
+
+    def _watch(self, outer: "Exchange | None") -> None:
+        """Arrange for its cut. As the transport of an `outer` exchange, it shares that one's."""
+        if outer is not None:
+            self._scope, self._within = outer._scope, outer._within
+        elif self._is_call and (steps := self._log.steps) is not None:
+            step = self.step = Step(Form.REQUEST, "API call", thread_id=threading.get_ident())
+            steps.set_limits(step, None)
+            steps.enter(step, self._within)
+            self._scope, self._within = step.scope, step
+            self._on_end.push(lambda kind, error, _: steps.leave(step, is_progress=error is None))
+        is_step = self._scope is not self._log.interrupt
+        undo = is_step and self._scope.register(self._wire.cut, is_quick=True)
+        self._on_end.callback(undo or on_interrupt_anywhere(self.tracker, self._wire.cut))
+
+    def cut(self, cause: Cut) -> None:
+        """Cut this call at once. If the agent ends of that, the run ends for `cause`."""
+        if not self.ended and not self.is_cut:
+            self._stalled = announce_cut(self.tracker, cause)
+            self._wire.cut()
+
+    @property
+    def is_cut(self) -> bool:
+        return bool(self._scope.error or self._stalled or self.tracker.interrupted)
 
     @property
     def _awaits_headers(self) -> bool:
@@ -141,12 +197,20 @@ class Exchange:
         return True
 
     def cut_error(self) -> BaseException:
-        """An SDK would take the library's own error for a fault of the network, and retry."""
+        """An SDK would take the library's own error for a fault of the network, and retry.
+
+        That is just what should happen if only this step has been cut.
+        """
+        cause = self._stalled or self._scope.error
+        if isinstance(cause, Stalled) and not self.tracker.interrupted:
+            error = self._wire.timeout_error(str(cause))
+            error.__cause__ = cause
+            return error
         return Interrupted() if self._raises_interrupted else self._wire.cut_error()
 
     def check(self) -> None:
         """Raise if the request has been cut. To its reader, a cut can look like the body's end."""
-        if self.tracker.interrupted:
+        if self.is_cut:
             raise self.cut_error()
 
     @contextmanager
@@ -187,12 +251,29 @@ class Exchange:
                 decoder = self._wire.decoder(encoding)
             if decoder is None:
                 content_type = _UNKNOWN_TYPE
-        reader = self._reader = ReplyReader(status, content_type, known_only=not self._is_call)
+        reader = self._reader = ReplyReader(
+            status, content_type, known_only=not self._is_call, listener=self._repetition_listener()
+        )
+        if self.step is not None:
+            self.step.pause()
         self._feed = reader.feed if decoder is None else self._decoding(decoder, reader)
         self.tracker.keepalive(WAITING if self._is_call else _OTHER_REQUEST)
         if self._is_call:
             wait = retry_after(status, header, time.time())
             log_of(self.tracker).model_answered(status if status in RATE_LIMITS else None, wait)
+
+    def _repetition_listener(self) -> Callable[[Event], None] | None:
+        if (counter := self._log.step_counter) is None or not self._is_call:
+            return None
+        watch = RunawayWatch()
+
+        def listen(event: Event) -> None:
+            counter.history.hear(event)
+            watch.hear(event)
+            if watch.ran_away:
+                self.cut(RUNAWAY)
+
+        return listen
 
     def _decoding(self, decode: Decoder, reader: ReplyReader) -> Callable[[bytes], bool]:
         def feed(data: bytes) -> bool:
@@ -215,16 +296,25 @@ class Exchange:
             log_hook_fault("http", error)
             is_progress = True  # As for any format that we cannot read.
         if is_progress:
-            self.tracker.touch(STREAMING)
+            self.progress()
         else:
             self.tracker.keepalive(self._no_progress)
         return is_progress
+
+    def progress(self) -> None:
+        """It counts for the steps in which the request was made, wherever its body is read."""
+        log = self._log
+        if log.steps is None:
+            self.tracker.touch(STREAMING)
+        else:
+            log.progress = (now := log.now(), STREAMING)
+            log.steps.report(self._within, now)
 
     def finish(self) -> None:
         """The whole body has been heard."""
         with contain_faults("http"):
             if not self.ended and self._reader is not None and self._reader.finish():
-                self.tracker.touch(STREAMING)
+                self.progress()
         self.end()
 
     def end(self, error: BaseException | None = None) -> None:

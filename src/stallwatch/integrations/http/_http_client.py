@@ -45,13 +45,17 @@ class _Body(io.RawIOBase):
         return self._file.fileno()
 
     def readinto(self, buffer: Any) -> int:
-        exchange = self._exchange
+        exchange, step = self._exchange, self._exchange.step
+        if step is not None:
+            step.resume()
         try:
             data = self._file.read1(len(buffer))
             exchange.check()
         except BaseException as error:
             exchange.fail(error)
             raise
+        if step is not None:
+            step.pause()
         size = len(data)
         buffer[:size] = data
         if self._chunks is not None:

@@ -6,6 +6,7 @@ response closes. An HTTP/2 socket is shared with other requests, and is never he
 
 import asyncio
 import sys
+import weakref
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -22,6 +23,7 @@ class HttpcoreWire(SocketHold):
     ) -> None:
         super().__init__(asyncio._get_running_loop() if is_async else None)
         self._library = library
+        self._request = weakref.ref(request)
         self._exchange: Exchange | None = exchange
         self._newest: Any = None  # The stream that a handshake would run on.
         self._in_http1 = False
@@ -33,6 +35,10 @@ class HttpcoreWire(SocketHold):
 
     def cut_error(self) -> Exception:
         error: Exception = self._library.ReadError(CUT)
+        return error
+
+    def timeout_error(self, text: str) -> Exception:
+        error: Exception = self._library.ReadTimeout(text, request=self._request())
         return error
 
     def decoder(self, encoding: str) -> Decoder | None:

@@ -1,11 +1,13 @@
 """Sending an httpx2 or httpx request for a run, and hearing its response."""
 
+import asyncio
 import functools
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from types import ModuleType
 from typing import Any
 
 from stallwatch._system.hook_faults import contain_faults
+from stallwatch._tracking.steps import Step
 from stallwatch._tracking.tracker import Tracker
 from stallwatch.integrations._shared import in_run
 from stallwatch.integrations.http._exchange import Exchange, open_exchange
@@ -28,7 +30,10 @@ class Sender:
         wire = None
         with contain_faults("httpx"):
             method, path, host = request.method, request.url.path, request.url.host
-            if exchange := open_exchange(tracker, method, path, host, is_call=self._all_are_calls):
+            body = getattr(request, "_content", None)  # A body that is a stream has none.
+            if exchange := open_exchange(
+                tracker, method, path, host, is_call=self._all_are_calls, body=body
+            ):
                 wire = HttpcoreWire(self._library, request, exchange, is_async=self._is_async)
         if wire is None or exchange is None:
             return send()
@@ -43,7 +48,7 @@ class Sender:
         self, send: Callable[[], Any], exchange: Exchange, wire: HttpcoreWire
     ) -> Any:
         with exchange.sending(wire):
-            response = await send()
+            response = await (send() if exchange.step is None else _wait(exchange, send()))
         _follow(response, exchange, wire, self._library.AsyncByteStream)
         return response
 
@@ -62,6 +67,22 @@ class ClientSend:
         return self._sender.send(tracker, functools.partial(self._send, request), request)
 
 
+async def _wait(exchange: Exchange, awaitable: Awaitable[Any]) -> Any:
+    """A cut cancels this wait alone, so it needs no socket: HTTP/2 shares one among requests."""
+    step = exchange.step
+    assert step is not None
+    step.resume()
+    step.enter_task()
+    try:
+        return await awaitable
+    except asyncio.CancelledError:
+        if not step.leave_task():
+            raise
+    finally:
+        step.leave_task()
+    raise exchange.cut_error()
+
+
 def _follow(response: Any, exchange: Exchange, wire: HttpcoreWire, stream_type: type) -> None:
     with exchange.following():
         is_whole = response.is_closed  # A mock or a cache gave it.
@@ -73,6 +94,32 @@ def _follow(response: Any, exchange: Exchange, wire: HttpcoreWire, stream_type: 
             return
         wire.hold_stream(response.extensions.get("network_stream"))
         response.stream = _body_type(stream_type)(response.stream, exchange)
+
+
+def _timed(chunks: Iterator[bytes], step: Step) -> Iterator[bytes]:
+    """The step's clock runs only while the body is being read."""
+    step.resume()
+    for chunk in chunks:
+        step.pause()
+        yield chunk
+        step.resume()
+
+
+class _Timed:
+    """Like `_timed`. It is no generator, which would have to be closed."""
+
+    def __init__(self, chunks: AsyncIterator[bytes], exchange: Exchange) -> None:
+        self._chunks, self._exchange = chunks, exchange
+
+    def __aiter__(self) -> "_Timed":
+        return self
+
+    async def __anext__(self) -> bytes:
+        self._exchange.check()
+        chunk: bytes = await _wait(self._exchange, anext(self._chunks))
+        if (step := self._exchange.step) is not None:
+            step.pause()
+        return chunk
 
 
 class _Body:
@@ -89,10 +136,10 @@ class _Body:
 class _SyncBody(_Body):
     def __iter__(self) -> Iterator[bytes]:
         exchange = self._exchange
-        tracker, hear = exchange.tracker, exchange.hear
+        step, hear = exchange.step, exchange.hear
         with exchange.guard():
-            for chunk in self._stream:
-                if tracker.interrupted:
+            for chunk in self._stream if step is None else _timed(self._stream, step):
+                if exchange.is_cut:
                     break
                 hear(chunk)
                 yield chunk
@@ -107,11 +154,11 @@ class _SyncBody(_Body):
 class _AsyncBody(_Body):
     async def __aiter__(self) -> AsyncIterator[bytes]:
         exchange, chunks = self._exchange, aiter(self._stream)
-        tracker, hear = exchange.tracker, exchange.hear
+        hear = exchange.hear
         try:
             with exchange.guard():
-                async for chunk in chunks:
-                    if tracker.interrupted:
+                async for chunk in chunks if exchange.step is None else _Timed(chunks, exchange):
+                    if exchange.is_cut:
                         break
                     hear(chunk)
                     yield chunk

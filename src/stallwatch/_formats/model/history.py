@@ -1,0 +1,91 @@
+"""The finished steps in the requests of OpenAI chat, OpenAI Responses and Anthropic."""
+
+import json
+import threading
+from collections import Counter
+from collections.abc import Iterator
+
+from stallwatch._core.fingerprints import fingerprint
+from stallwatch._formats.model.providers.base import Event, dig, objects
+
+_CALLS = ("function_call", "custom_tool_call", "tool_use")
+_RESULTS = ("function_call_output", "custom_tool_call_output", "tool_result")
+_MOST_AWAITED = 256
+
+
+class History:
+    """Which results the requests of one run have shown. It keeps only hashes and tools' names."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._is_first = True
+        self._shown: set[int] = set()
+        self._awaited: dict[str, tuple[object, bytes]] = {}
+
+    def new_steps(self, body: object) -> list[tuple[str, bytes, object]]:
+        """The tool, the hash of the arguments and the result of each step that is new.
+
+        `body` is JSON, parsed or not. Anything else, such as a stream, is left unread.
+        """
+        request, new = parsed(body), []
+        with self._lock:
+            is_first, self._is_first = self._is_first, False
+            for key, call_id, call, result in _results(request):
+                if key not in self._shown:
+                    self._shown.add(key)
+                    new.append((call, self._awaited.pop(call_id, None), result))
+        steps = []
+        for call, awaited, result in () if is_first else new:
+            name, arguments = _asked(call) if call else awaited or (None, b"")
+            if isinstance(name, str):
+                steps.append((name, arguments, _without_cache_marks(result)))
+        return steps
+
+    def hear(self, event: Event) -> None:
+        """Note the calls in a Responses reply: after `previous_response_id`, none is sent back."""
+        done = [event.get("item")] if event.get("type") == "response.output_item.done" else []
+        for item in objects(done or event.get("output") or dig(event, "response", "output")):
+            if item.get("type") in _CALLS:
+                asked = _asked(item)
+                with self._lock:
+                    self._awaited[str(item.get("call_id"))] = asked
+                    if len(self._awaited) > _MOST_AWAITED:
+                        del self._awaited[next(iter(self._awaited))]
+
+
+def _results(request: object) -> Iterator[tuple[int, str, Event | None, object]]:
+    """Each result, after what tells it from all others, its call's id and its call."""
+    calls: dict[str, Event] = {}
+    uses: Counter[str] = Counter()  # Some servers give every call the same id.
+    for message in objects(dig(request, "messages") or dig(request, "input")):
+        for call in objects(message.get("tool_calls")):
+            calls[str(call.get("id"))] = call
+        for item in (message, *objects(message.get("content"))):
+            if item.get("type") in _CALLS:
+                calls[str(item.get("call_id") or item.get("id"))] = item
+            elif item.get("type") in _RESULTS or item.get("role") == "tool":
+                name = str(
+                    item.get("tool_call_id") or item.get("call_id") or item.get("tool_use_id")
+                )
+                uses[name] += 1
+                result = item.get("content", item.get("output"))
+                yield hash((name, uses[name])), name, calls.get(name), result
+
+
+def _asked(call: Event) -> tuple[object, bytes]:
+    asked = call.get("function") or call.get("custom") or call
+    return dig(asked, "name"), fingerprint(parsed(dig(asked, "arguments") or dig(asked, "input")))
+
+
+def parsed(value: object) -> object:
+    """What JSON text says. Any other value is given back."""
+    try:
+        return json.loads(value) if isinstance(value, str | bytes | bytearray) else value
+    except (ValueError, RecursionError):
+        return value
+
+
+def _without_cache_marks(result: object) -> object:
+    if blocks := objects(result):
+        return [{k: v for k, v in block.items() if k != "cache_control"} for block in blocks]
+    return result

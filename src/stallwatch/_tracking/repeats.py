@@ -1,0 +1,84 @@
+"""The steps of one run, each counted once, however many sources see it."""
+
+import threading
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from stallwatch._core.activity import Repeats
+from stallwatch._core.fingerprints import fingerprint
+from stallwatch._core.limits import Limits
+from stallwatch._core.repetition import RecentSteps, warning_length
+from stallwatch._core.text import as_text
+from stallwatch._formats.model.history import History
+
+_LONGEST_NAME = 1000
+_MOST_TOOLS = 1000
+
+
+class Source(Enum):
+    """Who reports a step. The first to report a tool is the only one heard on it."""
+
+    AGENT = auto()
+    FRAMEWORK = auto()
+    MCP = auto()
+
+
+class _Step(NamedTuple):
+    tool: str
+    fingerprint: bytes | None
+    """None for a tool that is exempt."""
+
+
+class StepCounter:
+    """A run has one only if `repeat_limit` is on. Values are hashed with no lock held.
+
+    Its methods that take steps say whether a warning or the verdict has fallen due.
+    """
+
+    def __init__(self, limit: int, exempt: Sequence[str]) -> None:
+        self.history = History()
+        self._limit, self._exempt = limit, frozenset(exempt)
+        self._lock = threading.RLock()
+        self._recent = RecentSteps()
+        self._sources: dict[str, Source] = {}
+        self._reported = 0  # The reported steps that no request has shown yet.
+
+    @classmethod
+    def under(cls, limits: Limits) -> "StepCounter | None":
+        return cls(limits.repeat_limit, limits.repeat_exempt) if limits.repeat_limit else None
+
+    @property
+    def repeats(self) -> Repeats:
+        return self._recent.repeats
+
+    def report(self, source: Source, name: str, arguments: object, result: object) -> bool:
+        step = self._step(name, arguments, result)
+        with self._lock:
+            if self._sources.get(step.tool, source) is not source:
+                return False
+            if len(self._sources) < _MOST_TOOLS:
+                self._sources[step.tool] = source
+            self._reported += 1
+            return self._count(step)
+
+    def read_request(self, body: object) -> bool:
+        """Count the new results in a model request, apart from those that were reported."""
+        steps = [self._step(*step) for step in self.history.new_steps(body)]
+        with self._lock:
+            others = [step for step in steps if step.tool not in self._sources]
+            # The model may know a reported tool by another name, so reports are counted off too.
+            renamed = max(self._reported - (len(steps) - len(others)), 0)
+            self._reported = max(renamed - len(others), 0)
+            return sum(map(self._count, others[renamed:])) > 0
+
+    def _step(self, name: str, arguments: object, result: object) -> _Step:
+        tool = as_text(name)[:_LONGEST_NAME]
+        return _Step(tool, None if tool in self._exempt else fingerprint(tool, arguments, result))
+
+    def _count(self, step: _Step) -> bool:
+        # A streak that has reached the limit stands, so a new step cannot outrun the next look.
+        if step.fingerprint is None or self.repeats.length >= self._limit:
+            return False
+        self._recent.add(step.tool, step.fingerprint)
+        return self.repeats.length in (warning_length(self._limit), self._limit)

@@ -1,0 +1,105 @@
+"""In real frameworks, a turn goes on after a model call or a tool has been cut."""
+
+import asyncio
+
+import pytest
+
+from examples.model_server import REPLY
+from tests.instrument.clients import chat, in_sdk_group
+from tests.instrument.test_cuts import stall
+from tests.support import until
+
+pytestmark = [in_sdk_group, pytest.mark.usefixtures("instrumented")]
+
+
+@pytest.fixture
+def supervisor(make):
+    return make(first_token_timeout=10, call_idle_timeout=10, tool_idle_timeout=10)
+
+
+def langchain_model(client):
+    from langchain_openai import ChatOpenAI
+
+    # LangChain's default client is shared, and would keep its connection open after the test.
+    return ChatOpenAI(
+        model="m", api_key="unused", root_async_client=client, async_client=client.chat.completions
+    )
+
+
+def pydantic_model(client):
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    return OpenAIChatModel("m", provider=OpenAIProvider(openai_client=client))
+
+
+@pytest.fixture
+async def client(server):
+    import openai
+
+    async with openai.AsyncOpenAI(base_url=server.base_url, api_key="x", max_retries=0) as client:
+        yield client
+
+
+@pytest.mark.parametrize("framework", ["langchain", "pydantic_ai", "agents"])
+async def test_the_model_is_told_of_a_cut_tool(supervisor, clock, server, client, framework):
+    entered, prompt = [], "model:tool=search"
+
+    async def search() -> str:
+        """Search."""
+        entered.append(True)
+        await asyncio.Event().wait()
+
+    if framework == "langchain":
+        from langchain.agents import create_agent
+
+        agent = create_agent(langchain_model(client), [search])
+        run = supervisor.start(agent.ainvoke, {"messages": chat(prompt)})
+    elif framework == "pydantic_ai":
+        from pydantic_ai import Agent
+
+        run = supervisor.start(Agent(pydantic_model(client), tools=[search]).run, prompt)
+    else:
+        import agents
+
+        model = agents.OpenAIChatCompletionsModel("m", client)
+        agent = agents.Agent("a", model=model, tools=[agents.function_tool(search)])
+        config = agents.RunConfig(tracing_disabled=True)
+        run = supervisor.start(lambda: agents.Runner.run(agent, prompt, run_config=config))
+    await until(lambda: entered)
+    await clock.advance(10)
+    assert (await asyncio.wait_for(run.wait(), 30)).ok
+    assert "search stalled" in str(server.requests[-1].body["messages"][-1])
+
+
+@pytest.mark.parametrize("retry", ["with_fallbacks", "FallbackModel", "stamina", "Router"])
+async def test_a_retry_answers_after_a_stall(supervisor, clock, server, client, retry, monkeypatch):
+    prompts = iter(["model:hang" if retry == "stamina" else "model:silent", "hello"])
+    monkeypatch.setattr("examples.model_server.read_turn", lambda _: (next(prompts), 0))
+    if retry == "with_fallbacks":
+        ask = langchain_model(client).with_fallbacks([langchain_model(client)]).ainvoke
+    elif retry == "FallbackModel":
+        from pydantic_ai import Agent
+        from pydantic_ai.models.fallback import FallbackModel
+
+        ask = Agent(FallbackModel(pydantic_model(client), pydantic_model(client))).run
+    elif retry == "Router":
+        params = {"model": "openai/m", "api_base": server.base_url, "api_key": "unused"}
+        models = [{"model_name": name, "litellm_params": params} for name in ("main", "spare")]
+        litellm = pytest.importorskip("litellm")
+        router = litellm.Router(models, fallbacks=[{"main": ["spare"]}], num_retries=0)
+
+        async def ask(prompt):
+            return await router.acompletion("main", chat(prompt))
+    else:
+        import httpx2
+        import openai
+        import stamina
+
+        @stamina.retry(on=(httpx2.TimeoutException, openai.APITimeoutError), attempts=2)
+        async def ask(prompt):
+            create = client.chat.completions.create
+            stream = await create(model="m", messages=chat(prompt), stream=True)
+            return "".join([chunk.choices[0].delta.content or "" async for chunk in stream])
+
+    assert REPLY in str((await stall(supervisor.start(ask, "hello"), clock, server)).value)

@@ -1,0 +1,44 @@
+"""With no framework, the steps are read from the requests."""
+
+import asyncio
+
+import pytest
+
+from tests.formats.model.test_history import chat
+
+STACKS = ["requests", "urllib3", "aiohttp", "httpx2", "httpx2-async", "httpx"]
+
+
+@pytest.mark.parametrize("kind", STACKS)
+async def test_the_steps_in_requests_are_counted(make, instrumented, connect, server, kind):
+    http, url = connect(kind), f"{server.url}/v1/chat/completions"
+
+    async def agent():
+        for length in (1, 2, 3, 3, 4):
+            body = {"messages": [message for n in range(length) for message in chat(str(n))]}
+            reply = await http.call(lambda body=body: http.client.request("POST", url, json=body))
+            if kind == "aiohttp":
+                await reply.read()
+
+    outcome = await make(repeat_limit=9).run(agent)
+    assert outcome.ok
+    assert outcome.activity.repeats == 2
+
+
+@pytest.mark.parametrize(("limit", "reason"), [(9, "repetition"), (None, None)])
+async def test_a_reply_that_repeats_itself_is_cut(make, instrumented, connect, limit, reason):
+    event = b'data: {"choices": [{"delta": {"content": "again and "}}]}\n\n'
+
+    async def serve(reader, writer):
+        await reader.readuntil(b"}")
+        writer.write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\n" + event * 600)
+        writer.close()
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1/chat/completions"
+        client = connect("httpx2-async").client
+
+        async def agent():
+            await client.post(url, json={})
+
+        assert (await make(repeat_limit=limit).run(agent)).reason == reason
