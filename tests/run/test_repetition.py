@@ -109,7 +109,23 @@ def acp(call):
         yield {"method": "session/update", "params": {"update": {"toolCallId": call, **update}}}
 
 
-@pytest.mark.parametrize("lines", [pi, opencode, acp])
+def claude(call):
+    yield {"type": "control_response", "response": {"request_id": "stallwatch-initialize"}}
+    use = {"type": "tool_use", "id": call, "name": "ls", "input": {}}
+    yield {"type": "assistant", "message": {"content": [use]}}
+    result = {"type": "tool_result", "tool_use_id": call, "content": "x"}
+    yield {"type": "user", "message": {"content": [result]}}
+
+
+def codex(call):
+    yield {"id": 1, "result": {}}
+    yield {"id": 2, "result": {"thread": {"id": "t"}}}
+    item = {"type": "mcpToolCall", "id": call, "tool": "ls", "arguments": {}}
+    yield {"method": "item/started", "params": {"item": item}}
+    yield {"method": "item/completed", "params": {"item": item | {"durationMs": call}}}
+
+
+@pytest.mark.parametrize("lines", [pi, opencode, acp, claude, codex])
 async def test_a_program_that_loops_is_stopped(make, lines):
     output = "\n".join(json.dumps(line) for call in "123" for line in lines(call))
     argv = [sys.executable, "-Suc", f"import time; print({output!r}); time.sleep(99)"]

@@ -49,7 +49,9 @@ class ClaudeActivity(JsonLines):
             case "user":
                 for block in items(message, "message", "content"):
                     if text(block, "type") == "tool_result":
-                        yield from self.close(label(block, "tool_use_id"))
+                        call = label(block, "tool_use_id")
+                        yield from self.tool_data(call, block, "content")
+                        yield from self.close(call)
             case "result":
                 self.in_turn = False
                 if not self._subagents:
@@ -110,6 +112,7 @@ class ClaudeActivity(JsonLines):
         for block in items(message, "message", "content"):
             if text(block, "type") == "tool_use":
                 yield from self.open(label(block, "id"), label(block, "name") or "tool")
+                yield from self.tool_data(label(block, "id"), block, "input")
             elif is_new:
                 yield from self.say(text(block, "text"))
 

@@ -24,6 +24,9 @@ _TOOLS = frozenset(
     {"commandExecution", "fileChange", "webSearch", "imageView", "imageGeneration", "sleep"}
     | {"mcpToolCall", "dynamicToolCall", "collabAgentToolCall"}
 )
+# What a tool was asked and what it gave. A sleep, or a wait for a subagent, has none of these.
+_ARGUMENTS = ("command", "cwd", "changes", "server", "arguments", "query", "action", "path")
+_RESULTS = ("aggregatedOutput", "exitCode", "result", "error", "contentItems")
 _REFUSALS: dict[str, Message] = {
     "item/commandExecution/requestApproval": {"decision": "decline"},
     "item/fileChange/requestApproval": {"decision": "decline"},
@@ -132,4 +135,6 @@ class Codex(JsonLines):
             if label(item, "id") != self._streamed_id:
                 yield from self.say(text(item, "text"))
             self.new_paragraph()
-        yield from self.close(label(item, "id"))
+        if self.is_open(call := label(item, "id")):
+            yield from self.tool_data(call, item, *_ARGUMENTS, *_RESULTS)
+        yield from self.close(call)
