@@ -49,19 +49,22 @@ def _anthropic(url, closing, is_async):
     )
 
 
-def _litellm(url, closing, is_async):
+async def close_litellm():
     import litellm
     from litellm.litellm_core_utils.logging_worker import GLOBAL_LOGGING_WORKER
 
-    async def close():
-        await GLOBAL_LOGGING_WORKER.stop()
-        await litellm.close_litellm_async_clients()
-        for client in litellm.in_memory_llm_clients_cache.cache_dict.values():
-            if asyncio.iscoroutine(closed := client.close()):
-                await closed
-        litellm.in_memory_llm_clients_cache.flush_cache()
+    await GLOBAL_LOGGING_WORKER.stop()
+    await litellm.close_litellm_async_clients()
+    for client in litellm.in_memory_llm_clients_cache.cache_dict.values():
+        if asyncio.iscoroutine(closed := client.close()):
+            await closed
+    litellm.in_memory_llm_clients_cache.flush_cache()
 
-    closing.push_async_callback(close)
+
+def _litellm(url, closing, is_async):
+    import litellm
+
+    closing.push_async_callback(close_litellm)
     create = functools.partial(
         litellm.acompletion if is_async else litellm.completion,
         model="openai/m",

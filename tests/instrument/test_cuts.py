@@ -2,12 +2,13 @@
 
 import asyncio
 
+import httpx2
 import pytest
 
 from examples.model_server import REPLY
 from stallwatch import current
 from tests.instrument.clients import chat, in_sdk_group
-from tests.support import ending, kinds
+from tests.support import ending, kinds, turns
 
 pytestmark = pytest.mark.usefixtures("instrumented")
 KINDS = ["httpx2", "requests", "urllib3", "httpx2-async", "aiohttp"]
@@ -73,3 +74,40 @@ async def test_an_sdk_retries_a_cut_call(supervisor, clock, server, sdk, monkeyp
             return await create(model="m", messages=chat("hello"), max_tokens=9)
 
     assert REPLY in str((await stall(supervisor.start(agent), clock, server)).value)
+
+
+@pytest.mark.parametrize("own_limit", [None, 5])
+async def test_a_body_that_nobody_reads_is_not_cut(supervisor, clock, server, own_limit):
+    has_headers, read = asyncio.Event(), asyncio.Event()
+
+    async def agent():
+        body = {"stream": True, "messages": chat("model:pings")}
+        async with (
+            current().api_call(idle_timeout=own_limit),
+            httpx2.AsyncClient(base_url=server.base_url, trust_env=False) as client,
+            client.stream("POST", "/chat/completions", json=body) as response,
+        ):
+            has_headers.set()
+            await read.wait()
+            await response.aread()
+
+    run = supervisor.start(agent)
+    await has_headers.wait()
+    await clock.advance(100)
+    read.set()
+    await turns()
+    await clock.advance(4)
+    await turns()
+    assert run.state == "running"
+    run.cancel()
+
+
+async def test_a_call_with_no_limit_does_not_shield_its_tool(make, clock, server, connect):
+    client = connect("httpx2-async")
+
+    async def agent():
+        with current().tool("summarise"), current().api_call():
+            await client.ask("model:silent")
+
+    run = make(tool_idle_timeout=10, idle_timeout=15).start(agent)
+    assert (await stall(run, clock, server, 20)).reason == "stalled"

@@ -4,10 +4,11 @@ import asyncio
 import subprocess
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
-from stallwatch import Stalled, current
+from stallwatch import Command, Stalled, current
 from tests.support import ending, hang, hang_in_tool, kinds, logged, turns, until
 
 
@@ -195,3 +196,38 @@ async def test_a_block_that_blocks_the_loop_is_cut(make, logs):
         return time.monotonic() - began
 
     assert (await make(real_time=True, tool_idle_timeout=0.3).run(agent)).value < 20
+
+
+async def test_a_followed_agents_progress_keeps_its_tool_from_a_cut(make):
+    busy = SimpleNamespace(get_activity_summary=lambda: {"seconds_since_activity": 0}, interrupt=id)
+
+    async def agent():
+        with current().tool("delegate"):
+            current().follow(busy)
+            await asyncio.sleep(1.5)
+
+    assert (await make(real_time=True, tool_idle_timeout=0.7).run(agent)).ok
+
+
+async def test_a_cut_block_that_ends_in_another_thread_leaves_the_agent_free(make):
+    def deltas():
+        with current().tool("stream", idle_timeout=0.3):
+            yield
+            current().sleep_blocking(60)
+
+    async def agent():
+        next(stream := deltas())
+        with pytest.raises(Stalled):
+            await asyncio.to_thread(next, stream)
+        current().checkpoint()
+
+    assert (await make(real_time=True).run(agent)).ok
+
+
+async def test_a_program_is_under_no_step_limit(make, clock):
+    line = '{"type": "response", "id": "s", "success": true}\n'
+    line += '{"type": "tool_execution_start", "toolCallId": "1", "toolName": "ls"}'
+    command = Command(["sh", "-c", f"echo '{line}'; sleep 60"], protocol="pi", prompt="go")
+    run = make(tool_idle_timeout=10, idle_timeout=50, interrupt_grace=0).start(command)
+    await until(lambda: run.activity.current_tool)
+    assert (await after(clock, run, 60)).reason == "idle"

@@ -5,8 +5,9 @@ import time
 
 import pytest
 
+from stallwatch import current
 from tests.sharing.support import running
-from tests.support import ending
+from tests.support import ending, hang, hang_in_tool
 
 
 @pytest.fixture
@@ -92,3 +93,20 @@ async def test_it_honours_a_lease_that_is_renewed_off_the_loop(old, gateway):
         await asyncio.sleep(0)
     print(file=owner.stdin, flush=True)
     assert await owner.says() == "queued"
+
+
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+async def test_it_reads_a_record_with_a_reason_that_it_does_not_know(old, gateway):
+    async def loop():
+        for _ in range(3):
+            current().tool_result("ls", 1, 1)
+        await hang()
+
+    supervisor = gateway(repeat_limit=2, tool_idle_timeout=0.2)
+    for session, agent in (("a", loop), ("b", hang_in_tool)):
+        await supervisor.run(agent, session=session)
+        await supervisor.record(session)
+    owner = await old("""
+        say(*[(await supervisor.record(session)).reason for session in "ab"])
+    """)
+    assert await owner.says() == "repetition stalled"

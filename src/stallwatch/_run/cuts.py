@@ -70,7 +70,7 @@ class StepCutter:
             if state.ending is not None or state.in_review:
                 return
             # Innermost first, and each is stopped only after all have been judged.
-            for step, reading in self.steps.read(state.read().retry_at).items():
+            for step, reading in state.log.read_steps(state.read().retry_at).items():
                 if reading.limit is None or step_deadline(reading, pauses) > now:
                     continue
                 if in_thread is not None and not _blocks(step, in_thread):

@@ -12,7 +12,7 @@ from math import inf
 from types import FrameType
 from typing import Protocol
 
-from stallwatch._core.activity import Activity, Clues, Quiet, Reading, Repeats, Wait
+from stallwatch._core.activity import Activity, Clues, Quiet, Reading, Repeats, StepReading, Wait
 from stallwatch._core.text import as_text
 from stallwatch._system.threads import in_own_thread
 from stallwatch._tracking.followed import FollowedAgent
@@ -21,7 +21,7 @@ from stallwatch._tracking.probe import Probe
 from stallwatch._tracking.repeats import StepCounter
 from stallwatch._tracking.replies import ModelReplies
 from stallwatch._tracking.spans import Kind, Span, holding_frame, trail_entry
-from stallwatch._tracking.steps import Steps
+from stallwatch._tracking.steps import Step, Steps
 
 _TRAIL = 8
 _NEVER = (-inf, "")
@@ -225,10 +225,15 @@ class ActivityLog:
             alive_at, progress_at = map(max, (alive_at, progress_at), self.excused_until())
         held = (tuple(quiet), tuple(waits), self._waited, has_children)
         repeats = self.step_counter.repeats if self.step_counter else Repeats()
-        steps = () if self.steps is None else tuple(self.steps.read(retry_at).values())
+        steps = () if self.steps is None else tuple(self.read_steps(retry_at).values())
         return Reading(
             self.started, alive_at, progress_at, ready, *held, retry_at, clues, steps, repeats
         )
+
+    def read_steps(self, retry_at: float) -> dict[Step, StepReading]:
+        """A followed agent's progress has no context, so it counts for all the steps."""
+        times = (followed.seen.active_at for followed in self.followed if followed.is_progress)
+        return self.steps.read(retry_at, max(times, default=-inf)) if self.steps else {}
 
     def snapshot(self) -> Activity:
         with self.lock:

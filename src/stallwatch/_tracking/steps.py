@@ -8,7 +8,7 @@ import asyncio
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from math import inf
@@ -59,6 +59,9 @@ class Step:
     unread_since: float | None = None
     error: Stalled | None = None
     """Set once it has itself been cut."""
+    token: "Token[Step | None] | None" = None
+    has_moved: bool = False
+    """It ended in another context than it began in, where it is still the innermost."""
     thread_id: int = 0
     generator: FrameType | None = None
     """The generator that holds it open, which may be suspended at a `yield`."""
@@ -74,14 +77,16 @@ class Step:
         return min((limit.seconds for limit in (self.first, self.later) if limit), default=inf)
 
     def pause(self) -> None:
-        """Nobody is reading the request's body."""
+        """Nobody is reading the request's body, so its clock stops, with that of its call."""
         if (owner := self.owner) is not None:
             self.unread_since = owner.now()
 
     def resume(self) -> None:
         if (owner := self.owner) is not None and (paused := self.unread_since) is not None:
-            since = max(self.counts_from, self.progress_at, owner.progress_at)
-            self.counts_from = owner.now() - max(paused - since, 0.0)
+            heard_at, outer = max(self.progress_at, owner.progress_at), self.outer
+            for step in (self, outer) if outer and outer.tool is None else (self,):
+                since = max(step.counts_from, step.progress_at, heard_at)
+                step.counts_from = owner.now() - max(paused - since, 0.0)
             self.unread_since = None
 
     def enter_task(self) -> None:
@@ -142,7 +147,7 @@ class Steps:
             step.owner, step.outer, step.counts_from = self, outer, self.now()
             self.open[step] = None
         if step.form is not Form.PAUSE:
-            INNERMOST.set(step)
+            step.token = INNERMOST.set(step)
         if step.shortest < inf:
             self.cutter.opened(step.shortest)
 
@@ -161,6 +166,9 @@ class Steps:
                     outer.counts_from, outer.progress_at = now, -inf
             elif step.form is Form.PAUSE:
                 self.progress_at = now
+        token, step.token = step.token, None
+        if token is not None and step.scope.error is not None:
+            step.has_moved = not _is_of_this_context(token)
         inner = INNERMOST.get()
         while inner is not None and inner is not step:
             inner = inner.outer
@@ -169,9 +177,9 @@ class Steps:
         if step.shortest < inf:
             self.cutter.closed()
 
-    def read(self, retry_at: float) -> dict[Step, StepReading]:
+    def read(self, retry_at: float, followed_at: float) -> dict[Step, StepReading]:
         """Those that have a limit and are not cut yet, innermost first. Needs the lock."""
-        steps, readings = list(self.open), {}
+        steps, readings, outside_at = list(self.open), {}, max(self.progress_at, followed_at)
         all_paused = any(step.form is Form.PAUSE and step.outer is None for step in steps)
         heard: dict[Step | None, float] = {}
         allowed: dict[Step | None, list[StepLimit]] = {}
@@ -182,16 +190,16 @@ class Steps:
             heard[outer] = max(progress_at, heard.get(outer, -inf))
             allows = [*allowed.get(step, ()), *filter(None, [step.allows])]
             allowed.setdefault(outer, []).extend(sorted(allows, key=_length)[-1:])
-            if step.form is Form.PAUSE or step in paused or (outer and _carries(step, outer)):
+            if step.form is Form.PAUSE or step in paused or (outer and _holds_up(step, outer)):
                 paused.add(outer)
             if step.shortest == inf or step.scope.error is not None:
                 continue
             is_block = step.form is Form.BLOCK
             limit = step.first if progress_at == -inf else step.later
-            if is_block and progress_at == -inf and self.progress_at > step.counts_from:
+            if is_block and progress_at == -inf and outside_at > step.counts_from:
                 # A report from outside may or may not have been this call's first content.
                 limit = max(filter(None, (step.first, step.later)), key=_length)
-            since = max(step.counts_from, progress_at, self.progress_at)
+            since = max(step.counts_from, progress_at, outside_at)
             readings[step] = StepReading(
                 max(since, retry_at) if is_block and step.tool is None else since,
                 limit and max([limit, *allows], key=_length),
@@ -199,6 +207,16 @@ class Steps:
                 step in paused or step.unread_since is not None or (all_paused and is_block),
             )
         return readings
+
+
+def _is_of_this_context(token: Token[Step | None]) -> bool:
+    innermost = INNERMOST.get()
+    try:
+        INNERMOST.reset(token)
+    except ValueError:
+        return False
+    INNERMOST.set(innermost)
+    return True
 
 
 def _length(limit: StepLimit) -> float:
@@ -210,13 +228,19 @@ def _carries(step: Step, outer: Step) -> bool:
     return step.form is Form.REQUEST and outer.tool is None and outer.allows is None
 
 
+def _holds_up(step: Step, outer: Step) -> bool:
+    """Whether a request stops the clock of the call around it."""
+    is_unread = step.unread_since is not None and outer.tool is None
+    return is_unread or (_carries(step, outer) and step.shortest < inf)
+
+
 def scope_of(step: Step | None, run: Interrupt) -> Interrupt:
     """The interrupt for code inside `step`: that of the nearest block, or else the run's.
 
     A block that was cut still counts after its end, for the threads that it has left behind.
     """
     while step is not None and run.error is None:
-        is_live = step.owner is not None or step.scope.error is not None
+        is_live = step.owner is not None or (step.scope.error is not None and not step.has_moved)
         if step.form is Form.BLOCK and is_live and step.scope.is_within(run):
             return step.scope
         step = step.outer

@@ -61,15 +61,13 @@ class _Handler(BaseCallbackHandler):
             for which, text in _written(event.get("delta")):
                 OpenSpans.of(tracker).judge(kwargs.get("run_id"), which, text)
 
-    def on_tool_start(
-        self, serialized: Any, text: object = None, *args: Any, run_id: UUID, **kwargs: Any
-    ) -> None:
+    def on_tool_start(self, serialized: Any, *args: Any, run_id: UUID, **kwargs: Any) -> None:
         if tracker := in_run():
             spans = OpenSpans.of(tracker)
             if run_id not in spans:
                 name = (serialized or {}).get("name") or kwargs.get("name") or "tool"
                 spans.open_tool(run_id, name)
-                spans.begin_step(run_id, name, kwargs.get("inputs") or text)
+                spans.begin_step(run_id, name, kwargs.get("inputs") or args)
 
     on_retriever_start = on_tool_start
 

@@ -37,3 +37,12 @@ def test_a_result_whose_call_is_not_sent_back_is_matched_with_the_reply():
     history.new_steps({"input": "hello"})
     history.hear({"type": "response.output_item.done", "item": call})
     assert [step[0] for step in history.new_steps({"input": [result]})] == ["ls"]
+
+
+@pytest.mark.parametrize("step", [chat, responses, anthropic])
+def test_an_earlier_turn_does_not_count_after_a_request_on_another_subject(step):
+    history, prompt = History(), {"role": "user", "content": "go on"}
+    history.new_steps({"messages": [prompt]})
+    messages = [message for call in "abcd" for message in step(call)]
+    # The last result may be new: some agents follow each one with a reminder.
+    assert len(history.new_steps({"messages": [*messages, prompt]})) == 1

@@ -7,7 +7,7 @@ import pytest
 
 from stallwatch import Limits, Supervisor
 from stallwatch.testing import ManualClock
-from tests.support import until
+from tests.support import kinds, turns, until
 from tests.workers.process import fake_agent
 from tests.workers.process.support import is_running
 
@@ -18,7 +18,7 @@ async def test_a_stuck_tool_is_named_and_its_program_is_stopped(tmp_path):
     program, argv = tmp_path / "claude", [sys.executable, fake_agent.__file__, "claude", "deaf"]
     program.write_text(f"#!/bin/sh\necho $$ > pid\nexec {shlex.join(argv)}\n")
     program.chmod(0o755)
-    messages = []
+    messages, events = [], []
 
     async def agent():
         options = sdk.ClaudeAgentOptions(cli_path=program, cwd=tmp_path)
@@ -26,12 +26,16 @@ async def test_a_stuck_tool_is_named_and_its_program_is_stopped(tmp_path):
             messages.append(message)
 
     clock = ManualClock()
-    async with Supervisor(clock=clock) as supervisor:
-        started = supervisor.start(agent, limits=Limits(interrupt_grace=20))
+    async with Supervisor(clock=clock, on_event=events.append) as supervisor:
+        # A cut could only cancel the SDK's reader, and so no step limit applies.
+        started = supervisor.start(agent, limits=Limits(interrupt_grace=20, tool_idle_timeout=10))
         await until(lambda: started.activity.current_tool)
+        await clock.advance(10)
+        await turns(20)
         await clock.advance("31m")
         outcome = await started.wait()
     assert (outcome.reason, outcome.liveness) == ("idle", "exited")
     assert "bash" in outcome.message
+    assert "stalled" not in kinds(events)
     assert not is_running(int((tmp_path / "pid").read_text()))
     assert not any(isinstance(message, sdk.StreamEvent) for message in messages)

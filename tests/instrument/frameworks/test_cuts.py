@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from examples.model_server import REPLY
-from tests.instrument.clients import chat, in_sdk_group
+from tests.instrument.clients import chat, close_litellm, in_sdk_group
 from tests.instrument.test_cuts import stall
 from tests.support import until
 
@@ -72,8 +72,11 @@ async def test_the_model_is_told_of_a_cut_tool(supervisor, clock, server, client
     assert "search stalled" in str(server.requests[-1].body["messages"][-1])
 
 
+@pytest.mark.filterwarnings("ignore:.*`ReadOnly` qualifier")  # The Router's import warns.
 @pytest.mark.parametrize("retry", ["with_fallbacks", "FallbackModel", "stamina", "Router"])
-async def test_a_retry_answers_after_a_stall(supervisor, clock, server, client, retry, monkeypatch):
+async def test_a_retry_answers_after_a_stall(
+    supervisor, clock, server, client, closing, retry, monkeypatch
+):
     prompts = iter(["model:hang" if retry == "stamina" else "model:silent", "hello"])
     monkeypatch.setattr("examples.model_server.read_turn", lambda _: (next(prompts), 0))
     if retry == "with_fallbacks":
@@ -87,6 +90,7 @@ async def test_a_retry_answers_after_a_stall(supervisor, clock, server, client, 
         params = {"model": "openai/m", "api_base": server.base_url, "api_key": "unused"}
         models = [{"model_name": name, "litellm_params": params} for name in ("main", "spare")]
         litellm = pytest.importorskip("litellm")
+        closing.push_async_callback(close_litellm)
         router = litellm.Router(models, fallbacks=[{"main": ["spare"]}], num_retries=0)
 
         async def ask(prompt):

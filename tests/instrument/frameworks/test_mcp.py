@@ -159,3 +159,13 @@ async def test_a_cut_tool_gives_an_error_result_and_leaves_the_session_open(benc
     cut, later = (await bench.outcome(run)).value
     assert (cut.is_error, later.is_error) == (True, False)
     assert "stalled" in cut.content[0].text
+
+
+async def test_a_call_that_is_repeated_ends_the_run(bench, session):
+    async def agent():
+        while True:
+            await session.call_tool("hello")
+            await bench.clock.advance(0)
+
+    outcome = await bench.outcome(bench.start(agent, limits=Limits(repeat_limit=3)))
+    assert '"hello" (3 in a row)' in outcome.message

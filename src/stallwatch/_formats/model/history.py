@@ -3,7 +3,7 @@
 import json
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from stallwatch._core.fingerprints import fingerprint
 from stallwatch._formats.model.providers.base import Event, dig, objects
@@ -30,10 +30,11 @@ class History:
         request, new = parsed(body), []
         with self._lock:
             is_first, self._is_first = self._is_first, False
-            for key, call_id, call, result in _results(request):
-                if key not in self._shown:
-                    self._shown.add(key)
+            earlier = _results_of_earlier_turns(request)
+            for place, (key, call_id, call, result) in enumerate(_results(request)):
+                if key not in self._shown and place >= earlier:
                     new.append((call, self._awaited.pop(call_id, None), result))
+                self._shown.add(key)
         steps = []
         for call, awaited, result in () if is_first else new:
             name, arguments = _asked(call) if call else awaited or (None, b"")
@@ -57,19 +58,44 @@ def _results(request: object) -> Iterator[tuple[int, str, Event | None, object]]
     """Each result, after what tells it from all others, its call's id and its call."""
     calls: dict[str, Event] = {}
     uses: Counter[str] = Counter()  # Some servers give every call the same id.
-    for message in objects(dig(request, "messages") or dig(request, "input")):
+    for message in _messages(request):
         for call in objects(message.get("tool_calls")):
             calls[str(call.get("id"))] = call
         for item in (message, *objects(message.get("content"))):
             if item.get("type") in _CALLS:
                 calls[str(item.get("call_id") or item.get("id"))] = item
-            elif item.get("type") in _RESULTS or item.get("role") == "tool":
+            elif _is_result(item):
                 name = str(
                     item.get("tool_call_id") or item.get("call_id") or item.get("tool_use_id")
                 )
                 uses[name] += 1
                 result = item.get("content", item.get("output"))
                 yield hash((name, uses[name])), name, calls.get(name), result
+
+
+def _results_of_earlier_turns(request: object) -> int:
+    """How many the model had answered before the person last wrote.
+
+    A run's first request may be on another subject, such as a title, and show no history.
+    """
+    seen = answered = earlier = 0
+    for message in _messages(request):
+        items = (message, *objects(message.get("content")))
+        if results := sum(map(_is_result, items)):
+            seen += results
+        elif message.get("role") == "user":
+            earlier = answered
+        elif message.get("role") == "assistant" or any(i.get("type") in _CALLS for i in items):
+            answered = seen
+    return earlier
+
+
+def _messages(request: object) -> Iterable[Event]:
+    return objects(dig(request, "messages") or dig(request, "input"))
+
+
+def _is_result(item: Event) -> bool:
+    return item.get("type") in _RESULTS or item.get("role") == "tool"
 
 
 def _asked(call: Event) -> tuple[object, bytes]:

@@ -38,6 +38,7 @@ class Reporter:
             case said.Opened(key, name, hidden):
                 span = tracker.api_call() if key is None else tracker.tool(name)
                 cast(Span, span).is_hidden = hidden
+                cast(Span, span).is_reported = True  # A cut would cancel the task that reads.
                 with suppress(Interrupted):  # Another thread has just cancelled the run.
                     span.__enter__()
                     self._spans[key], self._doing = span, ""  # The tracker names an open span.
