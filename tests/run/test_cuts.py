@@ -231,3 +231,14 @@ async def test_a_program_is_under_no_step_limit(make, clock):
     run = make(tool_idle_timeout=10, idle_timeout=50, interrupt_grace=0).start(command)
     await until(lambda: run.activity.current_tool)
     assert (await after(clock, run, 60)).reason == "idle"
+
+
+async def test_a_tool_inside_a_call_stops_the_calls_clock(make, clock):
+    async def agent():
+        with current().api_call():
+            current().touch()
+            await caught(hang_in_tool())
+            await hang()
+
+    run = make(call_idle_timeout=5, tool_idle_timeout=30).start(agent)
+    assert (await after(clock, run, 60)).elapsed == 35

@@ -164,6 +164,8 @@ class Steps:
                 outer.progress_at = max(outer.progress_at, latest)
                 if _carries(step, outer) and not is_progress:  # A retry begins afresh.
                     outer.counts_from, outer.progress_at = now, -inf
+                elif _runs_tool(step, outer):
+                    outer.counts_from = now
             elif step.form is Form.PAUSE:
                 self.progress_at = now
         token, step.token = step.token, None
@@ -184,6 +186,7 @@ class Steps:
         heard: dict[Step | None, float] = {}
         allowed: dict[Step | None, list[StepLimit]] = {}
         paused: set[Step | None] = set()
+        running_tools: set[Step] = set()
         for step in reversed(steps):
             outer = self.around(step.outer)
             progress_at = max(step.progress_at, heard.get(step, -inf))
@@ -192,6 +195,8 @@ class Steps:
             allowed.setdefault(outer, []).extend(sorted(allows, key=_length)[-1:])
             if step.form is Form.PAUSE or step in paused or (outer and _holds_up(step, outer)):
                 paused.add(outer)
+            elif outer and _runs_tool(step, outer):
+                running_tools.add(outer)
             if step.shortest == inf or step.scope.error is not None:
                 continue
             is_block = step.form is Form.BLOCK
@@ -200,11 +205,12 @@ class Steps:
                 # A report from outside may or may not have been this call's first content.
                 limit = max(filter(None, (step.first, step.later)), key=_length)
             since = max(step.counts_from, progress_at, outside_at)
+            is_paused = step in paused or step in running_tools or (all_paused and is_block)
             readings[step] = StepReading(
                 max(since, retry_at) if is_block and step.tool is None else since,
                 limit and max([limit, *allows], key=_length),
                 step.shortest,
-                step in paused or step.unread_since is not None or (all_paused and is_block),
+                is_paused or step.unread_since is not None,
             )
         return readings
 
@@ -226,6 +232,11 @@ def _length(limit: StepLimit) -> float:
 def _carries(step: Step, outer: Step) -> bool:
     """Whether a request stands in for the call around it, so that its SDK can retry it."""
     return step.form is Form.REQUEST and outer.tool is None and outer.allows is None
+
+
+def _runs_tool(step: Step, outer: Step) -> bool:
+    """Whether a call has stopped to run a tool, which is no silence of the model's."""
+    return step.tool is not None and outer.tool is None
 
 
 def _holds_up(step: Step, outer: Step) -> bool:
