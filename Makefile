@@ -53,6 +53,12 @@ $(VENV)/.package: pyproject.toml | $(BIN)/python
 	$(INSTALL) -e .
 	@touch $@
 
+# aiogram's upper bound on pydantic would hold every other test to an older one.
+$(VENV)/.aiogram: | $(BIN)/python
+	$(INSTALL) --no-deps 'aiogram>=3.31,<4'
+	@touch $@
+
+$(VENV)/.tests: $(VENV)/.aiogram
 $(VENV)/.demo: examples/requirements.txt
 $(VENV)/.gateway: examples/gateway/requirements.txt
 $(VENV)/.bench: benchmarks/requirements.txt
