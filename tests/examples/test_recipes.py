@@ -209,8 +209,11 @@ async def telegram(page, monkeypatch):
     page.PACE = 0.01
     page.bot.session.api = TelegramAPIServer.from_base(f"http://127.0.0.1:{server.addresses[0][1]}")
     polling = asyncio.create_task(page.dispatcher.start_polling(page.bot, handle_signals=False))
+    api.polling = polling
     yield api
-    await page.dispatcher.stop_polling()
+    await page.supervisor.shutdown()
+    if not polling.done():
+        await page.dispatcher.stop_polling()
     await polling
     await server.cleanup()
     assert api.refused == []
@@ -236,6 +239,16 @@ async def test_the_bot_hears_stop_while_it_answers(telegram):
     await until(lambda: "cancelled" in telegram.messages[0])
     telegram.say("/stop")
     await until(lambda: telegram.messages[1:] == ["Nothing is running."])
+
+
+async def test_the_bot_tells_the_chat_before_it_shuts_down(telegram, page, clock):
+    telegram.say("model:hang")
+    await until(lambda: telegram.messages)
+    stopping = asyncio.create_task(page.dispatcher.stop_polling())
+    while not stopping.done():
+        await clock.advance(1)
+    await telegram.polling
+    assert "shutting down" in telegram.messages[0]
 
 
 async def test_a_long_answer_arrives_whole_despite_telegrams_limits(telegram, monkeypatch):
