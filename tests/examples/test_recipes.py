@@ -16,6 +16,7 @@ import pytest
 
 import stallwatch
 from examples.model_server import REPLY, ModelServer
+from tests.examples.bot_api import BotAPI
 from tests.support import ROOT, ending, turns, until
 
 pytestmark = pytest.mark.xdist_group("sdks")  # so that only one worker imports them
@@ -150,41 +151,6 @@ async def test_a_graphs_timeout_names_the_tool_that_hung(page, clock):
         assert 'stuck on the tool "search"' in (await stream.run.wait()).message
 
 
-class BotAPI:
-    """One chat on a mock of Telegram's server, which refuses what the real one does."""
-
-    def __init__(self):
-        self.updates = asyncio.Queue()
-        self.messages, self.refused = [], []
-        self.typing = self.floods = 0
-
-    def say(self, text):
-        self.updates.put_nowait({"update_id": 1, "message": self.message(0, text)})
-
-    def message(self, number, text):
-        return {"message_id": number, "date": 1, "chat": {"id": 7, "type": "private"}, "text": text}
-
-    async def call(self, method, fields):
-        if method == "getMe":
-            return {"result": {"id": 1, "is_bot": True, "first_name": "Bot"}}
-        if method == "getUpdates":
-            return {"result": [await self.updates.get()]}
-        if method == "sendChatAction":
-            self.typing += 1
-            return {"result": True}
-        if self.floods:
-            self.floods -= 1
-            return {"error_code": 429, "description": "Flood", "parameters": {"retry_after": 1}}
-        text = fields.get("text", "").strip()
-        number = int(fields.get("message_id", len(self.messages)))
-        unchanged = self.messages[number : number + 1] == [text]
-        if unchanged or not 0 < len(text.encode("utf-16-le")) // 2 <= 4096:
-            self.refused.append(text)
-            return {"error_code": 400, "description": "Bad Request"}
-        self.messages[number : number + 1] = [text]
-        return {"result": self.message(number, text)}
-
-
 @pytest.fixture
 async def telegram(page, monkeypatch):
     gc.disable()  # aiogram builds hundreds of models, and the collector would walk every SDK.
@@ -209,7 +175,6 @@ async def telegram(page, monkeypatch):
     page.PACE = 0.01
     page.bot.session.api = TelegramAPIServer.from_base(f"http://127.0.0.1:{server.addresses[0][1]}")
     polling = asyncio.create_task(page.dispatcher.start_polling(page.bot, handle_signals=False))
-    api.polling = polling
     yield api
     await page.supervisor.shutdown()
     if not polling.done():
@@ -243,11 +208,12 @@ async def test_the_bot_hears_stop_while_it_answers(telegram):
 
 async def test_the_bot_tells_the_chat_before_it_shuts_down(telegram, page, clock):
     telegram.say("model:hang")
-    await until(lambda: telegram.messages)
+    await until(lambda: telegram.messages == [BEFORE_THE_HANG.strip()])
+    telegram.floods = 1  # So that the last edit takes a while.
     stopping = asyncio.create_task(page.dispatcher.stop_polling())
     while not stopping.done():
-        await clock.advance(1)
-    await telegram.polling
+        await clock.advance(5)
+        await asyncio.sleep(0.02)
     assert "shutting down" in telegram.messages[0]
 
 
@@ -329,6 +295,7 @@ async def test_the_next_turn_sees_a_stopped_answer_but_not_a_reset_one(page, mod
         page.stop_turn("1")
     else:
         await page.supervisor.cancel("1")
+        await first
     await page.take_turn("1", "continue", seen.put)
     await first
     asked = [message["content"] for message in model.requests[-1].body["messages"]]
