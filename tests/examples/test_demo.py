@@ -10,9 +10,9 @@ from httpx2 import AsyncClient as DefaultAsyncHttpxClient
 class AsyncOpenAI(DefaultAsyncHttpxClient):
     def __init__(self, **options):
         super().__init__()
+        self.chat = self.completions = self
 
-    @property
-    def chat(self):
+    def stream(self, **request):
         raise ValueError("the SDK has changed")
 """
 
@@ -47,4 +47,4 @@ def test_the_demo_shows_a_long_reply_and_two_explained_timeouts(tmp_path):
         assert "iteration 1/90" in message
         assert "agent.idle_timeout in config.yaml" in message
     assert "waiting for the model" in hung
-    assert 'tool "web_search"' in stuck
+    assert 'a tool that the model asked for: "web_search"' in stuck
