@@ -1,7 +1,7 @@
 """What `instrument()` adds on each HTTP stack: to a request outside a run, and to a delta in one.
 
 Each stream is read in two ways: as programs really read one, and by a bare client that only
-iterates over its bytes. A delta's CPU time is that of the whole request, shared among its deltas.
+iterates over its bytes. A delta's CPU time is what it adds to a reply of one delta.
 """
 
 import asyncio
@@ -9,6 +9,7 @@ import contextlib
 import functools
 import gc
 import http.client
+import itertools
 import json
 import multiprocessing
 import random
@@ -23,10 +24,10 @@ from stallwatch import Supervisor, instrument
 
 from .costs import Trial
 
-SECONDS_FOR_EACH_FIGURE = 2.5
+SECONDS_FOR_EACH_FIGURE = 2.3
 FEWEST_ROUNDS = 9
-REQUESTS = 10
-DELTAS = {"paced": 100, "backlog": 500}
+REQUESTS = 4
+DELTAS = {"single": 1, "paced": 100, "backlog": 300}
 # As from a model, each delta arrives by itself: this is far more than a client needs to read one.
 GAP = 0.0002
 
@@ -182,7 +183,7 @@ def _text(line: bytes) -> object:
 
 def _request(client: Client) -> Trial:
     async def trial() -> float:
-        for _ in range(3):
+        for _ in range(2):
             await client.get()
         began = time.thread_time()
         for _ in range(REQUESTS):
@@ -193,19 +194,27 @@ def _request(client: Client) -> Trial:
 
 
 def _delta(supervisor: Supervisor, read: Callable[[str], Any], pace: str) -> Trial:
-    def agent() -> float:
-        began = time.thread_time()
-        read(pace)
-        return time.thread_time() - began
+    # The first request warms the caches. The second costs what the third does, but for its deltas.
+    paces = ("single", "single", pace)
 
-    async def async_agent() -> float:
-        began = time.thread_time()
-        await read(pace)
-        return time.thread_time() - began
+    def agent() -> list[float]:
+        ends = []
+        for each in paces:
+            read(each)
+            ends.append(time.thread_time())
+        return ends
+
+    async def async_agent() -> list[float]:
+        ends = []
+        for each in paces:
+            await read(each)
+            ends.append(time.thread_time())
+        return ends
 
     async def trial() -> float:
         outcome = await supervisor.run(async_agent if asyncio.iscoroutinefunction(read) else agent)
-        return outcome.value / DELTAS[pace]
+        single, whole = (end - start for start, end in itertools.pairwise(outcome.value))
+        return (whole - single) / (DELTAS[pace] - 1)
 
     return trial
 
@@ -217,13 +226,13 @@ async def _cost(trial: Trial) -> Cost:
         undo = instrument()  # Changing a class empties the interpreter's caches, so both do it.
         if not is_instrumented:
             undo()
+        gc.collect(1)  # Patching leaves garbage, which a trial would otherwise pay for.
         try:
             return await trial()
         finally:
             undo()
 
     await cpu(True)
-    gc.collect()
     dice, rounds, end = random.Random(1), [], time.monotonic() + SECONDS_FOR_EACH_FIGURE
     while len(rounds) < FEWEST_ROUNDS or time.monotonic() < end:
         taken = {kind: await cpu(kind) for kind in dice.sample([True, False], 2)}
@@ -239,7 +248,7 @@ async def each_stack() -> dict[str, dict[str, Cost]]:
             for stack, connect in STACKS.items():
                 async with connect(url) as client:
                     trials = {"request": _request(client)}
-                    for pace in DELTAS:
+                    for pace in ("paced", "backlog"):
                         trials[f"real {pace}"] = _delta(supervisor, client.real, pace)
                         trials[f"bare {pace}"] = _delta(supervisor, client.bare, pace)
                     costs[stack] = {name: await _cost(trial) for name, trial in trials.items()}
