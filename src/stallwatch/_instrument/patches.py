@@ -34,12 +34,12 @@ class _Copyable:
         return pkgutil.resolve_name, (f"{function.__module__}:{function.__qualname__}",)
 
 
-class _BoundWrapper(_Copyable, wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
+class _BoundFunctionWrapper(_Copyable, wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
     pass
 
 
-class _Wrapper(_Copyable, wrapt.FunctionWrapper):  # type: ignore[type-arg]
-    __bound_function_wrapper__ = _BoundWrapper
+class _FunctionWrapper(_Copyable, wrapt.FunctionWrapper):  # type: ignore[type-arg]
+    __bound_function_wrapper__ = _BoundFunctionWrapper
 
 
 class Patches:
@@ -53,7 +53,7 @@ class Patches:
         """Have `hook` stand in for a function of a class or module. Raises if there is none."""
         is_inherited = name not in vars(owner)
         original = wrapt.resolve_path(owner, name)[2]
-        wrapper = _Wrapper(original, hook, lambda: self.active)
+        wrapper = _FunctionWrapper(original, hook, lambda: self.active)
 
         def restore() -> None:
             # If someone has wrapped ours in turn, it stays where it is and passes calls through.
