@@ -79,7 +79,7 @@ class Inside:
             self._patch(*switches[feature], False)
 
     def run_keepers_with(self, interpreter):
-        self._patch(launch, "_python", lambda: interpreter)
+        self._patch(launch, "interpreter", lambda: interpreter)
 
     def around_each_launch(self, around):
         """`around` is given a function that launches the program, and gives what that gave."""

@@ -19,7 +19,7 @@ import signal
 import sys
 import time
 
-SESSION = sys.argv[-1] if sys.argv[-2] in ("--session", "--resume") else "new-session"
+SESSION = sys.argv[-1] if sys.argv[-2:-1] in (["--session"], ["--resume"]) else "new-session"
 
 
 def note(text):
