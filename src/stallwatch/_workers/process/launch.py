@@ -32,13 +32,10 @@ class Program(NamedTuple):
     env: Mapping[str, str]
     stdin: int | None
     """`subprocess.PIPE`, or None for the gateway's own."""
-<<<<<<< HEAD
-    descriptors: tuple[int, ...] = ()
-    """More of the gateway's, which it gets under the same numbers. Not on Windows."""
-=======
     terminal: bool = False
     """Whether both its outputs go to one pseudo-terminal, which is then `popen.stdout`."""
->>>>>>> programs
+    descriptors: tuple[int, ...] = ()
+    """More of the gateway's, which it gets under the same numbers. Not on Windows."""
 
 
 class Launched(ABC):
@@ -175,12 +172,7 @@ class _Kept(Launched):
         argv = [python, "-I", "-S", keeper.__file__, str(control), str(os.getpid())]
         env = {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
         try:
-<<<<<<< HEAD
-            passed = [control, *program.descriptors]
-            return _spawn(argv, stdin=program.stdin, env=env, pass_fds=passed)
-=======
-            return _spawn(argv, program, env=env, pass_fds=[control])
->>>>>>> programs
+            return _spawn(argv, program, env=env, pass_fds=[control, *program.descriptors])
         except (FileNotFoundError, PermissionError) as error:
             raise _NoKeeper(error) from None
 
@@ -209,15 +201,10 @@ class _Direct(Launched):
         argv, cwd, env, flags = program.argv, program.cwd, program.env, 0
         if sys.platform == "win32":
             flags = subprocess.CREATE_NEW_PROCESS_GROUP  # Ctrl-C is for the gateway to handle.
-<<<<<<< HEAD
-        argv, cwd, env, stdin, passed = program
-        self.popen = _spawn(
-            argv, stdin=stdin, cwd=cwd, env=env, creationflags=flags, pass_fds=passed
-        )
-=======
             argv = batch_line(argv, cwd, env) or argv
-        self.popen = _spawn(argv, program, cwd=cwd, env=env, creationflags=flags)
->>>>>>> programs
+        self.popen = _spawn(
+            argv, program, cwd=cwd, env=env, creationflags=flags, pass_fds=program.descriptors
+        )
         # Some systems say nothing about a child that has exited already.
         self.agent = Identity(self.popen.pid, 0)
         try:
