@@ -20,7 +20,7 @@ def blocks(page, language):
 def test_the_public_names_are_these():
     names = """
         Activity BlockingSupervisor
-        Command CommandResult ConfigError Event Interrupted Lease Limits Liveness Outcome
+        Command CommandResult ConfigError Event Interrupted Isolated Lease Limits Liveness Outcome
         Reason Run RunError SessionBusy SessionRecord Settings State Stream Supervisor Tracker
         current instrument
     """

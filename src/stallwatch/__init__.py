@@ -19,6 +19,7 @@ if _typing.TYPE_CHECKING:
     from stallwatch._supervisor.stream import Stream
     from stallwatch._supervisor.supervisor import Supervisor
     from stallwatch._tracking.tracker import Tracker, current
+    from stallwatch._workers.isolated.function import Isolated
     from stallwatch._workers.process.command import Command, CommandResult
 else:
 
@@ -48,6 +49,7 @@ _HOMES = {
     "_supervisor.stream": "Stream",
     "_supervisor.supervisor": "Supervisor",
     "_tracking.tracker": "Tracker current",
+    "_workers.isolated.function": "Isolated",
     "_workers.process.command": "Command CommandResult",
 }
 
@@ -59,6 +61,7 @@ __all__ = [
     "ConfigError",
     "Event",
     "Interrupted",
+    "Isolated",
     "Lease",
     "Limits",
     "Liveness",

@@ -19,6 +19,7 @@ from stallwatch._system.callbacks import Callback
 from stallwatch._system.clock import Clock
 from stallwatch._system.loop_monitor import LoopMonitor
 from stallwatch._system.services import Services
+from stallwatch._workers.isolated.worker import IsolatedWorker
 from stallwatch._workers.process.worker import ProcessWorker
 from stallwatch._workers.task import TaskWorker
 from stallwatch._workers.thread import ThreadWorker
@@ -163,6 +164,8 @@ class _TestEngine(Engine):
             self._time.expect(lambda: worker.thread_id is not None or worker.stopped, 5.0, 0.05)
         elif isinstance(worker, ProcessWorker):
             self._time.expect(lambda: worker.agent is not None or worker.stopping, 5.0, 0.05)
+        elif isinstance(worker, IsolatedWorker):
+            self._time.expect(lambda: worker.began or worker.stopping, 30.0, 0.05)
 
     def expect_store(self) -> None:
         for writer in self.sharing.writers if self.sharing else ():

@@ -15,6 +15,7 @@ import wrapt
 from stallwatch._instrument import layers
 from stallwatch._instrument.patches import Patches
 from stallwatch._system.log import log
+from stallwatch._workers.isolated.function import PREPARATIONS
 
 _lock = threading.RLock()
 _current: "_Installation | None" = None
@@ -54,6 +55,7 @@ class _Installation:
         with _lock:
             if _current is self:
                 _current = None
+                PREPARATIONS.discard(install)
             while self._patches:
                 self._patches.pop().undo()
 
@@ -62,6 +64,7 @@ def install() -> Callable[[], None]:
     global _current
     with _lock:
         installation = _current = _current or _Installation()
+        PREPARATIONS.add(install)
         libraries = [library for library in layers.LAYERS if library not in _awaited]
         _awaited.update(libraries)
     for library in libraries:

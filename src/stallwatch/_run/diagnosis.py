@@ -38,7 +38,7 @@ def outcome_of(run: Stopped, liveness: Liveness, stack: str) -> Outcome[Any]:
         error=error,
         message=message,
         activity=activity,
-        stack=stack,
+        stack=stack + worker.later_stack,
         _returned=worker.value,
     )
 

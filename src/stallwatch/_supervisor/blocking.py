@@ -18,6 +18,7 @@ from stallwatch._supervisor.notices import NoticeRelay
 from stallwatch._supervisor.run import Run
 from stallwatch._supervisor.stream import Items, LaterItems, Stream
 from stallwatch._supervisor.supervisor import Supervisor
+from stallwatch._workers.isolated.function import Isolated
 from stallwatch._workers.process.command import Command, CommandResult
 
 T = TypeVar("T")
@@ -49,6 +50,17 @@ class BlockingSupervisor:
 
     @overload
     def run(self, agent: Command, **options: Unpack[RunOptions]) -> Outcome[CommandResult]: ...
+    @overload
+    def run(
+        self,
+        agent: Isolated[Callable[[*Ts], Awaitable[T]]],
+        *args: *Ts,
+        **options: Unpack[RunOptions],
+    ) -> Outcome[T]: ...
+    @overload
+    def run(
+        self, agent: Isolated[Callable[[*Ts], T]], *args: *Ts, **options: Unpack[RunOptions]
+    ) -> Outcome[T]: ...
     @overload
     def run(
         self, agent: Callable[[*Ts], Awaitable[T]], *args: *Ts, **options: Unpack[RunOptions]

@@ -25,6 +25,7 @@ from stallwatch._system.services import Services
 from stallwatch._tracking.tracker import Tracker
 from stallwatch._workers.buffer import ItemBuffer
 from stallwatch._workers.choice import stream_worker_for, worker_for
+from stallwatch._workers.isolated.function import Isolated
 from stallwatch._workers.process.command import Command, CommandResult
 
 T = TypeVar("T")
@@ -73,6 +74,17 @@ class Supervisor:
     ) -> Outcome[CommandResult]: ...
     @overload
     async def run(
+        self,
+        agent: Isolated[Callable[[*Ts], Awaitable[T]]],
+        *args: *Ts,
+        **options: Unpack[RunOptions],
+    ) -> Outcome[T]: ...
+    @overload
+    async def run(
+        self, agent: Isolated[Callable[[*Ts], T]], *args: *Ts, **options: Unpack[RunOptions]
+    ) -> Outcome[T]: ...
+    @overload
+    async def run(
         self, agent: Callable[[*Ts], Awaitable[T]], *args: *Ts, **options: Unpack[RunOptions]
     ) -> Outcome[T]: ...
     @overload
@@ -81,7 +93,7 @@ class Supervisor:
     ) -> Outcome[T]: ...
     async def run(  # type: ignore[misc]
         self,
-        agent: Command | Callable[..., Any],
+        agent: Command | Isolated[Any] | Callable[..., Any],
         *args: Any,
         session: str | Lease | None = None,
         limits: Limits | None = None,
@@ -93,8 +105,8 @@ class Supervisor:
     ) -> Outcome[Any]:
         """Run `agent(*args)` and give its outcome, which also holds any error of the agent's.
 
-        A coroutine function runs in a task, another callable in a thread, and a `Command` as a
-        child process. Cancelling the task that awaits this cancels the run.
+        A coroutine function runs in a task, another callable in a thread, and a `Command` or an
+        `Isolated` function as a child process. Cancelling the awaiting task cancels the run.
         """
         options = (session, limits, notify, if_busy, parent, metadata, messages)
         turn = self._bind().submit(worker_for(agent, args), *options, caller_waits=True)
@@ -102,6 +114,17 @@ class Supervisor:
 
     @overload
     def start(self, agent: Command, **options: Unpack[RunOptions]) -> Run[CommandResult]: ...
+    @overload
+    def start(
+        self,
+        agent: Isolated[Callable[[*Ts], Awaitable[T]]],
+        *args: *Ts,
+        **options: Unpack[RunOptions],
+    ) -> Run[T]: ...
+    @overload
+    def start(
+        self, agent: Isolated[Callable[[*Ts], T]], *args: *Ts, **options: Unpack[RunOptions]
+    ) -> Run[T]: ...
     @overload
     def start(
         self, agent: Callable[[*Ts], Awaitable[T]], *args: *Ts, **options: Unpack[RunOptions]
@@ -112,7 +135,7 @@ class Supervisor:
     ) -> Run[T]: ...
     def start(  # type: ignore[misc]
         self,
-        agent: Command | Callable[..., Any],
+        agent: Command | Isolated[Any] | Callable[..., Any],
         *args: Any,
         session: str | Lease | None = None,
         limits: Limits | None = None,
@@ -132,6 +155,17 @@ class Supervisor:
     ) -> Outcome[CommandResult]: ...
     @overload
     def run_blocking(
+        self,
+        agent: Isolated[Callable[[*Ts], Awaitable[T]]],
+        *args: *Ts,
+        **options: Unpack[RunOptions],
+    ) -> Outcome[T]: ...
+    @overload
+    def run_blocking(
+        self, agent: Isolated[Callable[[*Ts], T]], *args: *Ts, **options: Unpack[RunOptions]
+    ) -> Outcome[T]: ...
+    @overload
+    def run_blocking(
         self, agent: Callable[[*Ts], Awaitable[T]], *args: *Ts, **options: Unpack[RunOptions]
     ) -> Outcome[T]: ...
     @overload
@@ -140,7 +174,7 @@ class Supervisor:
     ) -> Outcome[T]: ...
     def run_blocking(  # type: ignore[misc]
         self,
-        agent: Command | Callable[..., Any],
+        agent: Command | Isolated[Any] | Callable[..., Any],
         *args: Any,
         session: str | Lease | None = None,
         limits: Limits | None = None,

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 PROCFS = sys.platform == "linux"
 GROUPS = sys.platform != "win32"
+_KINDS = "a subprocess.Popen, or an asyncio, anyio, multiprocessing or psutil process"
 
 
 class Identity(NamedTuple):
@@ -127,6 +128,28 @@ def send(identity: Identity, *names: str) -> None:
                 process.send_signal(signal.Signals[name])
             elif name in ("SIGTERM", "SIGKILL"):
                 process.kill()
+
+
+def pid_of(process: object) -> int:
+    # By shape, so that no library has to be imported in order to ask.
+    if not (hasattr(type(process), "kill") and hasattr(process, "pid")):
+        raise TypeError(f"adopt() takes {_KINDS}, not {type(process).__name__}")
+    pid = process.pid
+    if pid is None:
+        raise ValueError("adopt() takes a process that has been started")
+    if not isinstance(pid, int) or pid <= 0:
+        raise TypeError(f"adopt() takes {_KINDS}; this one's pid is {pid!r:.40}")
+    if pid == os.getpid():
+        raise ValueError("adopt() takes a subprocess, not the gateway's own process")
+    return pid
+
+
+def was_reaped(process: object) -> bool:
+    """What its owner knows already. `poll` and `exitcode` are avoided, because they reap."""
+    if is_running := getattr(process, "is_running", None):  # psutil, which checks the start time.
+        return not is_running()
+    handle = getattr(process, "_popen", process)  # multiprocessing keeps the status there.
+    return getattr(handle, "returncode", None) is not None
 
 
 def _from_procfs(pid: int) -> Process | None:

@@ -81,10 +81,11 @@ def awaited_frames(awaitable: object) -> Iterator[FrameType]:
 def format_frames(frames: list[FrameType]) -> str:
     """Like a traceback, with no local variables."""
     shown = frames[-_SHOWN:]
-    return _format(tuple((f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in shown))
+    return format_places(tuple((f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in shown))
 
 
 @lru_cache(maxsize=128)  # When a provider goes down, thousands of runs stall on one line.
-def _format(places: tuple[tuple[str, int, str], ...]) -> str:
+def format_places(places: tuple[tuple[str, int, str], ...]) -> str:
+    """The same, from the file, line and function of each frame."""
     lines = traceback.format_list([traceback.FrameSummary(*place) for place in places])
     return indented("\n".join(line[2:] for line in "".join(lines).splitlines()))

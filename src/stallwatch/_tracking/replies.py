@@ -2,9 +2,13 @@
 
 import asyncio
 import threading
+from contextvars import ContextVar
 from math import inf
 
 from stallwatch._core.activity import Clues
+
+REMOTE_CALLER: ContextVar[int | None] = ContextVar("stallwatch.remote_caller", default=None)
+"""The task or thread of another process whose report is being made here."""
 
 
 class ModelReplies:
@@ -30,14 +34,14 @@ class ModelReplies:
     def asked(self) -> bool:
         """The caller is sending a request. True if that ends a wait that it was allowed."""
         self.retried = True
-        return self._retry_at.pop(_caller(), None) is not None
+        return self._retry_at.pop(caller(), None) is not None
 
     def answered(self, now: float, rate_limit: int | None, retry_after: float | None) -> None:
         self.status, self.refused_at, self.retried = rate_limit, now, False
         if retry_after:
             # Callers that never came back are forgotten, so this does not grow with the run.
-            self._retry_at = {caller: at for caller, at in self._retry_at.items() if at > now}
-            self._retry_at[_caller()] = now + retry_after
+            self._retry_at = {who: at for who, at in self._retry_at.items() if at > now}
+            self._retry_at[caller()] = now + retry_after
 
     def moved_on(self, to_tool: str | None) -> tuple[str, ...]:
         """A model call or a tool has begun. Gives the requested tools that this puts an end to.
@@ -54,6 +58,8 @@ class ModelReplies:
         return Clues(() if has_spans else self.tools, status, self.retried)
 
 
-def _caller() -> int:
+def caller() -> int:
+    if (remote := REMOTE_CALLER.get()) is not None:
+        return remote
     task = asyncio.current_task() if asyncio._get_running_loop() else None
     return threading.get_ident() if task is None else id(task)

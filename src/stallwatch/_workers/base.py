@@ -80,6 +80,8 @@ class Worker(Stoppable):
 
     handshake = False
     """Whether only `Tracker.ready` ends the run's `starting` state."""
+    later_stack = ""
+    """The rest of `stack`, if that has to come from another process. It is set by `stopped`."""
 
     def __init__(self) -> None:
         super().__init__()

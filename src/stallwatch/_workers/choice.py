@@ -10,6 +10,8 @@ from stallwatch._workers.base import Worker
 from stallwatch._workers.buffer import ItemBuffer
 from stallwatch._workers.command_stream import CommandStreamWorker
 from stallwatch._workers.generator import GeneratorWorker
+from stallwatch._workers.isolated.function import Isolated
+from stallwatch._workers.isolated.worker import IsolatedWorker
 from stallwatch._workers.process.command import Command
 from stallwatch._workers.process.worker import ProcessWorker
 from stallwatch._workers.task import TaskWorker
@@ -19,6 +21,8 @@ from stallwatch._workers.thread import ThreadWorker
 def worker_for(agent: object, args: tuple[Any, ...]) -> Worker:
     if type(agent) is FunctionType and agent.__code__.co_flags & inspect.CO_COROUTINE:
         return TaskWorker(agent, args)  # The usual case, without the cost of all that follows.
+    if isinstance(agent, Isolated):
+        return IsolatedWorker(agent, args)
     _check(agent, args, "run")
     if isinstance(agent, Command):
         return ProcessWorker(agent)
@@ -29,6 +33,8 @@ def worker_for(agent: object, args: tuple[Any, ...]) -> Worker:
 
 
 def stream_worker_for(agent: object, args: tuple[Any, ...], buffer: ItemBuffer) -> Worker:
+    if isinstance(agent, Isolated):
+        raise TypeError("an Isolated function gives one value and cannot be streamed; use run()")
     _check(agent, args, "stream")
     if isinstance(agent, Command):
         return CommandStreamWorker(agent, buffer)

@@ -20,6 +20,7 @@ from stallwatch._formats.protocols import PROTOCOLS
 from stallwatch._sharing.owners import owner_of
 from stallwatch._sharing.record import Details, details_of, limits_of
 from stallwatch._store import ACTIVE
+from stallwatch._workers.isolated.function import PROTOCOL
 from stallwatch._workers.process.command import Command
 
 EXAMPLES = """
@@ -72,6 +73,9 @@ def _command(name: str, details: Details, prompt: str | None) -> Command:
     if "argv" not in details:
         raise Refusal(f"Session {name} cannot be continued: its last run was not a command.")
     cwd, protocol = details.get("cwd"), details["protocol"]
+    if protocol == PROTOCOL:
+        why = "its last run was an isolated Python function, which only its gateway can start"
+        raise Refusal(f"Session {name} cannot be continued: {why}.")
     if cwd is None or not os.path.isdir(cwd):
         folder = "its directory" if cwd is None else f"its directory {quoted(cwd)}"
         raise Refusal(f"Session {name} cannot be continued: {folder} is gone.")

@@ -18,7 +18,6 @@ from stallwatch._system.threads import start_thread
 from stallwatch._workers.base import Host, Stoppable
 from stallwatch._workers.process.tree import TracedTree, stop_tree, wait_empty, wait_until
 
-_KINDS = "a subprocess.Popen, or an asyncio, anyio, multiprocessing or psutil process"
 _TOO_SOON_FOR_REUSE = 10.0
 """Seconds in which the system does not go round all its pids."""
 
@@ -36,10 +35,10 @@ class AdoptedProcess(Stoppable):
         self._leads = False
         self.holds: list[None] = [None]
         """An item for each adoption that still lasts. `pop` ends one, and needs no lock."""
-        pid = self.pid = _pid_of(process)
+        pid = self.pid = process_table.pid_of(process)
         entry = process_table.look_up(pid)
         # Asked after the look: if its owner had not reaped it by now, the pid was still its own.
-        if entry is not None and _was_reaped(process):
+        if entry is not None and process_table.was_reaped(process):
             entry = None
         self._root: Identity | None = None if entry is None else entry.identity
         self._leader = entry is not None and entry.group == pid
@@ -186,25 +185,3 @@ def _has_followers(root: Identity) -> bool:
         0 <= process_table.seconds_between(root, member) <= _TOO_SOON_FOR_REUSE
         for member in members
     )
-
-
-def _pid_of(process: object) -> int:
-    # By shape, so that no library has to be imported in order to ask.
-    if not (hasattr(type(process), "kill") and hasattr(process, "pid")):
-        raise TypeError(f"adopt() takes {_KINDS}, not {type(process).__name__}")
-    pid = process.pid
-    if pid is None:
-        raise ValueError("adopt() takes a process that has been started")
-    if not isinstance(pid, int) or pid <= 0:
-        raise TypeError(f"adopt() takes {_KINDS}; this one's pid is {pid!r:.40}")
-    if pid == os.getpid():
-        raise ValueError("adopt() takes a subprocess, not the gateway's own process")
-    return pid
-
-
-def _was_reaped(process: object) -> bool:
-    """What its owner knows already. `poll` and `exitcode` are avoided, because they reap."""
-    if is_running := getattr(process, "is_running", None):  # psutil, which checks the start time.
-        return not is_running()
-    handle = getattr(process, "_popen", process)  # multiprocessing keeps the status there.
-    return getattr(handle, "returncode", None) is not None

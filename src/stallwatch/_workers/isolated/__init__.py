@@ -1,0 +1,16 @@
+"""A Python function in an interpreter of its own.
+
+On both sides:
+    function    what the gateway asks for
+    wire        the messages between the two
+    parcels     pickling, a piece at a time
+In the gateway:
+    worker      the run's side, on the event loop
+    sender      the thread that writes to the child
+    replay      from the child's reports to the run's activity log
+    dumps       faulthandler's stacks
+In the child, which must not load pydantic, structlog or yaml:
+    main        from its start to the function's result
+    forwarding  the activity log that reports to the gateway
+    local_run   what a run does for its agent: hooks, followed agents, the interrupt
+"""

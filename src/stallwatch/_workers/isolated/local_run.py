@@ -1,0 +1,217 @@
+"""In the child, what a run does for its agent: hooks, followed agents, and the interrupt."""
+
+import asyncio
+import inspect
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
+from types import FrameType
+from typing import Any
+
+from stallwatch._core.errors import Interrupted
+from stallwatch._system.log import log
+from stallwatch._system.process_table import pid_of, was_reaped
+from stallwatch._system.stacks import format_frames, task_frames, thread_frames
+from stallwatch._system.threads import OwnThread, on_loop, post, start_thread
+from stallwatch._tracking.followed import FollowedAgent, Seen
+from stallwatch._tracking.spans import Span
+from stallwatch._workers.isolated.forwarding import ForwardingLog
+from stallwatch._workers.isolated.wire import Setup
+
+_HEAD_START = 0.1
+"""How long the cancellation waits for a followed agent's `interrupt` to return."""
+_MOST_THREADS = 8
+
+
+class LocalRun:
+    """The `ActivitySink` of the child's log. The log's lock guards what it keeps."""
+
+    def __init__(self, activity: ForwardingLog, setup: Setup) -> None:
+        self._log, self._setup = activity, setup
+        self._context = copy_context()  # With no tracker, as a hook has in the gateway.
+        self._task: asyncio.Task[Any] | None = None
+        self._adopted: dict[object, object] = {}
+        self._hook_threads: list[threading.Thread] = []
+        self._hook_tasks: list[asyncio.Future[Any]] = []
+        self._reason = ""
+
+    def call_agent(self, function: Any, args: list[Any], then: Callable[..., None]) -> None:
+        """Call `then` with its value, or with an `error`. Then wait for the hooks."""
+        try:
+            self._log.interrupt.check()
+            value = function(*args)
+        except BaseException as error:
+            then(error=error)
+        else:
+            asyncio.run(self._await(value, then)) if inspect.isawaitable(value) else then(value)
+        with self._log.lock:
+            self._log.interrupt.close()
+        for thread in self._hook_threads:
+            thread.join()
+
+    async def _await(self, awaitable: Awaitable[Any], then: Callable[..., None]) -> None:
+        with self._log.lock:
+            self._task = asyncio.current_task()
+            if self._log.interrupt.error is not None:
+                self._cancel()
+        try:
+            value = await awaitable
+        except BaseException as error:
+            then(error=error)
+        else:
+            then(value)
+        with self._log.lock:
+            self._task = None
+        await asyncio.sleep(0)  # The hooks that were posted to this loop begin.
+        await asyncio.gather(*self._hook_tasks)
+
+    def interrupt(self, reason: str) -> None:
+        """Tell the gateway where the function is, and then tell the function to stop."""
+        with self._log.lock:
+            self._log.send("stack", self._stack())
+            self._reason = reason
+            for hook in self._log.interrupt.fire():
+                if (
+                    self._task is not None
+                    and hook.loop is self._task.get_loop()
+                    and not hook.is_quick
+                ):
+                    post(hook.loop, self.call_hook, hook.callback)
+                else:
+                    self._in_thread(hook.callback)
+            for process in self._adopted.values():
+                self._in_thread(partial(_terminate, process))
+            first = [
+                self._in_thread(partial(f.agent.interrupt, reason)) for f in self._log.followed
+            ]
+        for thread in first:
+            thread.join(_HEAD_START / len(first))
+        with self._log.lock:
+            if self._task is not None:
+                post(self._task.get_loop(), self._cancel)
+
+    def _cancel(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+
+    def _stack(self) -> str:
+        main, task = threading.main_thread(), self._task
+        is_suspended = task is not None and asyncio.current_task(task.get_loop()) is None
+        frames = task_frames(task) if task and is_suspended else thread_frames(main.ident or 0)
+        ours = [i for i, frame in enumerate(frames) if frame.f_code.co_filename == __file__]
+        stacks = [format_frames(frames[ours[-1] + 1 :] if ours else frames)]
+        others = [
+            t for t in threading.enumerate() if t is not main and not isinstance(t, OwnThread)
+        ]
+        for thread in others[:_MOST_THREADS]:
+            stacks.append(
+                f"  In another thread:\n{format_frames(thread_frames(thread.ident or 0))}"
+            )
+        return "\n".join(stacks)
+
+    def _in_thread(self, hook: Callable[[], object]) -> threading.Thread:
+        self._hook_threads.append(thread := start_thread("hook", self.call_hook, hook))
+        return thread
+
+    def call_hook(self, callback: Callable[[], object]) -> None:
+        try:
+            result = self._context.copy().run(callback)
+        except BaseException as error:
+            self._hook_failed(error)
+            return
+        if not inspect.isawaitable(result):
+            return
+        with self._log.lock:
+            if asyncio._get_running_loop() is not None:
+                self._start_hook(result)
+            elif self._task is not None:
+                post(self._task.get_loop(), self._start_hook, result)
+            else:
+                self._in_thread(lambda: asyncio.run(self._await_hook(result)))
+
+    def _start_hook(self, awaitable: Awaitable[object]) -> None:
+        self._hook_tasks.append(asyncio.ensure_future(self._await_hook(awaitable)))
+
+    async def _await_hook(self, awaitable: Awaitable[object]) -> None:
+        try:
+            await awaitable
+        except (Exception, Interrupted) as error:
+            self._hook_failed(error)
+
+    def _hook_failed(self, error: BaseException) -> None:
+        if not isinstance(error, Interrupted):
+            log("error", "callback_failed", run_id=self._setup.run_id, error=error)
+
+    def on_loop(self) -> bool:
+        task = self._task
+        return task is not None and on_loop(task.get_loop())
+
+    def span_changed(self, span: Span) -> None:
+        """The gateway's own log sees to this, when it gets the span."""
+
+    def follow(self, followed: FollowedAgent) -> None:
+        with self._log.lock:
+            for known in self._log.followed:
+                if known.agent is followed.agent:
+                    known.is_progress = followed.is_progress
+                    return
+            self._log.followed += (followed,)
+            late = self._log.interrupt.error is not None
+        if late:
+            self.call_hook(partial(followed.agent.interrupt, self._reason))
+        else:
+            self._log.send("followed", id(followed), followed.is_progress, *Seen())
+            start_thread("summary", self._read_summaries, followed)
+
+    def _read_summaries(self, followed: FollowedAgent) -> None:
+        sent, period = Seen(), self._setup.period
+        while True:
+            followed.read(self._log.now, self._setup.run_id)
+            seen = followed.seen
+            # A summary gives an age, so the moment that follows from it wavers a little.
+            is_new = seen.active_at > sent.active_at + period
+            if is_new or seen[1:] != sent[1:]:
+                sent = seen if is_new else seen._replace(active_at=sent.active_at)
+                relative = min(seen.active_at - self._log.now() + 3 * period, 0.0)
+                active = relative if is_new else Seen().active_at
+                self._log.send("followed", id(followed), followed.is_progress, active, *seen[1:])
+            time.sleep(2 * period)
+
+    def adopt(self, process: object) -> None:
+        pid = pid_of(process)
+        with self._log.lock:
+            self._adopted[pid] = process
+            if self._log.interrupt.error is not None:
+                self._in_thread(partial(_terminate, process))
+
+    def hold_process(self, process: object) -> Callable[[], object]:
+        key = object()
+        with self._log.lock:
+            self._adopted[key] = process
+            if self._log.interrupt.error is not None:
+                self._in_thread(partial(_terminate, process))
+        return partial(self._release, key)
+
+    def _release(self, key: object) -> None:
+        with self._log.lock:
+            del self._adopted[key]
+
+    def trace_process(self, pid: int) -> None:
+        """No descendant gets away from the keeper."""
+
+    def begin_job(self, caller: FrameType) -> Callable[[], None]:
+        return lambda: None  # A job ends with the process.
+
+
+def _terminate(process: object) -> None:
+    """This frees a function that waits for it. What survives is stopped with the whole tree."""
+    import psutil
+
+    with suppress(psutil.Error):
+        root = psutil.Process(pid_of(process))
+        for each in [] if was_reaped(process) else [root, *root.children(recursive=True)]:
+            with suppress(psutil.Error):
+                each.terminate()
