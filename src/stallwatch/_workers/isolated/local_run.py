@@ -152,6 +152,9 @@ class LocalRun:
     def span_changed(self, span: Span) -> None:
         """The gateway's own log sees to this, when it gets the span."""
 
+    def look_by(self, when: float) -> None:
+        """Only the gateway judges."""
+
     def follow(self, followed: FollowedAgent) -> None:
         with self._log.lock:
             for known in self._log.followed:
