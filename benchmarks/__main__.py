@@ -8,10 +8,10 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from . import costs, crowds, faults, hearing, streaming
+from . import costs, crowds, faults, hearing, isolated, streaming
 from .peers import PEERS, filter_logging
 
-PARTS = ("costs", "crowds", "faults", "hearing", "streaming")
+PARTS = ("costs", "crowds", "faults", "hearing", "isolated", "streaming")
 BASELINE = "the fixed poll loop"
 UNITS = {"ns": 1e9, "µs": 1e6, "ms": 1e3, "% of a core": 100, "KB": 1e-3}
 
@@ -83,6 +83,16 @@ def hearing_ratios() -> list[Ratio]:
     ]
 
 
+def isolated_ratios() -> list[Ratio]:
+    run, touch = asyncio.run(isolated.no_op()), asyncio.run(isolated.touch())
+    pause = asyncio.run(isolated.large_value())
+    return [
+        Ratio("A no-op `Isolated` run", '`python -c "import asyncio"`', 3, "ms", run),
+        Ratio("`touch()` in an `Isolated` function", "in a thread", 3, "ns", touch),
+        Ratio("The loop's longest pause as 100 MB come back", "the whole run", 0.1, "ms", pause),
+    ]
+
+
 def streaming_ratios() -> list[Ratio]:
     agents = {"as they arrive": streaming.one_by_one, "of a backlog": streaming.backlog}
     figures = {how: asyncio.run(streaming.item(agent)) for how, agent in agents.items()}
@@ -132,6 +142,8 @@ def main() -> None:
         table(["", *PEERS], [["A no-op run", *(f"{digits(each * 1e6)} µs" for each in times)]])
     if "hearing" in parts:
         table(head, [ratio.cells() for ratio in hearing_ratios()])
+    if "isolated" in parts:
+        table(head, [ratio.cells() for ratio in isolated_ratios()])
     if "streaming" in parts:
         table(head, [ratio.cells() for ratio in streaming_ratios()])
     if "faults" in parts:

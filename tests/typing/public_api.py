@@ -8,6 +8,7 @@ from stallwatch import (
     BlockingSupervisor,
     Command,
     CommandResult,
+    Isolated,
     Limits,
     Outcome,
     Run,
@@ -38,6 +39,10 @@ async def gateway() -> None:
         assert_type(await supervisor.run(in_task, "hi", limits=limits), Outcome[int])
         assert_type(await supervisor.run(lambda: in_task("hi")), Outcome[int])
         assert_type(await supervisor.run(Command(["ls"])), Outcome[CommandResult])
+        assert_type(await supervisor.run(Isolated(in_task), "a"), Outcome[int])
+        assert_type(supervisor.start(Isolated(in_thread), "a", 2), Run[str])
+        assert_type(supervisor.run_blocking(Isolated(in_task), "a"), Outcome[int])
+        await supervisor.run(Isolated(in_task), 1)  # type: ignore[arg-type]
         assert_type(supervisor.run_blocking(in_thread, "hi", 2, parent=current()).value, str)
         await supervisor.run(in_task, 7)  # type: ignore[arg-type]
         await supervisor.run(in_task, "hi", if_busy="drop")  # type: ignore[call-overload]
@@ -88,5 +93,6 @@ def without_a_loop() -> None:
     with BlockingSupervisor(Settings()) as supervisor, supervisor.lock("chat") as lease:
         assert_type(supervisor.run(in_task, "hi", session=lease), Outcome[int])
         assert_type(supervisor.run(Command(["ls"])), Outcome[CommandResult])
+        assert_type(supervisor.run(Isolated(in_task), "a"), Outcome[int])
         with supervisor.stream(steps, 3) as stream:
             assert_type(list(stream), list[int])
