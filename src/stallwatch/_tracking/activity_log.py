@@ -39,8 +39,8 @@ class ActivitySink(Protocol):
     def span_changed(self, span: Span) -> None:
         """A span has opened or closed in a way that can bring a deadline nearer."""
 
-    def watch_steps(self) -> Steps:
-        """The run's steps, which are kept from the first call of this on."""
+    def watch_steps(self) -> Steps | None:
+        """The run's steps, which are kept from the first call of this on, if it can cut any."""
 
     def look_by(self, when: float) -> None:
         """Have the log read by then. This one may be called under the lock."""
@@ -120,8 +120,8 @@ class ActivityLog:
                 self.open_waits += 1
             if not is_async and not sink.on_loop() and not in_own_thread():
                 span.frame = holding_frame(frame)
-            if self.steps is not None or span.idle_timeout:
-                span.begin_step(sink.watch_steps(), frame, self._listed(span.name))
+            if (self.steps is not None or span.idle_timeout) and (steps := sink.watch_steps()):
+                span.begin_step(steps, frame, self._listed(span.name))
             self.spans[span] = None
             self.alive = (now, span.label, self.progress)
         if span.kind is Kind.WAIT or was_quiet:

@@ -96,11 +96,11 @@ def reported(span: SpanContext) -> SpanContext:
 
 def announce_cut(tracker: Tracker, cause: Cut) -> Stalled:
     """Cut the caller's own API call: it raises what this gives, or an error caused by it."""
-    if (sink := log_of(tracker).sink) is None:
+    if (sink := log_of(tracker).sink) is None or (steps := sink.watch_steps()) is None:
         return stalled(cause, "The API call was stopped.")
     stack = format_frames(thread_frames(threading.get_ident()))
     cause = cause._replace(activity=tracker.snapshot(), stack=stack)
-    return sink.watch_steps().cutter.announce(cause, "API call")
+    return steps.cutter.announce(cause, "API call")
 
 
 def cuts_tools() -> bool:

@@ -223,3 +223,13 @@ async def test_stream_refuses_it(supervisor):
 def test_what_is_not_a_function_is_refused_at_once(make_agent, words):
     with pytest.raises(TypeError, match=words):
         Isolated(make_agent())
+
+
+async def test_an_async_span_with_a_limit_of_its_own_is_reported(supervisor):
+    async def agent():
+        async with current().tool("search", idle_timeout=60):
+            pass
+
+    outcome = await supervisor.run(Isolated(agent))
+    assert outcome.ok, outcome.error
+    assert outcome.activity.trail[0].startswith("tool search: done")

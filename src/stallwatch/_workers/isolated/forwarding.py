@@ -74,9 +74,9 @@ class ForwardingLog(ActivityLog):
         if report[0] >= self._alive_due:
             self.send()
 
-    def enter(self, span: Span, frame: FrameType | None) -> None:
+    def enter(self, span: Span, frame: FrameType | None, *, is_async: bool = False) -> None:
         with self.lock:
-            super().enter(span, frame)
+            super().enter(span, frame, is_async=is_async)
             if span in self.spans:
                 age = None if span.began is None else self.now() - span.began
                 self.send("enter", id(span), span.kind.value, span.name, span.seconds, age)

@@ -17,6 +17,7 @@ from stallwatch._system.process_table import pid_of, was_reaped
 from stallwatch._system.stacks import format_frames, task_frames, thread_frames
 from stallwatch._system.threads import OwnThread, on_loop, post, start_thread
 from stallwatch._tracking.followed import FollowedAgent, Seen
+from stallwatch._tracking.interrupt import Interrupt
 from stallwatch._tracking.spans import Span
 from stallwatch._workers.isolated.forwarding import ForwardingLog
 from stallwatch._workers.isolated.wire import Setup
@@ -152,6 +153,9 @@ class LocalRun:
     def span_changed(self, span: Span) -> None:
         """The gateway's own log sees to this, when it gets the span."""
 
+    def watch_steps(self) -> None:
+        """No span is cut here."""
+
     def look_by(self, when: float) -> None:
         """Only the gateway judges."""
 
@@ -190,7 +194,7 @@ class LocalRun:
             if self._log.interrupt.error is not None:
                 self._in_thread(partial(_terminate, process))
 
-    def hold_process(self, process: object) -> Callable[[], object]:
+    def hold_process(self, process: object, scope: Interrupt | None = None) -> Callable[[], object]:
         key = object()
         with self._log.lock:
             self._adopted[key] = process
