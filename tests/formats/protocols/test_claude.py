@@ -2,7 +2,7 @@
 
 import pytest
 
-from stallwatch._formats.protocols.events import Finishing, Progress, Settled, Text
+from stallwatch._formats.protocols.events import Finishing, Opened, Progress, Settled, Text
 from tests.formats.protocols.test_parsers import feed, prompted, sent
 
 
@@ -69,3 +69,25 @@ def test_an_idle_session_settles_only_after_a_result():
     parser = prompted("claude")
     assert feed(parser, IDLE) == []
     assert feed(parser, RESULT, IDLE)[-1] == Settled()
+
+
+@pytest.mark.parametrize(("status", "is_over"), [("killed", True), ("paused", False)])
+def test_a_subagent_may_end_with_an_update_and_no_notification(status, is_over):
+    update = system("task_updated", task_id="t", patch={"status": status})
+    assert (Finishing() in feed(prompted("claude"), SUBAGENT, RESULT, update)) is is_over
+
+
+def test_a_workflow_is_hidden_work_as_a_subagent_is():
+    workflow = system("task_started", task_id="t", task_type="local_workflow")
+    assert feed(prompted("claude"), workflow) == [Opened("t", "Agent", hidden=True)]
+
+
+def test_a_subagents_counts_are_progress_when_they_change_and_its_duration_is_not():
+    def usage(tokens, duration):
+        counts = {"total_tokens": tokens, "tool_uses": 1, "duration_ms": duration}
+        return system("task_progress", task_id="t", usage=counts)
+
+    parser = prompted("claude")
+    feed(parser, SUBAGENT, usage(10, 1))
+    assert feed(parser, usage(10, 2)) == []
+    assert feed(parser, usage(20, 3)) == [Progress("a subagent is working")]

@@ -21,6 +21,9 @@ from stallwatch._formats.protocols.events import Alive, Event, Progress, Ready, 
 _INITIALIZE, _INTERRUPT = "stallwatch-initialize", "stallwatch-interrupt"
 _CONTENT = ("thinking", "partial_json", "signature", "citation")
 _RECEIVING = Progress("receiving the model's response")
+_DELEGATING = Progress("a subagent is working")
+_SUBAGENT_TASKS = ("local_agent", "local_workflow")
+_ENDED = ("completed", "failed", "stopped", "killed")
 
 
 class ClaudeActivity(JsonLines):
@@ -74,14 +77,24 @@ class ClaudeActivity(JsonLines):
             case "api_retry":
                 yield from self.close(None, failed=True)
                 yield Alive("retrying a failed model call")
-            case "task_started" if text(message, "task_type") == "local_agent":
+            case "task_started" if text(message, "task_type") in _SUBAGENT_TASKS:
                 # A subagent sends no deltas, and in the background it outlasts its tool call.
                 yield from self.open(task, "Agent", hidden=True)
                 if self.is_open(task):
                     self._subagents.add(task)
-            case "task_notification" if task in self._subagents:
-                self._subagents.remove(task)
-                yield from self.close(task, failed=status != "completed")
+            case "task_progress" if task in self._subagents:
+                counts = [field(message, "usage", key) for key in ("total_tokens", "tool_uses")]
+                if any(counts) and self.is_news(task, counts):
+                    yield _DELEGATING
+            case "task_notification":
+                yield from self._task_ended(task, status)
+            case "task_updated" if (status := text(message, "patch", "status")) in _ENDED:
+                yield from self._task_ended(task, status)  # The notification may never come.
+
+    def _task_ended(self, task: str, status: str) -> Iterator[Event]:
+        if task in self._subagents:
+            self._subagents.remove(task)
+            yield from self.close(task, failed=status != "completed")
 
     def _streamed(self, event: object) -> Iterator[Event]:
         match text(event, "type"):
@@ -106,7 +119,7 @@ class ClaudeActivity(JsonLines):
             self.new_paragraph()
             yield from self.close(None)
         elif not is_own:
-            yield Progress("a subagent is working")
+            yield _DELEGATING
         for block in items(message, "message", "content"):
             if text(block, "type") == "tool_use":
                 yield from self.open(label(block, "id"), label(block, "name") or "tool")
