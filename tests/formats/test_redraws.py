@@ -15,6 +15,7 @@ ANIMATIONS = {
     "clock": lambda n: f" 40%|████▏     | 4/10 [00:{n:02}<01:{n:02}]\r",
     "backspace": lambda n: "\b" + "|/-\\"[n % 4],
     "dots": lambda n: f"\r{' ' * 20}\rWaiting{'.' * (n % 4):3}",
+    "spinner after an ellipsis": lambda n: f"\rThinking…{'⠋⠙⠹⠸'[n % 4]}",
     "several lines": lambda n: f"\x1b[2K\x1b[1A\x1b[2K\x1b[1A\x1b[G{'◐◓'[n % 2]} One\nTwo {n}s\n",
     "named places": lambda n: f"\x1b[1;1HTitle\x1b[5;1HStep 2\x1b[5;40H{n} sec",
     "saved place": lambda n: f"\x1b8\x1b7Fetching\n{n}ms\n",

@@ -26,10 +26,10 @@ _CONTROL = re.compile(
 )
 _AS_COMMAND = {"\r": "G", "\b": "D", "\x1b7": "s", "\x1b8": "u", "\x1bM": "A"}
 
-_GLYPH = r"(?:[|/\\*+-]|[^\w\s\x00-\x7f])"
+_GLYPH = r"(?:[|/\\*+-]|[^\w\s\x00-\x7f…])"
 _ANIMATION = re.compile(
     rf"""(?<!{_GLYPH}) {_GLYPH}\ufe0f? (?!{_GLYPH})  # A spinner. Several in a row are a bar.
-      | (?<!\.) \.{{1,3}} (?![.\d])
+      | (?<!\.) \.{{1,3}} (?![.\d]) | …
       | (?<![\w:.]) \d{{1,4}} (?::\d\d){{1,2}} (?:\.\d+)? (?!\d)
       | (?<![\d.]) \d{{1,9}} (?:\.\d{{1,9}})? [ ]?
         (?:ms|[smh]|(?:sec|second|min|minute|hr|hour)s?) (?![A-Za-z])
