@@ -121,6 +121,19 @@ async def test_an_exception_with_its_own_signature_comes_back_with_its_traceback
     assert "raise Refused(status=429)" in "".join(traceback.format_exception(outcome.error))
 
 
+async def test_an_os_error_with_its_own_signature_comes_back_as_it_was(supervisor):
+    class Missing(OSError):
+        def __init__(self, path):
+            super().__init__(2, "no such model", path)
+
+    def load():
+        raise Missing("small.bin")
+
+    error = (await supervisor.run(Isolated(load))).error
+    assert isinstance(error, Missing)
+    assert str(error) == "[Errno 2] no such model: 'small.bin'"
+
+
 def _cases():
     class Unloadable:
         def __reduce__(self):

@@ -4,12 +4,11 @@ The pickle module keeps the GIL except while it calls Python code. Here it does 
 so a thread that handles a large value leaves room for the event loop.
 """
 
-import copyreg
 import io
 import marshal
 import pickle
 from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodDescriptorType
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
@@ -39,11 +38,19 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         # garbles the message, if the class has a signature of its own, as those of most SDKs do.
         if (
             issubclass(kind, BaseException)
-            and kind.__reduce__ is BaseException.__reduce__
+            and isinstance(kind.__reduce__, MethodDescriptorType)  # That of a built-in class.
             and isinstance(kind.__init__, FunctionType)
         ):
-            return copyreg.__newobj__, (kind, *value.args), vars(value)  # type: ignore[attr-defined]
+            _, args, *state = value.__reduce__()
+            return _remade, (kind, args), *state
         return super().reducer_override(value)
+
+
+def _remade(kind: type[BaseException], args: tuple[object, ...]) -> BaseException:
+    error = kind.__new__(kind, *args)
+    if isinstance(error, OSError):  # Its `__new__` has left `args` and `errno` to `__init__`.
+        OSError.__init__(error, *args)
+    return error
 
 
 class Unpacker(pickle.Unpickler):
