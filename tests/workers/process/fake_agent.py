@@ -179,7 +179,8 @@ class Claude:
         write(type="user", message={"content": [{"type": "tool_result", "tool_use_id": "c"}]})
 
     def ask(self):
-        write(type="control_request", request_id="q", request={"subtype": "can_use_tool"})
+        request = {"subtype": "can_use_tool", "tool_name": "bash", "input": {}}
+        write(type="control_request", request_id="q", request=request)
         return read()["response"]["response"]
 
     def is_abort(self, message):

@@ -21,6 +21,7 @@ LAYERS: dict[str, str] = {
     "urllib3": "urllib3",
     "agent.conversation_loop": "hermes",
     "agents.run": "openai_agents",
+    "claude_agent_sdk._internal.query": "claude_agent_sdk",
     "claude_agent_sdk._internal.transport.subprocess_cli": "claude_agent_sdk",
     "langchain_core.callbacks.manager": "langchain",
     "langgraph.runtime": "langgraph",

@@ -7,18 +7,21 @@ that the SDK drops. A client may serve many runs, so its lines go to the run tha
 import asyncio
 import contextlib
 import json
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from functools import partial
 from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, ref
 
+from stallwatch._core.errors import Interrupted
 from stallwatch._formats.protocols.base import Message, text
 from stallwatch._formats.protocols.claude import ClaudeActivity
 from stallwatch._formats.protocols.events import Event, Send
 from stallwatch._instrument.patches import Patches
 from stallwatch._system.hook_faults import contain_faults
 from stallwatch._system.threads import post
-from stallwatch._tracking.tracker import Tracker, log_of, on_interrupt_anywhere
+from stallwatch._tracking.role import ROLE, Role
+from stallwatch._tracking.tracker import CURRENT, Tracker, log_of, on_interrupt_anywhere
 from stallwatch._workers.process.reporter import Reporter
 from stallwatch.integrations._shared import working_for_run
 
@@ -30,6 +33,9 @@ _aborts: set[asyncio.Task[None]] = set()  # The loop itself holds a task only we
 
 
 def install(module: ModuleType, patches: Patches) -> None:
+    if module.__name__.endswith(".query"):
+        patches.wrap(module.Query, "_handle_control_request", _handle_control_request)
+        return
     transport = module.SubprocessCLITransport
     patches.wrap(transport, "_build_command", _build_command)
     patches.wrap(transport, "connect", _connect)
@@ -129,6 +135,27 @@ def _prompted(transport: object, tracker: Tracker | None) -> None:
 def _stop_listening(transport: object) -> None:
     if (listener := _listeners.pop(transport, None)) is not None:
         listener.leave()
+
+
+def _handle_control_request(handle: Any, query: Any, args: Any, kwargs: Any) -> Any:
+    """The SDK calls `can_use_tool` and hooks in a new task, with the context of whoever connected.
+
+    A message to an MCP server is left so: it may start that server's task, which outlives the run.
+    """
+    with contain_faults("claude_agent_sdk"):
+        # A transport of the user's own is never listened to, and may not be hashable.
+        listener = _listeners.get(query.transport) if query.transport.__hash__ else None
+        is_callback = text(args[0], "request", "subtype") in ("can_use_tool", "hook_callback")
+        if is_callback and listener is not None and not listener.tracker.interrupted:
+            return _for_run(listener.tracker, partial(handle, *args, **kwargs))
+    return handle(*args, **kwargs)
+
+
+async def _for_run(tracker: Tracker, handle: Callable[[], Awaitable[None]]) -> None:
+    CURRENT.set(tracker)
+    ROLE.set(Role.AGENT)
+    with contextlib.suppress(Interrupted):  # The turn is being aborted, and needs no answer.
+        await handle()
 
 
 def _read_messages(read: Any, transport: object, args: Any, kwargs: Any) -> Any:
