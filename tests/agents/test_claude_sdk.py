@@ -117,4 +117,5 @@ async def test_a_shared_client_has_its_turn_aborted_and_serves_the_next_run(agen
         await until(lambda: not is_running(int(pid.read_text())), 10)
         outcome = await run(turn, "Hello")
     assert outcome.value.result == REPLY
-    assert outcome.activity.api_call_count == 1
+    # A program that was started outside any run sends whole messages only, and so shows no calls.
+    assert outcome.activity.last_activity_desc == "writing output"
