@@ -20,6 +20,7 @@ LAYERS: dict[str, str] = {
     "httpx2": "httpx",
     "urllib3": "urllib3",
     "agent.conversation_loop": "hermes",
+    "tools.async_delegation": "hermes",
     "agents.run": "openai_agents",
     "claude_agent_sdk._internal.query": "claude_agent_sdk",
     "claude_agent_sdk._internal.transport.subprocess_cli": "claude_agent_sdk",
