@@ -11,8 +11,6 @@ from contextlib import suppress
 from hashlib import blake2b
 from typing import Any
 
-from pydantic import BaseModel
-
 UNKNOWN: Iterator[object] = iter(())
 """Stands for a value that was not seen. Like any iterator, it equals nothing."""
 
@@ -59,6 +57,8 @@ def _of_parts(value: Any, met: dict[int, tuple[object, bytes]]) -> bytes:
 
 def _fields(value: Any) -> dict[str, object]:
     """Those of an object whose `repr` shows too little of it, or too much."""
+    from pydantic import BaseModel  # Here, so that a process that only reports never loads it.
+
     if isinstance(value, BaseModel):
         return dict(value)
     if dataclasses.is_dataclass(value):
