@@ -22,8 +22,8 @@ def test_the_public_names_are_these():
     names = """
         Activity BlockingSupervisor
         Command CommandResult ConfigError Event Interrupted Isolated Lease Limits Liveness Outcome
-        Reason Run RunError SessionBusy SessionRecord Settings State Stream Supervisor Tracker
-        current instrument
+        Reason Run RunError SessionBusy SessionRecord Settings Stalled State Stream Supervisor
+        Tracker current instrument
     """
     assert stallwatch.__all__ == names.split()
     visible = {name for name in dir(stallwatch) if not name.startswith("_")}

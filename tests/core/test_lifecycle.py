@@ -34,7 +34,7 @@ def test_a_running_run_can_end_in_any_way_but_rejection():
     assert ways_out(State.RUNNING) == {
         "completed": {"complete"},
         "failed": {"error", "exited"},
-        "timed_out": {"idle", "progress", "total", "wait", "stalled"},
+        "timed_out": {"idle", "progress", "total", "wait", "stalled", "repetition"},
         "cancelled": {"requested", "superseded", "parent", "shutdown", "evicted"},
     }
 

@@ -22,7 +22,7 @@ def scripted(folder, script):
 @pytest.mark.usefixtures("instrumented")
 async def test_a_stuck_tool_is_named_and_its_program_is_stopped(tmp_path):
     sdk = pytest.importorskip("claude_agent_sdk")
-    program, messages, events = scripted(tmp_path, "deaf"), [], []
+    program, messages, events = scripted(tmp_path, "stuck"), [], []
 
     async def agent():
         options = sdk.ClaudeAgentOptions(cli_path=program, cwd=tmp_path)

@@ -72,7 +72,6 @@ async def test_the_model_is_told_of_a_cut_tool(supervisor, clock, server, client
     assert "search stalled" in str(server.requests[-1].body["messages"][-1])
 
 
-@pytest.mark.filterwarnings("ignore:.*`ReadOnly` qualifier")  # The Router's import warns.
 @pytest.mark.parametrize("retry", ["with_fallbacks", "FallbackModel", "stamina", "Router"])
 async def test_a_retry_answers_after_a_stall(
     supervisor, clock, server, client, closing, retry, monkeypatch

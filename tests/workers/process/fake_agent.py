@@ -6,6 +6,7 @@ It notes every message and signal that it gets on standard error, one a line. Th
     hang      some text, then a tool that runs until the abort
     hide      like hang, but its work is of a kind that the program hides
     deaf      like hang, but it ignores the abort
+    stuck     like deaf, and it outlives the end of its input
     ask       asks a question, and answers with the reply that it got
     fail      the model's call fails
     crash     exits with status 3 in the middle
@@ -264,6 +265,8 @@ def main(agent):
         if SCRIPT == "crash":
             note("out of memory")
             sys.exit(3)
+        if SCRIPT == "stuck":  # Its tool goes on whether or not the input has ended.
+            time.sleep(45)
         if SCRIPT in ("hang", "hide", "deaf"):
             while not agent.is_abort(read()) or SCRIPT == "deaf":
                 pass
