@@ -2,6 +2,7 @@ import asyncio
 import contextvars
 import gc
 import json
+import sys
 import weakref
 
 import pytest
@@ -57,6 +58,31 @@ async def test_a_finished_run_holds_on_to_nothing(make, events, logs, agent):
     events.clear()
     await until(lambda: gc.collect() >= 0 and alive() is None, patience=5)
     assert asyncio.all_tasks() == tasks
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="threads inherit no context before 3.14")
+def test_an_idle_thread_holds_on_to_nothing_of_the_caller_that_started_it(monkeypatch):
+    monkeypatch.setenv("PYTHON_THREAD_INHERIT_CONTEXT", "1")  # As in the free-threaded build.
+    source = """
+        import contextvars, gc, weakref, structlog
+        structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(50))
+
+        async def handle(supervisor):
+            contextvars.ContextVar("request").set(request := asyncio.Event())
+            await supervisor.run(int)
+            return weakref.ref(request)
+
+        async def main():
+            async with Supervisor() as supervisor:
+                alive = await asyncio.create_task(handle(supervisor))
+                deadline = time.monotonic() + 5
+                while alive() and time.monotonic() < deadline:
+                    await asyncio.sleep(0.01)
+                    gc.collect()
+                print(alive())
+        run(main())
+    """
+    assert run_script(source) == "None\n"
 
 
 def test_memory_is_flat_over_100_000_runs_and_no_timer_is_left():

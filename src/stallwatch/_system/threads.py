@@ -15,9 +15,9 @@ def start_thread(name: str, target: Callable[..., object], *args: object) -> thr
 
     A thread that is not a daemon would keep the interpreter from exiting for as long as it hung.
     """
-    run = Context().run
-    thread = OwnThread(target=run, args=(target, *args), name=f"stallwatch-{name}", daemon=True)
-    thread.start()
+    thread = OwnThread(target=target, args=args, name=f"stallwatch-{name}", daemon=True)
+    # From Python 3.14 a thread may keep, for all its life, the context in which it was started.
+    Context().run(thread.start)
     return thread
 
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from stallwatch._instrument.patches import Patches
 from stallwatch._system.hook_faults import contain_faults
-from stallwatch._system.threads import OwnThread
 from stallwatch._tracking.role import ROLE, Role
 from stallwatch._tracking.tracker import CURRENT, NO_TRACKER, InheritedTracker, current, log_of
 
@@ -49,8 +48,7 @@ def _context_for(thread: threading.Thread) -> Context:
     """The context that the thread would have had, apart from its tracker."""
     context = copy_context() if getattr(sys.flags, "thread_inherit_context", 0) else Context()
     origins = (type(thread), getattr(thread, "_target", None))
-    serves_a_pool = any(getattr(each, "__module__", None) in _POOLS for each in origins)
-    if serves_a_pool or isinstance(thread, OwnThread):
+    if any(getattr(each, "__module__", None) in _POOLS for each in origins):
         context.run(CURRENT.set, NO_TRACKER)
     else:
         context.run(CURRENT.set, InheritedTracker(log_of(current())))
