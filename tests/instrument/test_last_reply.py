@@ -4,13 +4,13 @@ import asyncio
 import json
 from contextlib import suppress
 
-import openai
 import pytest
 
 from stallwatch import current
+from tests.instrument.clients import in_sdk_group
 from tests.support import hang, logged, until
 
-pytestmark = pytest.mark.usefixtures("instrumented")
+pytestmark = [in_sdk_group, pytest.mark.usefixtures("instrumented")]
 
 HANG = None
 
@@ -49,6 +49,8 @@ class Model:
         writer.close()
 
     async def ask(self, reply):
+        import openai
+
         self.replies.append(reply)
         with suppress(openai.APIStatusError):
             create = self.client.chat.completions.create
@@ -63,6 +65,8 @@ class Model:
 
 @pytest.fixture
 async def model():
+    import openai
+
     model = Model()
     async with await asyncio.start_server(model.serve, "127.0.0.1") as server:
         url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"

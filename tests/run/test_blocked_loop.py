@@ -7,7 +7,6 @@ import sys
 import threading
 import time
 
-import openai
 import psutil
 import pytest
 
@@ -45,8 +44,11 @@ def has_ended(pid):
         return True
 
 
+@pytest.mark.xdist_group("sdks")
 @pytest.mark.usefixtures("instrumented")
 async def test_a_sync_call_that_hangs_in_an_async_agent_is_cut_and_200_others_complete(supervisor):
+    import openai
+
     async def mistaken():
         messages = [{"role": "user", "content": "model:silent"}]
         client.chat.completions.create(model="any", messages=messages)  # The blocking line.

@@ -4,9 +4,7 @@ import asyncio
 import contextlib
 import threading
 
-import openai
 import pytest
-from langchain_core.language_models import LLM
 
 import stallwatch
 from examples.model_server import REPLY
@@ -246,6 +244,9 @@ def test_each_framework_is_hooked_in_the_middle_of_its_own_import():
 async def test_a_model_call_whose_request_goes_out_from_a_plain_thread_counts_once(
     bench, instrumented
 ):
+    import openai
+    from langchain_core.language_models import LLM
+
     def ask():
         with openai.OpenAI(base_url=bench.server.base_url, api_key="unused") as client:
             client.chat.completions.create(

@@ -1,6 +1,5 @@
 """A step counts once, whichever of a framework and its requests see it."""
 
-import openai
 import pytest
 
 from stallwatch import current
@@ -12,6 +11,8 @@ pytestmark = pytest.mark.xdist_group("sdks")
 @pytest.mark.parametrize("reports_too", [False, True])
 @pytest.mark.parametrize("framework", ["langchain", "pydantic_ai", "openai_agents"])
 async def test_a_frameworks_step_counts_once(make, instrumented, server, framework, reports_too):
+    import openai
+
     async def search() -> str:
         """Search the web."""
         if reports_too:
