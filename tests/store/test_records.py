@@ -111,6 +111,44 @@ async def test_lists_longer_than_a_page_are_read_and_pruned_whole(backend, recor
     assert backend.leftovers() == []
 
 
+def numbered(count, state="completed"):
+    return [row(f"{state}{n:04}", state=state, details={"n": n}) for n in range(count)]
+
+
+async def flattened(pages):
+    return [each async for page in pages for each in page]
+
+
+async def test_every_completed_row_is_read_whatever_its_session_has_done_since(records):
+    assert await flattened(records.completed(["n"])) == []
+    loose = row("loose", None, "completed", details={"n": 7})
+    await records.write([*numbered(2), loose, *numbered(1, "failed"), *numbered(1, "active")])
+    assert sorted(await flattened(records.completed(["n"]))) == [[0], [1], [7]]
+
+
+async def test_only_the_numbers_asked_for_are_read_whatever_else_the_details_hold(records):
+    others = {"metadata": {"b": 9, "big": 2**70, **{text: text for text in AWKWARD_TEXTS}}}
+    await records.write([row(state="completed", details=others | {"a": 0.0, "c": None, "d": 1e-5})])
+    assert await flattened(records.completed(["d", "c", "b", "a"])) == [[1e-5, None, None, 0]]
+
+
+async def test_rows_that_ended_at_one_moment_are_each_read_once_in_pages(records):
+    await records.write(numbered(PAGE, "cancelled") + numbered(2 * PAGE))
+    assert sorted(await flattened(records.completed(["n"]))) == [[n] for n in range(2 * PAGE)]
+    assert max([len(page) async for page in records.completed(["n"])]) <= PAGE
+
+
+@pytest.mark.parametrize("old", [1, PAGE, PAGE + 1])
+async def test_pruning_between_two_pages_hides_no_completed_row_that_stays(backend, records, old):
+    rows = numbered(PAGE + 5)
+    await records.write(rows[:old])
+    backend.advance(100)
+    await records.write(rows[old:])
+    await anext(pages := records.completed(["n"]))
+    await records.prune(50)
+    assert sorted(await flattened(pages)) == [[n] for n in range(max(old, PAGE), len(rows))]
+
+
 def test_a_session_that_moved_on_between_two_pages_is_listed_once():
     rows = [row("old"), row("loose", None), row("loose too", None), row("new")]
     assert latest_only(rows) == rows[1:]

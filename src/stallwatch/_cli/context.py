@@ -25,6 +25,8 @@ class Context:
 
     def __init__(self, config: str | None, console: Console, signals: Signals) -> None:
         self.console, self.signals, self._config = console, signals, config
+        self.config_file = config or _DEFAULT_CONFIG
+        """Where an operator would put a setting. It need not exist."""
         if config is None and os.path.lexists(_DEFAULT_CONFIG):
             config = _DEFAULT_CONFIG
         self.settings = Settings() if config is None else Settings.load(config)

@@ -2,8 +2,8 @@
 
 The two halves fail apart, so that records which cannot be written keep nobody from a session.
 Every method can be repeated after a lost reply, never blocks the event loop, and is atomic, except
-that `overview`, `active` and `prune` work a page at a time. Each raises `StoreError` within a few
-seconds if it cannot do its work, and tries afresh when next called, even after `close`.
+that `overview`, `active`, `completed` and `prune` work a page at a time. Each raises `StoreError`
+within a few seconds if it cannot do its work, and tries afresh when next called, even once closed.
 A call that raised, or was cancelled, may still have taken effect.
 """
 
@@ -43,7 +43,7 @@ class Row:
     revision: int
     """Rises with each write by the owner."""
     details: Mapping[str, Any]
-    """JSON that the store keeps and does not read."""
+    """JSON that means nothing to the store."""
     age: float = field(default=0.0, compare=False)
     """On reading: the seconds since it was last written, by the store's clock."""
 
@@ -68,6 +68,13 @@ class Records(Protocol):
 
     async def page(self, index: Literal["overview", "active"], after: int) -> dict[int, Row]:
         """The first `PAGE` rows whose serial number is above `after`, by that number."""
+
+    def completed(self, keys: Sequence[str]) -> AsyncIterator[list[list[float | None]]]:
+        """For each completed row, the numbers that its details have under `keys`, or None.
+
+        The store picks them out, since decoding whole rows costs several times as much. A row
+        comes once, in no set order. One that is completed or pruned meanwhile may be missing.
+        """
 
     async def prune_page(self, age: float) -> int:
         """As `prune`, for at most `PAGE` rows."""

@@ -1,6 +1,6 @@
 """The commands. Each has `EXAMPLES`, `declare` and `execute`, and its docstring is its help."""
 
-from stallwatch._cli.commands import cancel, config, continue_, messages, reap, run, status
+from stallwatch._cli.commands import cancel, config, continue_, messages, reap, run, status, suggest
 
 COMMANDS = {
     "run": run,
@@ -8,6 +8,7 @@ COMMANDS = {
     "cancel": cancel,
     "continue": continue_,
     "reap": reap,
+    "suggest": suggest,
     "config": config,
     "messages": messages,
 }

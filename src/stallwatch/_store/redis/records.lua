@@ -114,6 +114,29 @@ function operations.page()
   return rows_of(ids)
 end
 
+-- Only `ended` lists every ended run. A whole batch has one time there, so a page is placed by
+-- the id and time of the last run before it.
+local function rank_after(id, ended_at)
+  if call('ZSCORE', ended, id) == ended_at then return call('ZRANK', ended, id) + 1 end
+  -- It has been pruned, and pruning goes in order, so all that came before it have been too.
+  return call('ZCOUNT', ended, '-inf', '(' .. ended_at)
+end
+
+function operations.completed()
+  local first = request.after == null and 0 or rank_after(unpack(request.after))
+  local ids, rows = call('ZRANGE', ended, first, first + request.limit - 1), {}
+  for _, id in ipairs(ids) do
+    local state, text = unpack(call('HMGET', run_key(id), 'state', 'details'))
+    if state == 'completed' then
+      local details, row = cjson.decode(text), {}
+      for index, key in ipairs(request.keys) do row[index] = details[key] or null end
+      rows[#rows + 1] = row
+    end
+  end
+  local last = ids[request.limit]
+  return {rows = rows, last = last and {last, call('ZSCORE', ended, last)}}
+end
+
 function operations.prune()
   local before = '(' .. digits(now - request.age * 1000000)
   local ids = call('ZRANGEBYSCORE', ended, '-inf', before, 'LIMIT', 0, request.limit)

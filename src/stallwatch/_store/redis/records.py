@@ -1,6 +1,6 @@
 """Records in Redis. The work is done by records.lua."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 
 from stallwatch._store.base import PAGE, Records, Row
 from stallwatch._store.codec import pack_row, unpack_rows
@@ -25,6 +25,14 @@ class RedisRecords(Script, Records):
 
     async def page(self, index: str, after: int) -> dict[int, Row]:
         return await self.call("page", unpack_rows, index=index, after=after, limit=PAGE)
+
+    async def completed(self, keys: Sequence[str]) -> AsyncIterator[list[list[float | None]]]:
+        last = None
+        while True:
+            page = await self.call("completed", dict, keys=keys, after=last, limit=PAGE)
+            yield list(page["rows"])
+            if (last := page.get("last")) is None:
+                return
 
     async def prune_page(self, age: float) -> int:
         return await self.call("prune", int, age=age, limit=PAGE)

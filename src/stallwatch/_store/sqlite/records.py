@@ -1,6 +1,6 @@
 """Records in SQLite."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 
 from stallwatch._store.base import ACTIVE, PAGE, Records, Row
 from stallwatch._store.codec import pack_row, to_json, unpack_rows
@@ -42,6 +42,10 @@ _FINISH = """
 _LATEST = f"serial = (SELECT max(serial) FROM runs WHERE session = {items('session')})"
 _IN_OVERVIEW = """CASE WHEN session IS NULL THEN ended_at IS NULL
     ELSE serial = (SELECT max(serial) FROM runs AS other WHERE other.session = runs.session) END"""
+_COMPLETED = f"""runs WHERE serial IN (
+    SELECT serial FROM runs WHERE serial > :after AND state = 'completed'
+    ORDER BY serial LIMIT {PAGE}
+)"""
 _PRUNE = f"""
     DELETE FROM runs WHERE serial IN (SELECT serial FROM runs WHERE ended_at < :before LIMIT {PAGE})
 """
@@ -80,6 +84,14 @@ class SqliteRecords(Database, Records):
             ORDER BY serial LIMIT {PAGE}
         )"""
         return await self.call(lambda db: _select(db, page, after=after))
+
+    async def completed(self, keys: Sequence[str]) -> AsyncIterator[list[list[float | None]]]:
+        paths = {f"key{index}": f"$.{key}" for index, key in enumerate(keys)}
+        columns = ", ".join(["serial", *(f"json_extract(details, :{name})" for name in paths)])
+        values: dict[str, object] = {"after": 0, **paths}
+        while page := await self.call(lambda db: db.table(columns, _COMPLETED, **values)):
+            values["after"] = page[-1][0]
+            yield [row[1:] for row in page]
 
     async def prune_page(self, age: float) -> int:
         def prune(db: Connection) -> int:
