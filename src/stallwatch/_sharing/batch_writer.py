@@ -113,6 +113,9 @@ class BatchWriter:
             post(asyncio.get_running_loop(), waiter)
 
     def _ran(self, task: asyncio.Task[None]) -> None:
+        # On a slow loop the timer can fall due, and start the next step, before this is called.
+        if task is not self.task:
+            return
         self.task = None
         if task.cancelled() and not self._closed:  # By a gateway that cancels every task.
             self._timer = self._clock.call_later(_RETRY_AFTER, self._start)
