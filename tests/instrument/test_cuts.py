@@ -111,3 +111,19 @@ async def test_a_call_with_no_limit_does_not_shield_its_tool(make, clock, server
 
     run = make(tool_idle_timeout=10, idle_timeout=15).start(agent)
     assert (await stall(run, clock, server, 20)).reason == "stalled"
+
+
+async def test_a_streamed_item_is_not_the_first_token_of_a_request(supervisor, clock, server):
+    async def agent():
+        body = {"messages": chat("model:pings"), "stream": True}
+        async with (
+            httpx2.AsyncClient() as client,
+            client.stream("POST", f"{server.base_url}/chat/completions", json=body) as response,
+        ):
+            yield "Thinking"
+            await response.aread()
+
+    async with supervisor.stream(agent) as stream:
+        await anext(stream)
+        outcome = await stall(stream.run, clock, server)
+    assert "first_token_timeout" in outcome.message

@@ -242,3 +242,17 @@ async def test_a_tool_inside_a_call_stops_the_calls_clock(make, clock):
 
     run = make(call_idle_timeout=5, tool_idle_timeout=30).start(agent)
     assert (await after(clock, run, 60)).elapsed == 35
+
+
+async def test_a_streamed_item_is_progress_of_the_span_that_yields_it(make, clock):
+    async def agent():
+        with current().api_call():
+            for _ in range(5):
+                await clock.sleep(8)
+                yield "word"
+            await hang()
+
+    supervisor = make(first_token_timeout=10, call_idle_timeout=15)
+    async with supervisor.stream(agent) as stream:
+        outcome = await after(clock, stream.run, 100)
+    assert outcome.elapsed == 5 * 8 + 15

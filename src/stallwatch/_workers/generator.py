@@ -15,6 +15,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from stallwatch._system.stacks import awaited_frames, format_frames
+from stallwatch._tracking.steps import INNERMOST, Form, Steps
 from stallwatch._tracking.tracker import current, log_of
 from stallwatch._workers.base import Host
 from stallwatch._workers.buffer import STREAMING, ItemBuffer, is_progress
@@ -137,6 +138,8 @@ class GeneratorWorker(ThreadWorker):
         now = log.now()
         if size or is_progress(item):
             log.progress = (now, STREAMING)
+            if log.steps is not None:
+                _report_to_steps(log.steps, now)
         else:
             log.alive = (now, STREAMING, log.progress)
         self._buffer.put(item, size, now)
@@ -155,6 +158,15 @@ class GeneratorWorker(ThreadWorker):
         # ever waiting, and so keep everything else off the loop.
         if self._room is not None:
             self.host.services.post(self._room.set)
+
+
+def _report_to_steps(steps: Steps, now: float) -> None:
+    """An item counts for the spans that it was yielded in, but is no content of a request.
+
+    A request reads its own, and an agent may pass on the empty chunk that precedes the first token.
+    """
+    step = steps.around(INNERMOST.get())
+    steps.report(step.outer if step and step.form is Form.REQUEST else step, now)
 
 
 def _close(source: object) -> None:
