@@ -10,6 +10,7 @@ anywhere in the last user message, script something else:
     model:silent-once       the same, but a retry is answered
     model:pings             a keep-alive every 0.1 s and never any content
     model:error=503         that HTTP status (500 if none is given)
+    model:only=NAME         the words above apply only to the model of that name
     model:tool=NAME {JSON}  a call of that tool, with those arguments if any
 
 Several `model:tool` words are called one after another, and skipped if the request offers no
@@ -36,6 +37,7 @@ from typing import Any, NoReturn, Self
 REPLY = "Hello from the example model. All is well."
 TICK = 0.1
 WORD = re.compile(r"\bmodel:(slow|hang|silent-once|silent|pings|error)\b(?:=(\d+(?:\.\d+)?))?")
+ONLY = re.compile(r"\bmodel:only=(\S+)")
 TOOL = re.compile(r"\bmodel:tool=([\w.-]+)\s*")
 
 Json = dict[str, Any]
@@ -188,7 +190,8 @@ class Handler(BaseHTTPRequestHandler):
 
         tools = read_tools(prompt)[results:] if body.get("tools") else []
         reply = dialect(number, body.get("model", "example"), tools[0] if tools else None)
-        script = {} if tools else dict(WORD.findall(prompt))
+        is_spared = (only := ONLY.search(prompt)) and only[1] != body.get("model")
+        script = {} if tools or is_spared else dict(WORD.findall(prompt))
         words = [] if tools else re.findall(r"\S+\s*", REPLY)
         if "slow" in script:
             count = round(float(script["slow"] or 3) / TICK)

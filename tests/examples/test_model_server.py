@@ -49,6 +49,11 @@ def test_only_the_last_user_message_is_a_script(chat):
     assert chat("model:error", *later).choices[0].message.content == REPLY
 
 
+@pytest.mark.parametrize(("model", "reply"), [("m", "1 done."), ("other", REPLY)])
+def test_a_script_can_be_for_one_model_only(chat, model, reply):
+    assert text_of(chat(f"model:slow=0.2 model:only={model}", stream=True)) == reply
+
+
 def test_a_slow_reply_takes_as_long_as_asked(chat):
     start = time.monotonic()
     parts = [{"type": "text", "text": "a preamble"}, {"type": "text", "text": "model:slow=0.3"}]
