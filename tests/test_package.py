@@ -98,7 +98,8 @@ def test_the_public_types_hold():
     assert done.returncode == 0, done.stdout
 
 
-def test_the_quickstart_prints_what_the_readme_says(monkeypatch):
+def test_the_quickstart_prints_what_the_readme_says(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     (prompts,) = re.findall(r"python quickstart.py (.*)", "".join(blocks("README.md", "sh")))
     command = [sys.executable, "-c", blocks("README.md", "python")[0], *prompts.split()]
     with ModelServer() as server:
@@ -107,12 +108,12 @@ def test_the_quickstart_prints_what_the_readme_says(monkeypatch):
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     output = re.sub(r"activity [\d.]+ s ago", "activity 2 s ago", output)
-    assert set(blocks("README.md", "text")[0].splitlines()) <= set(output.splitlines())
-    assert "stallwatch.timed_out" in output
+    assert output.replace(" \n", "\n") == blocks("README.md", "text")[0]
+    assert "stallwatch.timed_out" in (tmp_path / "quickstart.log").read_text()
 
 
-async def test_the_guides_own_test_passes():
-    (source,) = [block for block in blocks("docs/guide.md", "python") if "ManualClock" in block]
+async def test_the_manuals_own_test_passes():
+    (source,) = [block for block in blocks("docs/runs.md", "python") if "ManualClock" in block]
     exec("import asyncio\nfrom stallwatch import *\n" + source, names := {})
     assert await names["test_a_stuck_agent_is_explained"]() is None
 

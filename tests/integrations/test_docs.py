@@ -1,4 +1,4 @@
-"""The snippets of docs/integrations.md, as written. tests/agents runs the one for Hermes."""
+"""The snippets of the integrations in docs/, as written. tests/agents runs the one for Hermes."""
 
 import re
 from pathlib import Path
@@ -10,10 +10,11 @@ from examples.model_server import REPLY
 pytestmark = pytest.mark.xdist_group("sdks")  # so that only one worker imports them
 
 PAGE = Path(__file__).parents[2] / "docs" / "integrations.md"
+METRICS_PAGE = PAGE.with_name("monitoring.md")
 
 
-def run_snippet(module, marker="integrations.{} import"):
-    snippets = re.findall(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)
+def run_snippet(module, marker="integrations.{} import", page=PAGE):
+    snippets = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
     [code] = [code for code in snippets if marker.format(module) in code]
     names = {}
     exec(code, names)
@@ -58,8 +59,9 @@ async def test_the_opentelemetry_snippet_uses_the_global_provider(monkeypatch):
     reader = InMemoryMetricReader()
     provider = MeterProvider([reader], shutdown_on_exit=False)
     monkeypatch.setattr(_internal, "_METER_PROVIDER", provider)  # the setter works only once
-    async with run_snippet("opentelemetry")["supervisor"] as supervisor:
+    async with run_snippet("opentelemetry", page=METRICS_PAGE)["supervisor"] as supervisor:
         await supervisor.run(str)
     [scope] = reader.get_metrics_data().resource_metrics[0].scope_metrics
-    documented = re.findall(r"^\| `(stallwatch\.[\w.]+)`", PAGE.read_text(encoding="utf-8"), re.M)
+    section = METRICS_PAGE.read_text(encoding="utf-8").partition("## OpenTelemetry")[2]
+    documented = re.findall(r"^\| `(stallwatch\.[\w.]+)`", section, re.M)
     assert {metric.name for metric in scope.metrics} == set(documented)
