@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m compileall -q src && $(BIN)/python -m pytest -n 4 --dist loadgroup
 TEST_REQUIREMENTS := tests/requirements.txt $(wildcard tests/*/requirements.txt)
 
-.PHONY: demo gateway test test-uvloop test-agents lint format bench soak clean
+.PHONY: demo gateway test test-uvloop test-agents lint format docs bench soak clean
 
 demo: $(VENV)/.demo
 	@$(BIN)/python examples/demo.py
@@ -37,6 +37,9 @@ format: $(VENV)/.tests
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
+docs: $(VENV)/.docs
+	$(BIN)/python -m mkdocs build --strict
+
 bench: $(VENV)/.bench
 	@$(BIN)/python -m benchmarks $(ARGS)
 
@@ -44,7 +47,7 @@ soak: $(VENV)/.package
 	@$(BIN)/python -m benchmarks.soak $(ARGS)
 
 clean:
-	rm -rf $(VENV) .agents .hypothesis .mypy_cache .pytest_cache .ruff_cache dist
+	rm -rf $(VENV) .agents .hypothesis .mypy_cache .pytest_cache .ruff_cache dist site
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -61,8 +64,9 @@ $(VENV)/.aiogram: | $(BIN)/python
 $(VENV)/.tests: $(VENV)/.aiogram
 $(VENV)/.demo: examples/requirements.txt
 $(VENV)/.gateway: examples/gateway/requirements.txt
+$(VENV)/.docs: docs/requirements.txt
 $(VENV)/.bench: benchmarks/requirements.txt
 $(VENV)/.tests: examples/requirements.txt examples/gateway/requirements.txt $(TEST_REQUIREMENTS)
-$(addprefix $(VENV)/.,demo gateway bench tests): $(VENV)/.package
+$(addprefix $(VENV)/.,demo gateway docs bench tests): $(VENV)/.package
 	$(INSTALL) $(addprefix -r ,$(filter %.txt,$^))
 	@touch $@
