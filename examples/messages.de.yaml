@@ -52,6 +52,8 @@ notice_queued_store: "Deine Anfrage wartet auf den Speicher des Dienstes."
 notice_working: "Nach {duration} noch bei der Arbeit{details}."
 notice_silent: "Nach {duration} wird weiter auf den Agenten gewartet{details}."
 notice_idle: "Der Agent hat seit {duration} kein Lebenszeichen gegeben{details}."
+notice_no_progress: "Der Agent ist seit {duration} nicht vorangekommen{details}."
+stop_unless_progress: "Kommt er nicht voran, wird er nach weiteren {duration} gestoppt."
 stop_unless_active: "Meldet er sich nicht, wird er nach weiteren {duration} gestoppt."
 stop_at_total: "Nach weiteren {duration} erreicht er seine Höchstdauer und wird gestoppt."
 

@@ -53,6 +53,9 @@ class Inside:
     def time_out(self, run, reason):
         run._turn.record.overrule(reason)
 
+    def has_withheld(self, run):
+        return run._run.state.log.withheld.at > 0
+
     def is_in_review(self, run):
         return run._run.state.in_review
 

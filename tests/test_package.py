@@ -22,7 +22,7 @@ def test_the_public_names_are_these():
     names = """
         Activity BlockingSupervisor
         Command CommandResult ConfigError Event Interrupted Isolated Lease Limits Liveness Outcome
-        Reason Run RunError SessionBusy SessionRecord Settings Stalled State Stream Supervisor
+        Reason Run RunError SessionBusy SessionRecord Settings Stalled State Stats Stream Supervisor
         Tracker current instrument
     """
     assert stallwatch.__all__ == names.split()

@@ -11,6 +11,7 @@ if _typing.TYPE_CHECKING:
     from stallwatch._core.lifecycle import Liveness, Reason, State
     from stallwatch._core.limits import Limits
     from stallwatch._core.outcome import Event, Outcome, RunError, SessionBusy
+    from stallwatch._core.stats import Stats
     from stallwatch._core.steps import Stalled
     from stallwatch._instrument import instrument
     from stallwatch._sessions.lock import Lease
@@ -42,6 +43,7 @@ _HOMES = {
     "_core.lifecycle": "Liveness Reason State",
     "_core.limits": "Limits",
     "_core.outcome": "Event Outcome RunError SessionBusy",
+    "_core.stats": "Stats",
     "_core.steps": "Stalled",
     "_instrument": "instrument",
     "_sessions.lock": "Lease",
@@ -76,6 +78,7 @@ __all__ = [
     "Settings",
     "Stalled",
     "State",
+    "Stats",
     "Stream",
     "Supervisor",
     "Tracker",

@@ -30,6 +30,7 @@ def test_the_defaults_are_the_documented_ones():
         "quiet_tools": None,
         "repeat_limit": None,
         "repeat_exempt": (),
+        "observe_only": False,
     }
 
 

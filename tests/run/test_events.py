@@ -1,5 +1,7 @@
 import asyncio
 
+import pytest
+
 from stallwatch import Settings, Supervisor, current
 from tests.support import answer, hang, kinds, logged, started, turns
 
@@ -122,3 +124,97 @@ async def test_a_warning_does_not_promise_that_responding_lifts_the_total_limit(
     make(total_timeout=1200, notify_interval=0).start(hang, notify=notices.append)
     await clock.advance(900)
     assert notices[0].message.endswith("stopped in 5 min at its total time limit.")
+
+
+async def ping(tracker, clock, seconds):
+    for _ in range(seconds // 60):
+        await clock.advance(60)
+        tracker.keepalive()
+
+
+async def test_an_agent_that_only_pings_is_warned_once_before_its_timeout(make, clock):
+    notices = []
+    run, agent = await started(make(notify_interval=0), notify=notices.append)
+    await ping(agent.tracker, clock, 3600)
+    assert (await run.wait()).reason == "progress"
+    assert kinds(notices) == ["idle_warning"]
+    assert notices[0].message == (
+        "The agent has made no progress for 30 min. "
+        "It will be stopped in 30 min unless it makes progress."
+    )
+
+
+@pytest.mark.parametrize(
+    ("limits", "expected"),
+    [
+        ({"idle_warning": 1500}, [3000]),
+        ({"progress_timeout": 600}, [300]),
+        ({"idle_timeout": 0, "progress_timeout": 600}, [300]),
+        ({"idle_warning": 0}, []),
+        ({"idle_timeout": 0, "idle_warning": 0, "progress_timeout": 600}, []),
+    ],
+)
+async def test_the_warning_of_no_progress_comes_at_the_idle_warnings_share(
+    make, clock, limits, expected
+):
+    warned, supervisor = [], make(notify_interval=0, **limits)
+    _, agent = await started(supervisor, notify=lambda event: warned.append(clock.now()))
+    await ping(agent.tracker, clock, 3600)
+    assert warned == expected
+
+
+async def test_a_silent_agent_gets_one_warning_although_both_limits_run(make, clock, events):
+    make(notify_interval=0, progress_timeout=2000).start(hang)
+    await clock.advance(1800)
+    assert kinds(events) == ["started", "idle_warning", "finished"]
+
+
+async def test_resumed_follows_a_warning_as_soon_as_that_silence_ends(make, clock, events):
+    run, agent = await started(make(notify_interval=0))
+    await clock.advance(800)
+    agent.tracker.keepalive()
+    await clock.advance(900)
+    agent.tracker.keepalive()
+    await turns()
+    assert kinds(events) == ["started", "idle_warning", "resumed"]
+    await ping(agent.tracker, clock, 600)
+    assert kinds(events)[3:] == ["idle_warning"]
+    agent.tracker.touch()
+    agent.tracker.touch()
+    agent.finish()
+    await run.wait()
+    assert kinds(events)[4:] == ["resumed", "finished"]
+
+
+async def test_waits_that_overlap_are_one_waiting_and_one_resumed(supervisor, events):
+    def agent():
+        with current().waiting("approval"), current().waiting("a second opinion"):
+            pass
+
+    notices = []
+    await supervisor.run(agent, notify=notices.append)
+    assert kinds(events) == ["started", "waiting", "resumed", "finished"]
+    assert events[1].activity.last_activity_desc == "wait for approval"
+    assert notices == []
+
+
+async def test_every_event_has_the_metadata_and_the_parent(supervisor, events):
+    async def parent():
+        return await supervisor.run(answer, parent=current())
+
+    outcome = await supervisor.run(parent, metadata={"user": 7})
+    seen = [(event.kind, event.parent_id, event.metadata) for event in events]
+    assert seen == [
+        ("started", None, {"user": 7}),
+        ("started", outcome.run_id, {}),
+        ("finished", outcome.run_id, {}),
+        ("finished", None, {"user": 7}),
+    ]
+    assert len(set(events)) == 4
+
+
+async def test_the_last_event_has_the_outcomes_reason_and_stack(supervisor, clock, events):
+    supervisor.start(hang)
+    await clock.advance(1800)
+    assert events[-1].reason == "idle"
+    assert "in hang" in events[-1].stack

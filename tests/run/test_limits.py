@@ -110,7 +110,7 @@ async def test_an_approval_answered_after_three_limits_resumes(make, clock, even
     run, agent = await started(make(total_timeout=2000))
     async with agent.tracker.waiting("approval"):
         await clock.advance(3 * 1800)
-    assert kinds(events) == ["started"]
+    assert kinds(events) == ["started", "waiting"]
     await clock.advance(1799)
     agent.finish()
     assert (await run.wait()).ok

@@ -20,18 +20,10 @@ from stallwatch._core.catalogue import Templates
 from stallwatch._core.durations import OFF_WORDS, Duration, parse_duration
 from stallwatch._core.english import ENGLISH
 from stallwatch._core.errors import ConfigError
-from stallwatch._core.limits import Count, Limits, LimitValues, Origin, Seconds, shown
-
-_ON, _OFF = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+from stallwatch._core.limits import ON, Count, Limits, LimitValues, Origin, Seconds, Switch, shown
 
 # pydantic-settings asks the class for its sources, so `load` cannot hand it the path directly.
 _loading: ContextVar[str | None] = ContextVar("stallwatch_config_path", default=None)
-
-
-def _parse_switch(value: object) -> bool:
-    if isinstance(value, str | int) and (word := str(value).strip().lower()) in _ON + _OFF:
-        return word in _ON
-    raise ValueError("expected true, yes, on or 1, or false, no, off or 0")
 
 
 def _parse_hint(value: object) -> str:
@@ -47,7 +39,7 @@ def _parse_location(expected: str, value: object) -> str | None:
         value = os.fspath(value)
     if value in (None, 0):
         return None
-    if not isinstance(value, str) or value.strip().lower() in _ON:  # "yes" names no file.
+    if not isinstance(value, str) or value.strip().lower() in ON:  # "yes" names no file.
         raise ValueError(f"expected {expected}, or off for none")
     return None if value.strip().lower() in {"", "0", *OFF_WORDS} else value
 
@@ -103,7 +95,7 @@ class Settings(Limits, BaseSettings):
     max_queued: Count = 10_000
     max_abandoned: Count = 256
     retry_hint: Annotated[str, BeforeValidator(_parse_hint)] = ENGLISH["retry_hint"]
-    config_hint: Annotated[bool, BeforeValidator(_parse_switch)] = True
+    config_hint: Switch = True
     message_file: Annotated[str | None, BeforeValidator(_parse_message_file)] = None
     # Not in the repr, as a URL may have a password.
     store: Annotated[str | None, BeforeValidator(_parse_store)] = Field(default=None, repr=False)

@@ -1,6 +1,6 @@
 """What is known about an agent at one moment."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 from typing import NamedTuple
 
@@ -20,6 +20,8 @@ class Activity:
     """The last few spans: the closed ones in the order they ended, then the open ones."""
     repeats: int = 0
     """How many steps in a row have equalled a recent one. 0 unless `repeat_limit` is on."""
+    longest_silence: float = field(default=0.0, compare=False)
+    """The longest time so far between two signs of life, without the silences that were allowed."""
 
 
 class Repeats(NamedTuple):
@@ -81,6 +83,17 @@ class Clues(NamedTuple):
     repeated_tools: tuple[str, ...] = ()
 
 
+class Withheld(NamedTuple):
+    """The verdicts that `observe_only` has told of, and not acted on."""
+
+    at: float = -inf
+    """When the last one was."""
+    once: frozenset[str] = frozenset()
+    """The reasons that are told only once, and have been."""
+    streak: int = 0
+    """The last streak of repeats that had its verdict."""
+
+
 class Reading(NamedTuple):
     """What deadlines depend on. Times are on the supervisor's clock."""
 
@@ -98,6 +111,12 @@ class Reading(NamedTuple):
     clues: Clues = Clues()
     steps: tuple[StepReading, ...] = ()
     repeats: Repeats = Repeats()
+    withheld: Withheld = Withheld()
+
+    @property
+    def awaits_progress(self) -> bool:
+        """Whether no further verdict is told, as there has been no progress since the last."""
+        return self.progress_at < self.withheld.at
 
     @property
     def silent_since(self) -> float:

@@ -7,16 +7,19 @@ quiet tool or a child that ends, an early retry) is told to the poll loop.
 
 from collections.abc import Iterator
 from math import inf
+from operator import attrgetter
 from typing import NamedTuple
 
-from stallwatch._core.activity import Clues, Reading
+from stallwatch._core.activity import Clues, Reading, Withheld
 from stallwatch._core.lifecycle import Reason
-from stallwatch._core.limits import Limits
+from stallwatch._core.limits import Limits, progress_warning
 from stallwatch._core.pauses import Credit
 from stallwatch._core.repetition import warning_length
 from stallwatch._core.steps import after_steps, next_look
 
 _SHORTEST_BACKSTOP = 7200.0
+_time_of = attrgetter("at")
+_TOLD_ONCE = frozenset({Reason.STARTUP, Reason.TOTAL})
 
 
 class Deadline(NamedTuple):
@@ -37,13 +40,20 @@ class NoticesSent(NamedTuple):
     notices: int = 0
     streak: int = 0
     """The last streak of repeats that had its warning."""
+    progress_warned_at: float = -inf
+    """The last of the warnings that was of a lack of progress."""
+
+    def has_warned(self, reading: Reading) -> bool:
+        """Whether the present silence has had a warning."""
+        return self.warned_at > reading.alive_at or self.progress_warned_at > reading.progress_at
 
 
 class Assessment(NamedTuple):
     """The result of one look at a run."""
 
     verdict: Deadline | None = None
-    warn: bool = False
+    warn: Reason | None = None
+    """`IDLE` or `PROGRESS`, if a warning of that is due."""
     notice: bool = False
     sent: NoticesSent = NoticesSent()
     coming: Deadline | None = None
@@ -56,23 +66,27 @@ def assess(
     limits: Limits, reading: Reading, pauses: Credit, sent: NoticesSent, now: float
 ) -> Assessment:
     """Give a verdict, or else what to tell the person and when to look again."""
-    first = next_deadline(limits, reading, pauses)
+    running = _deadlines(limits, reading, pauses)
+    first = _first(running, reading)
     if first is not None and first.at <= now:
         return Assessment(verdict=first)
     again_at = min(inf if first is None else first.at, now + (limits.poll_interval or inf))
     for step in reading.steps:
         again_at = min(again_at, next_look(step, pauses, now))
-    warn = notice = False
+    if reading.awaits_progress:  # It wakes nothing, and then each limit runs again.
+        for at, _, limit, *_ in running:
+            again_at = min(again_at, at if at > now else now + limit)
 
-    if limits.idle_warning and not reading.waits and not reading.has_children:
-        if sent.warned_at <= reading.alive_at:
-            due = _warning_due(limits.idle_warning, limits.idle_timeout, reading, pauses)
-            warn = due <= now
-            sent = sent._replace(warned_at=now) if warn else sent
-        if sent.warned_at > reading.alive_at:
-            # This silence has had its warning, but the next could begin right now.
-            due = now + limits.idle_warning
-        again_at = min(again_at, due)
+    warn, notice = None, False
+    if not reading.waits and not reading.has_children:
+        for reason, due, after in _warnings(limits, running, reading, pauses):
+            if due <= now and _may_warn(reason, sent, reading):
+                warn, sent = reason, sent._replace(warned_at=now)
+                if reason is Reason.PROGRESS:  # It is alive, so the idle limit is not what comes.
+                    sent = sent._replace(progress_warned_at=now)
+                    first = _first([d for d in running if d.reason is not Reason.IDLE], reading)
+            # If this silence has had its warning, the next could begin right now.
+            again_at = min(again_at, due if due > now else now + after)
 
     if (interval := limits.notify_interval) and not reading.waits:
         origin = reading.started + reading.waited
@@ -88,9 +102,14 @@ def assess(
 
 
 def next_deadline(limits: Limits, reading: Reading, pauses: Credit) -> Deadline | None:
-    first = min(_deadlines(limits, reading, pauses), key=lambda each: each.at, default=None)
-    clues = reading.clues._replace(repeated_tools=reading.repeats.tools)
-    return first and first._replace(clues=clues)
+    return _first(_deadlines(limits, reading, pauses), reading)
+
+
+def withheld_after(verdict: Deadline, reading: Reading, now: float) -> Withheld:
+    """What has been withheld, once `verdict` has been too."""
+    _, once, streak = reading.withheld
+    streak = reading.repeats.streak if verdict.field == "repeat_limit" else streak
+    return Withheld(now, once | (_TOLD_ONCE & {verdict.reason}), streak)
 
 
 def deadline_of(reason: Reason, limits: Limits, at: float, subject: str = "") -> Deadline:
@@ -103,23 +122,46 @@ def silence_ends(since: float, limit: float, pauses: Credit) -> float:
     return since + limit + pauses.credit(since, limit)
 
 
-def _deadlines(limits: Limits, reading: Reading, pauses: Credit) -> Iterator[Deadline]:
-    """Every limit that is running. Of two that fall together, the first explains more."""
+def _first(running: list[Deadline], reading: Reading) -> Deadline | None:
+    """Of two that fall together, the one that is listed first explains more."""
+    if reading.withheld.at > -inf:
+        running = [each for each in running if not _was_withheld(each, reading)]
+    if not running:
+        return None
+    first, clues = min(running, key=_time_of), reading.clues
+    if reading.repeats.tools:
+        clues = clues._replace(repeated_tools=reading.repeats.tools)
+    return Deadline(*first[:-1], clues)
+
+
+def _was_withheld(deadline: Deadline, reading: Reading) -> bool:
+    at, once, streak = reading.withheld
+    if reading.awaits_progress or deadline.reason in once:
+        return True
+    if deadline.reason is Reason.REPETITION:
+        return reading.repeats.streak <= streak
+    return deadline.reason is Reason.WAIT and deadline.at <= at
+
+
+def _deadlines(limits: Limits, reading: Reading, pauses: Credit) -> list[Deadline]:
+    """Every limit that is running."""
+    running: list[Deadline] = []
+    add = running.append
     if limits.repeat_limit and reading.repeats.length >= limits.repeat_limit:
-        yield Deadline(reading.started, Reason.REPETITION, limits.repeat_limit, "repeat_limit")
+        add(Deadline(reading.started, Reason.REPETITION, limits.repeat_limit, "repeat_limit"))
 
     if not reading.ready and (limit := limits.startup_timeout):
         at = silence_ends(reading.started, limit, pauses)
-        yield Deadline(at, Reason.STARTUP, limit, "startup_timeout")
+        add(Deadline(at, Reason.STARTUP, limit, "startup_timeout"))
 
     for since, limit, subject in reading.waits:
         if limit is not None:
-            yield Deadline(since + limit, Reason.WAIT, limit, None, subject)
+            add(Deadline(since + limit, Reason.WAIT, limit, None, subject))
         elif limits.idle_timeout:
             limit = max(10 * limits.idle_timeout, _SHORTEST_BACKSTOP)
-            yield Deadline(since + limit, Reason.WAIT, limit, "idle_timeout", subject)
+            add(Deadline(since + limit, Reason.WAIT, limit, "idle_timeout", subject))
     if reading.waits:
-        return
+        return running
 
     if not reading.has_children:
         for reason, field, limit, since in (
@@ -136,14 +178,31 @@ def _deadlines(limits: Limits, reading: Reading, pauses: Credit) -> Iterator[Dea
                 for quiet in reading.quiet:
                     at = max(at, silence_ends(quiet.since, quiet.seconds, pauses))
                 at = after_steps(at, reading.steps, pauses) if reading.steps else at
-                yield Deadline(at, reason, limit, field)
+                add(Deadline(at, reason, limit, field))
 
     if limit := limits.total_timeout:
         at = reading.started + reading.waited + limit
-        yield Deadline(at, Reason.TOTAL, limit, "total_timeout")
+        add(Deadline(at, Reason.TOTAL, limit, "total_timeout"))
+    return running
 
 
-def _warning_due(after: float, idle: float | None, reading: Reading, pauses: Credit) -> float:
-    if idle and reading.quiet_for > idle:
-        after *= reading.quiet_for / idle
-    return silence_ends(reading.silent_since, after, pauses)
+def _warnings(
+    limits: Limits, running: list[Deadline], reading: Reading, pauses: Credit
+) -> Iterator[tuple[Reason, float, float]]:
+    """Each with when it is due, and after how long a silence it comes at the earliest.
+
+    A tool that may be quiet for longer than the limit delays a warning in proportion.
+    """
+    if after := limits.idle_warning:
+        scale = max(reading.quiet_for / (limits.idle_timeout or inf), 1) if reading.quiet else 1
+        yield Reason.IDLE, silence_ends(reading.silent_since, after * scale, pauses), after
+    for at, reason, limit, *_ in running:
+        if reason is Reason.PROGRESS and at < inf and (after := progress_warning(limits)):
+            yield reason, at - limit + after * (limit / (limits.progress_timeout or limit)), after
+
+
+def _may_warn(reason: Reason, sent: NoticesSent, reading: Reading) -> bool:
+    """One silence gets one warning, but an agent may be both idle and without progress in turn."""
+    if reason is Reason.PROGRESS:
+        return not sent.has_warned(reading)
+    return sent.warned_at <= reading.alive_at

@@ -70,7 +70,7 @@ GROUPS = {
         "setting_in_file": "{setting} in {file}",
         "retry_hint": "Send your message again to retry, or use /reset to start a fresh session.",
     },
-    "Notices. One of the last two may follow notice_idle.": {
+    "Notices. One of the last three may follow notice_idle or notice_no_progress.": {
         "notice_queued_session": "Your request is waiting for an earlier request in this session "
         "to finish.",
         "notice_queued_slot": "Your request is waiting for a free execution slot.",
@@ -78,6 +78,8 @@ GROUPS = {
         "notice_working": "Still working after {duration}{details}.",
         "notice_silent": "Still waiting for the agent after {duration}{details}.",
         "notice_idle": "The agent has shown no activity for {duration}{details}.",
+        "notice_no_progress": "The agent has made no progress for {duration}{details}.",
+        "stop_unless_progress": "It will be stopped in {duration} unless it makes progress.",
         "stop_unless_active": "It will be stopped in {duration} unless it responds.",
         "stop_at_total": "It will be stopped in {duration} at its total time limit.",
     },

@@ -28,6 +28,8 @@ CONFIRM_TIME = 2.0
 HANDSHAKE_TIMEOUT = 60.0
 """The default startup limit of a protocol with a handshake."""
 
+ON, _OFF = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+
 
 def parse_count(value: object) -> int | None:
     """Give a positive whole number, or None for off. Raises ValueError."""
@@ -46,6 +48,12 @@ def parse_count(value: object) -> int | None:
     return value if value > 0 else None
 
 
+def parse_switch(value: object) -> bool:
+    if isinstance(value, str | int) and (word := str(value).strip().lower()) in ON + _OFF:
+        return word in ON
+    raise ValueError("expected true, yes, on or 1, or false, no, off or 0")
+
+
 def shown(value: object) -> str:
     """A refused value as an error quotes it: on one line, and short."""
     if isinstance(value, int) and value.bit_length() > 256:  # Python may refuse to print it.
@@ -57,6 +65,7 @@ def shown(value: object) -> str:
 Seconds = Annotated[float | None, BeforeValidator(lambda value: parse_duration(value))]
 Wait = Annotated[float, BeforeValidator(lambda value: parse_duration(value) or 0.0)]
 Count = Annotated[int | None, BeforeValidator(parse_count)]
+Switch = Annotated[bool, BeforeValidator(parse_switch)]
 ToolNames = Annotated[tuple[str, ...], BeforeValidator(parse_tool_names)]
 SecondsByTool = Annotated[
     Mapping[str, float] | None,
@@ -97,6 +106,7 @@ class LimitValues(TypedDict, total=False):
     quiet_tools: Mapping[str, Duration] | str | None
     repeat_limit: int | str | None
     repeat_exempt: Collection[str] | str | None
+    observe_only: bool | str
 
 
 class Limits(BaseModel):
@@ -126,6 +136,7 @@ class Limits(BaseModel):
     quiet_tools: SecondsByTool = None
     repeat_limit: Count = None
     repeat_exempt: ToolNames = ()
+    observe_only: Switch = False
 
     def __init__(self, **values: Unpack[LimitValues]) -> None:
         try:
@@ -153,6 +164,14 @@ class Limits(BaseModel):
     def stop_budget(self) -> float:
         """The longest that stopping a run takes, in seconds."""
         return self.interrupt_grace + self.terminate_grace + self.kill_wait + CONFIRM_TIME
+
+
+def progress_warning(limits: Limits) -> float | None:
+    """It is the share of `progress_timeout` that `idle_warning` is of `idle_timeout`."""
+    idle, warning, progress = limits.idle_timeout, limits.idle_warning, limits.progress_timeout
+    if progress is None or (warning is None and "idle_warning" in limits.model_fields_set):
+        return None
+    return progress * warning / idle if idle and warning else progress / 2
 
 
 def chosen(limits: Limits) -> dict[str, Any]:
@@ -196,6 +215,7 @@ class Plan:
         self.first_look = _least(
             self.shortest_limit,
             limits.idle_warning,
+            progress_warning(limits),
             limits.notify_interval,
             limits.poll_interval,
         )

@@ -63,11 +63,19 @@ def still_working(words: Catalogue, elapsed: float, activity: Activity, silent: 
     return _timed(words, key, elapsed, _facts(words, activity))
 
 
-def idle_warning(words: Catalogue, activity: Activity, coming: Deadline | None, now: float) -> str:
-    text = _timed(words, "notice_idle", activity.seconds_since_activity, _facts(words, activity))
+def idle_warning(
+    words: Catalogue, reason: Reason, activity: Activity, coming: Deadline | None, now: float
+) -> str:
+    """`reason` is what the agent is warned of, and `coming` what it would be stopped for."""
+    facts = _facts(words, activity)
+    if reason is Reason.PROGRESS:
+        text = _timed(words, "notice_no_progress", activity.seconds_since_progress, facts)
+    else:
+        text = _timed(words, "notice_idle", activity.seconds_since_activity, facts)
     if coming is None or coming.at == inf:
         return text
     key = "stop_at_total" if coming.reason is Reason.TOTAL else "stop_unless_active"
+    key = "stop_unless_progress" if coming.reason is reason is Reason.PROGRESS else key
     return f"{text} {words(key, duration=words.duration(coming.at - now))}".strip()
 
 

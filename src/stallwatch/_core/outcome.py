@@ -1,5 +1,6 @@
 """What a gateway is handed: outcomes, events, and the exceptions that carry them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar, cast
 
@@ -77,13 +78,21 @@ class Event:
     """Something that happened to a run, or to a lease."""
 
     kind: str
-    """queued, started, still_working, idle_warning, repeat_warning, stalled, finished,
-    exited_late or evicted."""
+    """queued, started, still_working, idle_warning, repeat_warning, waiting, resumed, stalled,
+    would_time_out, finished, exited_late or evicted."""
     run_id: str | None
-    """None for `evicted`, which is about a lease."""
+    """None for an event that is about a lease."""
     session: str | None
     activity: Activity
     message: str = ""
     """Text for the chat, where there is something to say."""
     outcome: Outcome[Any] | None = None
     """Set for `finished` and `exited_late`."""
+    metadata: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """What the gateway passed as the run's `metadata`."""
+    parent_id: str | None = field(default=None, compare=False)
+    """The `run_id` of its parent, for a child run."""
+    reason: Reason | None = field(default=None, compare=False)
+    """Set for `stalled` and `would_time_out`, and wherever the `outcome` has one."""
+    stack: str = field(default="", repr=False, compare=False)
+    """Where the agent was, for the same events. It is for operators, and not for the chat."""

@@ -3,16 +3,19 @@
 Cancelling the agent's task does not end such a thread, so the run is live until it has left.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import FrameType
 
 from stallwatch._core.lifecycle import Liveness
 from stallwatch._system.stacks import format_frames, thread_frames
 from stallwatch._tracking.spans import Span
-from stallwatch._workers.base import Host, Stoppable
+from stallwatch._workers.base import Host, Stoppable, Worker
 
 # Their frames go on from one job to the next, and so say nothing of this one.
 _POOLS = ("threading", "concurrent.futures.", "anyio.")
+
+_InSpans = tuple[list[Span], list[FrameType]]
+"""A thread's open spans, and its frames from the one that holds the outermost."""
 
 
 class AgentThread(Stoppable):
@@ -20,7 +23,6 @@ class AgentThread(Stoppable):
 
     def __init__(self, host: Host, spans: list[Span], frames: list[FrameType]) -> None:
         super().__init__()
-        self.stack = f"  In another thread:\n{format_frames(frames)}"
         self._host = host
         self._thread_id, self._frame = spans[0].thread_id, frames[0]
         self._open = set(spans)
@@ -50,8 +52,17 @@ class AgentThread(Stoppable):
         self._host.services.post(self._host.changed)
 
 
-def agent_threads(host: Host, spans: Iterable[Span]) -> list[AgentThread]:
-    """One for each thread that is still in the call from which it entered a span."""
+def whereabouts(
+    worker: Worker, spans: Iterable[Span], in_jobs: Mapping[int, str]
+) -> tuple[str, list[_InSpans]]:
+    """The stacks of all that works for a run, and the threads among them that are no job's."""
+    threads = _threads_in([span for span in spans if span.thread_id not in in_jobs])
+    others = [f"  In another thread:\n{format_frames(frames)}" for _, frames in threads]
+    return "\n".join([worker.stack(), *dict.fromkeys(in_jobs.values()), *others]), threads
+
+
+def _threads_in(spans: Iterable[Span]) -> list[_InSpans]:
+    """Each thread that is still in the call from which it entered a span."""
     threads: dict[int, list[Span]] = {}
     for span in spans:
         if span.frame is not None:
@@ -61,7 +72,7 @@ def agent_threads(host: Host, spans: Iterable[Span]) -> list[AgentThread]:
         running = thread_frames(thread_id)
         depths = {span: at for span in entered if (at := _depth(span.frame, running)) is not None}
         if depths:
-            found.append(AgentThread(host, list(depths), running[min(depths.values()) :]))
+            found.append((list(depths), running[min(depths.values()) :]))
     return found
 
 

@@ -56,7 +56,7 @@ class BlockedLoopJudge:
         if state.log.followed:  # It is judged as it was when its summaries have had time to come.
             now -= summary_patience(run.plan)
             for followed in state.log.followed:
-                read_summary(run, followed, lambda: None)
+                read_summary(run, state.log, followed, lambda: None)
         credit = pauses._replace(ongoing=(block.began, block.now))
         if is_to_blame and (steps := state.log.steps) is not None:
             steps.cutter.cut_stalled(credit, now, self._loop_thread)
@@ -70,11 +70,10 @@ class BlockedLoopJudge:
                 )
             reading = confirmed(run, state.log, reading, credit, NO_WARNINGS, now)
             due = next_deadline(run.plan.limits, reading, credit)
-            if due is None or due.at > now or not run.claim(due.reason, due):
+            stack = block.stack if is_to_blame else None
+            if due is None or due.at > now or not run.time_out(due, stack):
                 return
             stop = run.stop
-        if stop is not None:
-            stop.stack = block.stack if is_to_blame else stop.stack
         self._services.post(run.begin_stop)  # First, so that it precedes whatever the stop frees.
         if stop is not None:
             stop.begin_without_loop()

@@ -5,32 +5,25 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from math import inf
-from typing import Protocol
 
 from stallwatch._core.activity import StepLimit
+from stallwatch._core.deadlines import Deadline
 from stallwatch._core.durations import format_duration
 from stallwatch._core.lifecycle import Reason
 from stallwatch._core.pauses import Credit
 from stallwatch._core.steps import Cut, Stalled, stalled, step_deadline
 from stallwatch._run.hooks import ThreadHook, call_hook
-from stallwatch._run.state import RunState
+from stallwatch._run.withholding import Announcing, withhold
 from stallwatch._system.stacks import awaited_frames, format_frames, task_frames, thread_frames
 from stallwatch._system.threads import on_loop, post
 from stallwatch._tracking.interrupt import Hook
 from stallwatch._tracking.steps import Step, Steps
-from stallwatch._workers.base import Host
-
-
-class Cuttable(Host, Protocol):
-    state: RunState
-
-    def announce(self, kind: str, message: str = "", cut: Cut | None = None) -> None: ...
 
 
 class StepCutter:
     """The `Cutter` of a run. It exists only once the run has a use for it."""
 
-    def __init__(self, run: Cuttable, look_by: Callable[[float], None]) -> None:
+    def __init__(self, run: Announcing, look_by: Callable[[float], None]) -> None:
         self._run, self._look_by = run, look_by
         self._held: float | None = None
         log, limits = run.state.log, run.plan.limits
@@ -84,15 +77,21 @@ class StepCutter:
             fired = []
             for step, cut in due:
                 step.error = self.announce(cut, step.label)
-                fired.append((step, step.scope.fire(step.error)))
+                if step.error is None:
+                    step.spared_at = now
+                else:
+                    fired.append((step, step.scope.fire(step.error)))
         for step, hooks in fired:
             self._stop(step, hooks)
 
-    def announce(self, cut: Cut, label: str) -> Stalled:
-        """Tell of a cut, which is a sign of life. Gives the error for the agent."""
-        log = self._run.state.log
-        log.alive = (log.now(), f"{label} failed", log.progress)
-        self._run.services.post(self._run.announce, "stalled", "", cut)
+    def announce(self, cut: Cut, label: str) -> Stalled | None:
+        """Tell of a cut, which is a sign of life. Gives the agent's error, unless it is spared."""
+        run, log = self._run, self._run.state.log
+        if run.plan.limits.observe_only:
+            withhold(run, Deadline(log.now(), cut.reason, cut.limit, cut.field), cut)
+            return None
+        run.announce_soon("stalled", "", cut)
+        log.note_life(f"{label} failed", log.now())
         if cut.reason is not Reason.STALLED:
             return stalled(cut, f"The {label} was stopped for {cut.reason}.")
         limit = format_duration(cut.limit)

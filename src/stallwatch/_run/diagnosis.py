@@ -23,7 +23,7 @@ class Stopped(Protocol):
 def outcome_of(run: Stopped, liveness: Liveness, stack: str) -> Outcome[Any]:
     state, worker = run.state, run.worker
     assert state.ending and state.stopped is not None and worker  # noqa: PT018
-    (reason, verdict, _, activity), final = state.ending, state.value
+    (reason, verdict, _, activity, _), final = state.ending, state.value
     message, error = "", worker.error
     if reason is not None:
         error = error if final is State.FAILED else _own_error(error)

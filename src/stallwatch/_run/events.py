@@ -9,9 +9,12 @@ from stallwatch._run.observers import Snapshot
 from stallwatch._system.callbacks import Callback
 from stallwatch._system.services import Services
 
-_NOTICES = frozenset({"still_working", "idle_warning", "repeat_warning"})
+_WARNINGS = frozenset({"idle_warning", "repeat_warning"})
+_NOTICES = _WARNINGS | {"still_working"}
+_OTHERS = "queued started waiting resumed stalled would_time_out finished exited_late"
 FOR_NOTIFY = _NOTICES | {"stopping"}
-FOR_ON_EVENT = FOR_NOTIFY | {"queued", "started", "stalled", "finished", "exited_late"}
+FOR_NOTIFY_WHILE_OBSERVING = FOR_NOTIFY - _WARNINGS
+FOR_ON_EVENT = FOR_NOTIFY | set(_OTHERS.split())
 
 
 class EventSender:
@@ -29,8 +32,10 @@ class EventSender:
             for task in self._notices.pop(run.id, ()):
                 task.cancel()
             return
-        activity = run.activity if run.cut is None else run.cut.activity
-        event = Event(kind, run.id, run.session, activity, message, run.outcome)
+        activity, cause = run.cut.activity if run.cut else run.activity, run.cut or run.outcome
+        about = (run.id, run.session, activity, message, run.outcome, dict(run.metadata))
+        why = (cause.reason, cause.stack) if cause else (None, "")
+        event = Event(kind, *about, run.parent_id, *why)
         if kind in _NOTICES:
             self._notices[run.id] = [t for t in self._notices.get(run.id, ()) if not t.done()]
             self._services.post(self._send_notice, run.id, run.context, event)

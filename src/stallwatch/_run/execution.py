@@ -5,6 +5,7 @@ short. Only the claim of a final state happens in any thread; every step after i
 """
 
 import asyncio
+from collections.abc import Mapping
 from contextvars import Context
 from dataclasses import dataclass, field
 from math import inf
@@ -19,6 +20,7 @@ from stallwatch._core.outcome import Outcome
 from stallwatch._core.pauses import Credit
 from stallwatch._core.quiet_tools import hidden_quiet_for
 from stallwatch._core.steps import Cut, cut_behind
+from stallwatch._run.agent_threads import whereabouts
 from stallwatch._run.children import ChildLink
 from stallwatch._run.diagnosis import outcome_of
 from stallwatch._run.jobs import RunningJobs
@@ -27,6 +29,7 @@ from stallwatch._run.poll import PollLoop
 from stallwatch._run.sink import RunSink
 from stallwatch._run.state import RunState
 from stallwatch._run.stop import Stop
+from stallwatch._run.withholding import withhold
 from stallwatch._system.log import wait_for_the_log
 from stallwatch._system.services import Services
 from stallwatch._system.threads import on_loop
@@ -52,6 +55,9 @@ class Launcher(Protocol):
 
     def delivered(self) -> None: ...
 
+    def lingers(self, liveness: Liveness) -> None:
+        """Something of the run has changed since its outcome, and it is still not gone."""
+
     def gone(self) -> None:
         """Nothing of the run is alive any more."""
 
@@ -67,6 +73,8 @@ class Execution:
     observers: tuple[Observer, ...]
     pauses: Credit
     """Those of the gateway that are added to its silences."""
+    metadata: Mapping[str, Any]
+    parent_id: str | None = None
     context: Context = field(default_factory=caller_context)
     launcher: Launcher = field(init=False)
     link: "ChildLink[Execution] | None" = None
@@ -76,6 +84,7 @@ class Execution:
     _children: "dict[ChildLink[Execution], None] | None" = None
     poll: PollLoop | None = None
     sink: RunSink | None = None
+    _unannounced: list[tuple[str, Snapshot, str]] | None = None
     _waiters: list[asyncio.Future[None]] = field(default_factory=list)
 
     # 1. Before it starts.
@@ -121,13 +130,16 @@ class Execution:
         if not any("still_working" in observer.kinds for observer in self.observers):
             return
         if assessment.warn:
-            text = messages.idle_warning(self.plan.words, self.activity, assessment.coming, now)
+            coming = None if self.plan.limits.observe_only else assessment.coming
+            text = messages.idle_warning(
+                self.plan.words, assessment.warn, self.activity, coming, now
+            )
             self.announce("idle_warning", text)
         if assessment.warn_of_repeats:
             length, tools, _ = reading.repeats
             self.announce("repeat_warning", messages.repeating(self.plan.words, length, tools))
         if assessment.notice:
-            silent = assessment.sent.warned_at > reading.alive_at
+            silent = assessment.sent.has_warned(reading)
             text = messages.still_working(
                 self.plan.words, now - reading.started, self.activity, silent
             )
@@ -158,6 +170,18 @@ class Execution:
         else:
             self.services.post(self.begin_stop)
         return True
+
+    def time_out(self, verdict: Deadline, stack: str | None = None) -> bool:
+        """Act on a verdict: as `claim`, unless it is withheld. The caller holds the lock."""
+        if not self.plan.limits.observe_only:
+            if (claimed := self.claim(verdict.reason, verdict)) and self.stop and stack:
+                self.stop.stack = stack
+            return claimed
+        if self.state.ending is None and self.worker and self.sink:
+            log, in_jobs = self.state.log, self.sink.jobs.stacks() if self.sink.jobs else {}
+            stack = stack or whereabouts(self.worker, list(log.spans), in_jobs)[0]
+            withhold(self, verdict, Cut(*verdict[1:4], log.snapshot(), stack))
+        return False
 
     def claim(self, reason: Reason | None, verdict: Deadline | None = None) -> bool:
         """The half of `end` that is done under the lock. If it is true, `begin_stop` is owed."""
@@ -210,9 +234,13 @@ class Execution:
         if self.state.stopped is None:
             if stop.advance() and self.state.stopped is None:
                 self._stop_is_over()
-        elif self.outcome is not None and stop.liveness is Liveness.EXITED:
+        elif self.outcome is None:
+            return
+        elif (liveness := stop.liveness) is Liveness.EXITED:
             self.announce("exited_late")
             self._forget()
+        else:
+            self.launcher.lingers(liveness)
 
     def _stop_is_over(self) -> None:
         self.state.stopped = self.services.clock.now()
@@ -293,16 +321,36 @@ class Execution:
     def snapshot(self, cut: Cut | None = None) -> Snapshot:
         state = self.state
         with state.lock:
-            fixed = (self.id, self.session, self.plan, self.context)
+            fixed = (self.id, self.session, self.plan, self.context, self.metadata, self.parent_id)
             history = (state.started, state.ending, state.stopped, self.outcome, cut)
             return Snapshot._make((*fixed, state.value, self.liveness, self.activity, *history))
 
-    def announce(self, kind: str, message: str = "", cut: Cut | None = None) -> None:
+    def announce(self, kind: str, message: str = "") -> None:
+        if self._unannounced:
+            self._catch_up()
         snapshot = None
         for observer in self.observers:
             if kind in observer.kinds:
-                snapshot = snapshot or self.snapshot(cut)
+                snapshot = snapshot or self.snapshot()
                 observer.observe(kind, snapshot, message)
+
+    def announce_soon(self, kind: str, message: str = "", cut: Cut | None = None) -> None:
+        """From any thread. It is told as things stand now, and before anything later is."""
+        if any(kind in observer.kinds for observer in self.observers):
+            with self.state.lock:
+                news = (kind, self.snapshot(cut), message)
+                if self._unannounced is None:
+                    self._unannounced = []
+                    self.services.post(self._catch_up)
+                self._unannounced.append(news)
+
+    def _catch_up(self) -> None:
+        with self.state.lock:
+            unannounced, self._unannounced = self._unannounced or [], None
+        for kind, snapshot, message in unannounced:
+            for observer in self.observers:
+                if kind in observer.kinds:
+                    observer.observe(kind, snapshot, message)
 
 
 def execution_of(tracker: Tracker) -> Execution | None:

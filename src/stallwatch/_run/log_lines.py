@@ -21,7 +21,7 @@ _UNHEARD = (
 
 
 class LogLines:
-    kinds = frozenset({"went_wrong", "stalled", "exited_late"})
+    kinds = frozenset({"went_wrong", "stalled", "would_time_out", "exited_late"})
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
@@ -32,12 +32,12 @@ class LogLines:
             facts = {"run_id": run.id, "session": run.session, "elapsed": age}
             run.context.copy().run(log, "info", kind, **facts)
         elif run.cut is not None:
-            run.context.copy().run(_log_cut, run, run.cut)
+            run.context.copy().run(_log_cut, kind, run, run.cut, message)
         elif run.outcome is not None:
             run.context.copy().run(_log_outcome, run, run.outcome)
 
 
-def _log_cut(run: Snapshot, cut: Cut) -> None:
+def _log_cut(kind: str, run: Snapshot, cut: Cut, message: str) -> None:
     fields: dict[str, Any] = {
         "run_id": run.id,
         "session": run.session,
@@ -48,7 +48,9 @@ def _log_cut(run: Snapshot, cut: Cut) -> None:
         "api_call_count": cut.activity.api_call_count,
         "stack": cut.stack,
     }
-    log("warning", "stalled", **fields)
+    if message:  # Not as `message`, for which the standard library's logging refuses a line.
+        fields["diagnosis"] = message
+    log("warning", kind, **fields)
 
 
 def _log_outcome(run: Snapshot, outcome: Outcome[Any]) -> None:

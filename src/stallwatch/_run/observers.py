@@ -1,6 +1,6 @@
 """How the rest of stallwatch learns what happens to a run, without the run knowing of it."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from contextvars import Context
 from typing import Any, NamedTuple, Protocol
 
@@ -19,6 +19,8 @@ class Snapshot(NamedTuple):
     session: str | None
     plan: Plan
     context: Context
+    metadata: Mapping[str, Any]
+    parent_id: str | None
     state: State
     liveness: Liveness
     activity: Activity
@@ -28,7 +30,11 @@ class Snapshot(NamedTuple):
     """When its stop was over. Like `started`, it is on the supervisor's clock."""
     outcome: Outcome[Any] | None
     cut: Cut | None = None
-    """Set for `stalled`."""
+    """Set for `stalled` and `would_time_out`."""
+
+    @property
+    def longest_without_progress(self) -> float | None:
+        return self.ending and self.ending.longest_without_progress
 
 
 class Observer(Protocol):

@@ -23,7 +23,7 @@ class Watched(Host, Protocol):
     state: RunState
     pauses: Credit
 
-    def claim(self, reason: Reason, verdict: Deadline) -> bool: ...
+    def time_out(self, verdict: Deadline) -> bool: ...
     def begin_stop(self) -> None: ...
     def send_notices(self, assessment: Assessment, reading: Reading, now: float) -> None: ...
 
@@ -47,12 +47,14 @@ class PollLoop:
             reading = confirmed(run, state.log, state.read(), run.pauses, self._sent, now)
             assessment = assess(run.plan.limits, reading, run.pauses, self._sent, now)
             verdict = assessment.verdict
-            timed_out = verdict is not None and run.claim(verdict.reason, verdict)
+            timed_out = verdict is not None and run.time_out(verdict)
+            if assessment.warn is not None:
+                state.log.warned(now, of_progress=assessment.warn is Reason.PROGRESS)
         if timed_out:
             run.begin_stop()
         elif state.ending is not None or state.in_review:
             return
-        elif verdict is not None:  # It became ready just in time.
+        elif verdict is not None:  # It was withheld, or the agent became ready just in time.
             self._look()
         else:
             self._sent, self._saw_wait = assessment.sent, bool(reading.waits)
@@ -75,8 +77,8 @@ class PollLoop:
         self._timer = None if when == inf else self._run.services.clock.call_at(when, self._wake)
 
     def _wake(self) -> None:
-        if followed := self._run.state.log.followed:
+        if (log := self._run.state.log).followed:
             self._due = -inf  # No look may overtake the summaries.
-            self._timer = SummaryRead(self._run, followed, self._look)
+            self._timer = SummaryRead(self._run, log, self._look)
         else:
             self._look()

@@ -40,12 +40,17 @@ def confirmed(
     """The reading to judge the run by. The caller holds the run's lock, in any thread."""
     if not activity.probes or (sink := activity.sink) is None:
         return reading
+    if reading.awaits_progress:  # No verdict will fall due until a search has found some.
+        for each in activity.probes:
+            if each.searched_at <= now - (host.plan.first_look or inf) / 2:
+                _is_worth_waiting_for(host, activity, each, now)
+        return reading
 
-    def due(at: float) -> tuple[Reason | None, bool]:
+    def due(at: float) -> tuple[Reason | None, Reason | None]:
         assessment = assess(host.plan.limits, reading, pauses, sent, at)
         return assessment.verdict and assessment.verdict.reason, assessment.warn
 
-    if (due_now := due(now)) in ((None, False), (Reason.TOTAL, False), (Reason.WAIT, False)):
+    if (due_now := due(now)) in ((None, None), (Reason.TOTAL, None), (Reason.WAIT, None)):
         return reading
     behind = [
         each for each in activity.probes if due(max(each.searched_at, reading.started)) != due_now
@@ -91,7 +96,7 @@ def _search(host: Host, activity: ActivityLog, probe: Probe, began: float) -> No
         for found in probe.search():
             probe.seconds_in_step = 0.0
             if found > probe.progress_at:
-                with activity.lock:
+                with activity.new_sign(found, is_progress=True):
                     probe.progress_at = found
             if probe.was_given_up or activity.sink is None or activity.interrupt.error:
                 break

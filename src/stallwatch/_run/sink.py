@@ -4,14 +4,15 @@ from collections.abc import Callable
 from functools import partial
 from math import inf
 from types import FrameType
-from typing import Protocol
+from typing import Literal, Protocol
 
-from stallwatch._run.cuts import Cuttable, StepCutter
+from stallwatch._core.pauses import Credit, PausesOfOthers
+from stallwatch._run.cuts import StepCutter
 from stallwatch._run.hooks import ThreadHook, call_hook, interrupt_text
 from stallwatch._run.jobs import RunningJobs
 from stallwatch._run.poll import PollLoop
-from stallwatch._run.state import RunState
 from stallwatch._run.stop import Stop
+from stallwatch._run.withholding import Announcing
 from stallwatch._tracking.followed import FollowedAgent
 from stallwatch._tracking.interrupt import Interrupt
 from stallwatch._tracking.spans import Span
@@ -20,8 +21,8 @@ from stallwatch._tracking.tracker import current_scope
 from stallwatch._workers.process.adopted import AdoptedProcess, Adoptions
 
 
-class Reported(Cuttable, Protocol):
-    state: RunState
+class Reported(Announcing, Protocol):
+    pauses: Credit
     poll: PollLoop | None
     stop: Stop | None
 
@@ -48,6 +49,17 @@ class RunSink:
     def look_by(self, when: float) -> None:
         if (poll := self.run.poll) is not None:
             self.run.services.post(poll.look_by, when)
+
+    def pauses(self) -> Credit:
+        pauses, ongoing = self.run.pauses, self.run.services.monitor.ongoing_pause()
+        if ongoing is None:
+            return pauses
+        of_others = pauses if isinstance(pauses, PausesOfOthers) else PausesOfOthers(pauses, [])
+        return of_others._replace(ongoing=ongoing)
+
+    def announce(self, kind: Literal["waiting", "resumed"]) -> None:
+        if self.run.state.ending is None:
+            self.run.announce_soon(kind)
 
     def watch_steps(self) -> Steps:
         with self.run.state.lock:

@@ -6,6 +6,7 @@ way out of a final state, so the first ending that is claimed stands for good.
 
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from stallwatch._core.activity import Activity, Reading
@@ -27,6 +28,7 @@ class Ending(NamedTuple):
     verdict: Deadline | None
     at: float
     activity: Activity
+    longest_without_progress: float
 
 
 class RunState:
@@ -75,7 +77,11 @@ class RunState:
             if state is None or self.in_review:
                 return False
             self._state = state
-            self.ending = Ending(reason, verdict, self.log.now(), self.log.snapshot())
+            log = self.log
+            log.measure(now := log.now())
+            self.ending = Ending(
+                reason, verdict, now, log.snapshot(now), log.longest.without_progress
+            )
             return True
 
     def claim_for(self, cut: Cut) -> bool:
@@ -83,7 +89,9 @@ class RunState:
         with self.lock:
             verdict = Deadline(self.log.now(), cut.reason, cut.limit, cut.field)
             if claimed := self.claim(cut.reason, verdict):
-                self.ending = Ending(cut.reason, verdict, verdict.at, cut.activity)
+                longest, without_progress = self.log.longest
+                activity = replace(cut.activity, longest_silence=longest)
+                self.ending = Ending(cut.reason, verdict, verdict.at, activity, without_progress)
             return claimed
 
     def read(self, *, excused: bool = True) -> Reading:

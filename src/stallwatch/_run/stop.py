@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 
 from stallwatch._core.lifecycle import Liveness
-from stallwatch._run.agent_threads import agent_threads
+from stallwatch._run.agent_threads import AgentThread, whereabouts
 from stallwatch._run.hooks import ThreadHook, call_hook, interrupt_text
 from stallwatch._run.jobs import RunningJobs
 from stallwatch._run.state import RunState
@@ -37,11 +37,8 @@ class Stop:
     def interrupt(self, state: RunState, jobs: RunningJobs) -> None:
         """Note where the agent is, and then fire its interrupt. The caller holds the lock."""
         host, log = self._host, state.log
-        in_jobs = jobs.stacks()
-        threads = agent_threads(host, [s for s in list(log.spans) if s.thread_id not in in_jobs])
-        others = [*dict.fromkeys(in_jobs.values()), *(thread.stack for thread in threads)]
-        self.stack = "\n".join([self._worker.stack(), *others])
-        self.parts += [*threads, jobs]
+        self.stack, threads = whereabouts(self._worker, list(log.spans), jobs.stacks())
+        self.parts += [*(AgentThread(host, *thread) for thread in threads), jobs]
         for hook in log.interrupt.fire():
             if hook.is_quick:
                 self._quick_hooks.append(hook.callback)

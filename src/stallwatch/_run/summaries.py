@@ -1,10 +1,11 @@
 """Reading the summaries of followed agents before a look, in threads and with limited patience."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from math import inf
 
 from stallwatch._core.limits import Plan
+from stallwatch._tracking.activity_log import ActivityLog
 from stallwatch._tracking.followed import FollowedAgent
 from stallwatch._workers.base import Host
 
@@ -18,14 +19,16 @@ def summary_patience(plan: Plan) -> float:
     return min(sample_period(plan), 1.0)
 
 
-def read_summary(host: Host, followed: FollowedAgent, then: Callable[[], None]) -> bool:
+def read_summary(
+    host: Host, log: ActivityLog, followed: FollowedAgent, then: Callable[[], None]
+) -> bool:
     """Begin a read, and call `then` on the loop after it. False if one is under way already."""
     services = host.services
     if followed.being_read:
         return False
     followed.being_read = True
     try:
-        services.in_thread(partial(followed.read, services.clock.now, host.id), then)
+        services.in_thread(partial(followed.read, log, host.id), then)
     except RuntimeError as error:
         followed.excuse(services.clock.now(), host.id, error)
         services.post(then)
@@ -35,11 +38,9 @@ def read_summary(host: Host, followed: FollowedAgent, then: Callable[[], None]) 
 class SummaryRead:
     """Reads every summary, then calls `then` on the loop: early if some read takes too long."""
 
-    def __init__(
-        self, host: Host, followed: Sequence[FollowedAgent], then: Callable[[], None]
-    ) -> None:
+    def __init__(self, host: Host, log: ActivityLog, then: Callable[[], None]) -> None:
         self._then: Callable[[], None] | None = then
-        self._unread = sum(read_summary(host, each, self._was_read) for each in followed)
+        self._unread = sum(read_summary(host, log, each, self._was_read) for each in log.followed)
         patience = summary_patience(host.plan) if self._unread else 0.0
         self._timer = host.services.clock.call_later(patience, self._finish)
 

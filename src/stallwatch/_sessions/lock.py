@@ -2,7 +2,8 @@
 
 import asyncio
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from stallwatch._core import messages
 from stallwatch._core.activity import Activity
@@ -15,6 +16,7 @@ from stallwatch._sessions.waiter import Waiter, WaitingRoom
 from stallwatch._system.callbacks import Callback
 from stallwatch._system.clock import Timer
 from stallwatch._system.log import log
+from stallwatch._system.stacks import format_frames, task_frames
 from stallwatch._tracking.tracker import caller_context
 
 
@@ -150,10 +152,16 @@ class SessionLock(Waiter):
             self._next_look.cancel()
 
     def _evict(self, age: float, idle: float) -> None:
-        times = {"age": round(age, 3), "seconds_since_activity": round(idle, 3)}
-        doing = self.last_activity
-        log("warning", "evicted", session=self.session, **times, last_activity_desc=doing)
+        doing, is_withheld = self.last_activity, self.plan.limits.observe_only
+        event = Event("evicted", None, self.session, Activity(idle, idle, doing))
+        facts: dict[str, Any] = {"age": round(age, 3), "seconds_since_activity": round(idle, 3)}
+        if is_withheld:  # The next is told only after another run.
+            stack = format_frames(task_frames(self.task)) if self.task else ""
+            text, why = self.plan.words("ended_evicted"), Reason.EVICTED
+            event = replace(event, kind="would_time_out", message=text, reason=why, stack=stack)
+            facts |= {"reason": why.value, "diagnosis": text, "stack": stack}
+        log("warning", event.kind, session=self.session, **facts, last_activity_desc=doing)
         if (on_event := self._locks.on_event) is not None:
-            event = Event("evicted", None, self.session, Activity(idle, idle, doing))
             self._services.callbacks.call_soon(self._context, on_event, event)
-        self.end(Reason.EVICTED)
+        if not is_withheld:
+            self.end(Reason.EVICTED)

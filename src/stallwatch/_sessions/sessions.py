@@ -1,10 +1,10 @@
 """Who may go now, who must wait and who is turned away; and how all of them end at a shutdown."""
 
 import asyncio
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from math import inf
-from typing import Any, Protocol
+from typing import Protocol
 
 from stallwatch._config import Settings
 from stallwatch._core import messages
@@ -52,25 +52,31 @@ class Sessions:
         self._drain_ends = inf
         self._drain_timer: Timer | None = None
 
+    @property
+    def is_accepting(self) -> bool:
+        """Whether a run for a session that is free would be taken. Safe from any thread."""
+        room, slots = self.room, self.slots
+        if room.closed or self.roster.has_too_many_abandoned(self._settings.max_abandoned):
+            return False
+        return not (slots and slots.is_full and room.occupancy >= room.capacity)
+
     def admit_run(
         self,
         run: Execution,
-        metadata: Mapping[str, Any],
         lock: SessionLock | None,
         parent: Tracker | None,
         if_busy: IfBusy,
     ) -> Turn:
-        turn = Turn(self.room, self.roster, run, metadata)
+        turn = Turn(self.room, self.roster, run)
         above = None if parent is None else execution_of(parent)
+        run.parent_id = None if above is None else above.id
         if lock is not None and not lock.held:
             run.end(Reason.EVICTED)
         elif self.room.closed:
             run.end(Reason.CLOSED)
         elif parent and parent is not NO_TRACKER and (above is None or above.state.ending):
             run.end(Reason.PARENT)
-        elif self.roster.abandoned and self.roster.has_too_many_abandoned(
-            self._settings.max_abandoned
-        ):
+        elif self.roster.has_too_many_abandoned(self._settings.max_abandoned):
             run.end(Reason.OVERLOADED)
         else:
             turn.lock, turn.record = lock, self._shared.record_for(turn) if self._shared else None

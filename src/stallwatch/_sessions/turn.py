@@ -1,6 +1,6 @@
 """A run's turn: it waits at the gates, launches the run, and holds them until the outcome."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -28,28 +28,28 @@ class Roster:
     unfinished: "dict[str, Turn]" = field(default_factory=dict)
     abandoned: "dict[str, Turn]" = field(default_factory=dict)
     """Those that have an outcome, for as long as something of them may be alive."""
+    live: "dict[str, Turn]" = field(default_factory=dict)
+    """Those of them that were seen to be alive. An `unverifiable` one may stay so for good."""
+    running: int = 0
+    """How many of the unfinished have started."""
 
     def runs(self) -> list[Execution]:
         """The unfinished ones. Safe from any thread."""
         return [turn.run for turn in list(self.unfinished.values())]
 
     def has_too_many_abandoned(self, most: int | None) -> bool:
-        """Only what is seen to be alive counts: an `unverifiable` run may stay so for good."""
-        if most is None or len(self.abandoned) < most:
-            return False
-        return sum(t.run.liveness is Liveness.LIVE for t in self.abandoned.values()) >= most
+        """Only what is seen to be alive counts. Safe from any thread."""
+        return most is not None and len(self.live) >= most
 
 
 class Turn(Waiter):
     """It is the run's `Launcher`."""
 
-    __slots__ = ("_roster", "handle", "lock", "metadata", "record", "run")
+    __slots__ = ("_roster", "handle", "lock", "record", "run")
 
-    def __init__(
-        self, room: WaitingRoom, roster: Roster, run: Execution, metadata: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, room: WaitingRoom, roster: Roster, run: Execution) -> None:
         super().__init__(room, run.plan)
-        self.run, self.metadata, self._roster = run, metadata, roster
+        self.run, self._roster = run, roster
         self.lock: SessionLock | None = None
         self.record: Record | None = None
         self.handle: Any = None
@@ -64,7 +64,10 @@ class Turn(Waiter):
 
     def admitted(self) -> None:
         lock = self.lock  # A run that cannot start has given it up by the time `launch` returns.
-        if self.run.launch() and lock is not None:
+        self._roster.running += 1
+        if not self.run.launch():
+            self._roster.running -= 1
+        elif lock is not None:
             lock.has_run = True
 
     def agent_finished(self, reason: Reason | None) -> bool:
@@ -80,11 +83,20 @@ class Turn(Waiter):
         run, lock, self.lock, self.record = self.run, self.lock, None, None
         if lock is not None and run.state.started is not None:
             lock.last_activity = run.activity.last_activity_desc or "ended a run"
+        self._roster.running -= run.state.started is not None
         if self._roster.unfinished.pop(run.id, None):
             self._roster.abandoned[run.id] = self
+            self.lingers(run.liveness)
         self.leave_gates()
+
+    def lingers(self, liveness: Liveness) -> None:
+        if liveness is Liveness.LIVE:
+            self._roster.live[self.run.id] = self
+        else:
+            self._roster.live.pop(self.run.id, None)
 
     def gone(self) -> None:
         self._roster.unfinished.pop(self.run.id, None)
         self._roster.abandoned.pop(self.run.id, None)
+        self._roster.live.pop(self.run.id, None)
         self.handle = None

@@ -35,6 +35,10 @@ class Details(TypedDict):
     due: float | None
     """When the run is to be stopped if it stays silent. Like `written`, in machine uptime."""
     due_reason: str | None
+    # Not in the records of version 0.1:
+    longest_silence: NotRequired[float]
+    longest_without_progress: NotRequired[float | None]
+    """In seconds. The second is known once the run has ended."""
     # Only for a `Command`:
     argv: NotRequired[list[str]]
     protocol: NotRequired[str]
@@ -71,6 +75,8 @@ class SessionRecord:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     argv: list[str] | None = None
     protocol: str | None = None
+    longest_silence: float | None = field(default=None, compare=False)
+    """As in `Activity`. None for a record that an older release wrote."""
 
 
 def details_of(row: Row) -> Details:
@@ -114,6 +120,7 @@ def session_record(row: Row, *, locked: bool = False) -> SessionRecord:
         details["metadata"],
         details.get("argv"),
         details.get("protocol"),
+        details.get("longest_silence"),
     )
 
 

@@ -129,6 +129,8 @@ class RunRecord:
             **self._fixed,  # type: ignore[typeddict-item]
             "last_activity": wall - run.activity.seconds_since_activity,
             "last_activity_desc": run.activity.last_activity_desc[:1000],
+            "longest_silence": run.activity.longest_silence,
+            "longest_without_progress": run.longest_without_progress,
             "written": uptime,
             "due": None if remaining == inf else uptime + remaining,
             "due_reason": deadline and deadline.reason.value,
@@ -151,6 +153,8 @@ class RunRecord:
     def _deadline(self, run: Snapshot) -> Deadline | None:
         """Its owner can freeze while it starts or stops a run too, when no limit is running."""
         limits, verdict = run.plan.limits, run.ending and run.ending.verdict
+        if limits.observe_only:  # With no time on record, no reaper of any release acts.
+            return None
         if run.started is not None and run.ending is None:
             return next_deadline(limits, self._turn.run.state.read(), self._turn.run.pauses)
         if run.state in (State.COMPLETED, State.FAILED):  # Its result must not be overruled.
@@ -176,7 +180,7 @@ class RunRecord:
     def _describe(self) -> dict[str, Any]:
         facts = {
             "limits": chosen_json(self._turn.plan.limits),
-            "metadata": _as_json(self._turn.metadata),
+            "metadata": _as_json(self._turn.run.metadata),
             "started_at": time.time(),
             "period": self._period,
         }

@@ -22,10 +22,10 @@ from stallwatch._system.services import Services
 class Sharing:
     def __init__(self, services: Services, settings: Settings, store: Store, owner: str) -> None:
         self.store, self._services, self._settings, self._owner = store, services, settings, owner
-        self._clock, outages = services.real_clock, Outages()
+        self._clock, self._outages = services.real_clock, Outages()
         retention = settings.record_retention
-        self._recorder = Recorder(self._clock, store.records, owner, retention, outages)
-        self._tickets = Tickets(self._clock, settings, store.leases, owner, outages)
+        self._recorder = Recorder(self._clock, store.records, owner, retention, self._outages)
+        self._tickets = Tickets(self._clock, settings, store.leases, owner, self._outages)
         self.writers = (self._recorder.writer, self._tickets.writer)
         self.renewal, self.is_store_down = self._tickets.renewal, self._tickets.is_store_down
         self._numbers = itertools.count(1)
@@ -33,6 +33,10 @@ class Sharing:
         self._last_resort = self._close_with_the_loop()
         with suppress(StopIteration):
             self._last_resort.asend(None).send(None)
+
+    @property
+    def is_working(self) -> bool:
+        return not self._outages.failing
 
     def take_place(self, waiter: Waiter, session: str, if_busy: IfBusy) -> PlaceInLine:
         ticket = Ticket(f"{self._owner}:{next(self._numbers)}", session, if_busy, waiter.is_lock)

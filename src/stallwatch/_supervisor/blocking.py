@@ -3,6 +3,7 @@
 import os
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, Self, TypeVar, TypeVarTuple, Unpack, overload
 
@@ -15,6 +16,7 @@ from stallwatch._config import (
 )
 from stallwatch._core.durations import Duration, seconds_argument
 from stallwatch._core.outcome import Event, Outcome, T_co
+from stallwatch._core.stats import Stats
 from stallwatch._sessions.lock import Lease
 from stallwatch._sessions.waiter import IfBusy
 from stallwatch._sharing.record import SessionRecord
@@ -115,6 +117,12 @@ class BlockingSupervisor:
         """As `Supervisor.runs`."""
         with self._use() as hosted:
             return hosted.supervisor.runs(session)
+
+    def stats(self) -> Stats:
+        """As `Supervisor.stats`."""
+        with self._use() as hosted:
+            stats = hosted.supervisor.stats()
+        return replace(stats, accepting=False) if self._closed else stats
 
     @contextmanager
     def lock(self, session: str, *, if_busy: IfBusy = "queue") -> Iterator[Lease]:

@@ -13,8 +13,9 @@ from stallwatch._core.catalogue import Templates
 from stallwatch._core.english import ENGLISH
 from stallwatch._core.limits import CONFIRM_TIME, Limits, Plan, chosen
 from stallwatch._core.outcome import Event
+from stallwatch._core.stats import Stats
 from stallwatch._run.blocked_loop import BlockedLoopJudge
-from stallwatch._run.events import FOR_NOTIFY, FOR_ON_EVENT, EventSender
+from stallwatch._run.events import FOR_NOTIFY, FOR_NOTIFY_WHILE_OBSERVING, FOR_ON_EVENT, EventSender
 from stallwatch._run.execution import Execution, execution_of
 from stallwatch._run.log_lines import LogLines
 from stallwatch._run.observers import Observer
@@ -91,13 +92,20 @@ class Engine:
         templates = self.templates + read_templates(messages)
         plan, observers = self._plan(overrides, worker.handshake, templates), self.observers
         if notify is not None:
-            observers += (EventSender(self.services, notify, FOR_NOTIFY),)
+            kinds = FOR_NOTIFY_WHILE_OBSERVING if plan.limits.observe_only else FOR_NOTIFY
+            observers += (EventSender(self.services, notify, kinds),)
         run_id = f"{self.name}-{next(self._numbers)}"
         state = RunState(self.services.clock.now, plan.limits.max_iterations, worker.handshake)
         pauses = self.services.monitor.pauses
-        run = Execution(self.services, run_id, name, plan, state, worker, observers, pauses)
         copied = _NO_METADATA if metadata is None else dict(metadata)
-        return self.sessions.admit_run(run, copied, lock, parent, if_busy)
+        run = Execution(self.services, run_id, name, plan, state, worker, observers, pauses, copied)
+        return self.sessions.admit_run(run, lock, parent, if_busy)
+
+    def stats(self) -> Stats:
+        roster = self.sessions.roster
+        running, store_ok = roster.running, self.sharing is None or self.sharing.is_working
+        queued = max(len(roster.unfinished) - running, 0)  # The loop may be between the two.
+        return Stats(running, queued, len(roster.abandoned), self.sessions.is_accepting, store_ok)
 
     def request_lock(self, session: str, if_busy: IfBusy) -> SessionLock:
         if not isinstance(session, str):

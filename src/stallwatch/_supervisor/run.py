@@ -52,7 +52,7 @@ class Run(Generic[T_co]):
     @property
     def metadata(self) -> Mapping[str, Any]:
         """What the gateway passed as `metadata`."""
-        return self._turn.metadata
+        return self._run.metadata
 
     @property
     def summary(self) -> str:

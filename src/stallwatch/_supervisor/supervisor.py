@@ -12,6 +12,7 @@ from stallwatch._core.durations import Duration, seconds_argument
 from stallwatch._core.lifecycle import Reason
 from stallwatch._core.limits import Limits
 from stallwatch._core.outcome import Event, Outcome
+from stallwatch._core.stats import Stats
 from stallwatch._sessions.lock import Lease
 from stallwatch._sessions.waiter import IfBusy
 from stallwatch._sharing.record import SessionRecord
@@ -239,6 +240,11 @@ class Supervisor:
             return []
         turns = (engine.sessions.roster.abandoned | engine.sessions.roster.unfinished).values()
         return [handle(turn) for turn in turns if name is None or turn.run.session == name]
+
+    def stats(self) -> Stats:
+        """Its health now. It waits for nothing, and is safe from any thread."""
+        engine = self._bound()
+        return Stats() if engine is None else engine.stats()
 
     @asynccontextmanager
     async def lock(self, session: str, *, if_busy: IfBusy = "queue") -> AsyncIterator[Lease]:

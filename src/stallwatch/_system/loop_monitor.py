@@ -66,6 +66,11 @@ class LoopMonitor:
                 log("warning", "paused", seconds=round(now - last, 3))
         return now
 
+    def ongoing_pause(self) -> tuple[float, float] | None:
+        """From any thread: the pause that the next beat will find, as far as it has gone."""
+        last, now = self._watcher.beat, self._clock.now()
+        return (last, now) if now - last > 2 * self._period + _JITTER else None
+
     def hold(self, limit: float | None) -> None:
         """Beat often enough for a silence of `limit`, until the matching `release`."""
         if limit is not None:

@@ -1,30 +1,40 @@
 """All that one agent has reported. Any thread writes it, and the poll loop reads it.
 
-`progress` and `alive` are replaced whole, so they need no lock. The rest is guarded by `lock`,
-under which a run also claims its final state. So a span is either entered before the look that
-gives a verdict, or refused.
+Its spans are guarded by `lock`, under which a run also claims its final state. So a span is either
+entered before the look that gives a verdict, or refused.
 """
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from math import inf
 from types import FrameType
-from typing import Protocol
+from typing import Literal, Protocol
 
-from stallwatch._core.activity import Activity, Clues, Quiet, Reading, Repeats, StepReading, Wait
+from stallwatch._core.activity import (
+    Activity,
+    Clues,
+    Quiet,
+    Reading,
+    Repeats,
+    StepReading,
+    Wait,
+    Withheld,
+)
+from stallwatch._core.pauses import Credit
+from stallwatch._core.silences import Silences, silences_until
 from stallwatch._core.text import as_text
 from stallwatch._system.threads import in_own_thread
 from stallwatch._tracking.followed import FollowedAgent
 from stallwatch._tracking.interrupt import Interrupt
-from stallwatch._tracking.probe import Probe
 from stallwatch._tracking.repeats import StepCounter
 from stallwatch._tracking.replies import ModelReplies
+from stallwatch._tracking.signs import NEVER, Signs
 from stallwatch._tracking.spans import Kind, Span, holding_frame, trail_entry
 from stallwatch._tracking.steps import Step, Steps
 
 _TRAIL = 8
-_NEVER = (-inf, "")
+_NO_REPEATS, _NONE_WITHHELD = Repeats(), Withheld()
+_TOO_SHORT_FOR_A_PAUSE = 0.01
 
 
 class ActivitySink(Protocol):
@@ -45,6 +55,12 @@ class ActivitySink(Protocol):
     def look_by(self, when: float) -> None:
         """Have the log read by then. This one may be called under the lock."""
 
+    def pauses(self) -> Credit:
+        """Those of the supervisor, up to this moment. This one is called under the lock."""
+
+    def announce(self, kind: Literal["waiting", "resumed"]) -> None:
+        """The first wait has begun; or the last has ended, or a silence that had its warning."""
+
     def follow(self, followed: FollowedAgent) -> None: ...
 
     def adopt(self, process: object) -> None: ...
@@ -62,23 +78,16 @@ class ActivitySink(Protocol):
         """Call an `on_interrupt` callback in this thread."""
 
 
-@dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
-class ActivityLog:
-    now: Callable[[], float]
-    lock: AbstractContextManager[object]
+@dataclass(slots=True, eq=False, repr=False)
+class ActivityLog(Signs):
     interrupt: Interrupt
     max_iterations: int | None = None
     sink: ActivitySink | None = None
     """None before the agent starts, and after it has ended by itself. Spans then do nothing."""
-    started: float = inf
-    progress: tuple[float, str] = _NEVER
-    alive: tuple[float, str, object] = (-inf, "", None)
-    """The last sign of life. Its third item is the progress that it followed, which orders them."""
     spans: dict[Span, None] = field(default_factory=dict)
     """Those that are open, oldest first."""
     open_waits: int = 0
-    followed: tuple[FollowedAgent, ...] = ()
-    probes: tuple[Probe, ...] = ()
+    open_children: int = 0
     quiet_tools: Mapping[str, float] | None = None
     hidden_quiet_for: float | None = None
     """The silence that hidden work is allowed, unless `quiet_tools` names it."""
@@ -87,6 +96,9 @@ class ActivityLog:
     """Up to when someone else is to blame for a lack of life, and for a lack of progress."""
     steps: Steps | None = None
     """None until a step limit is in use."""
+    withheld: Withheld = _NONE_WITHHELD
+    _let_go_at: float = -inf
+    """When the agent was last free to go on. It is infinite while the agent is held back."""
     _replies: ModelReplies | None = None
     _said_ready: bool = False
     _api_calls: int = 0
@@ -98,7 +110,26 @@ class ActivityLog:
         with self.lock:
             if self.sink is not None and not self._said_ready:
                 self._said_ready = True
-                self.alive = (self.now(), "ready", self.progress)
+                self.note_life("ready", self.now())
+
+    def hold_back(self) -> None:
+        """Until `let_go`, the agent's silence is not its own, and is not measured."""
+        with self.lock:
+            if (now := self.now()) - self.progress[0] > self.harmless_gap:
+                self.measure(now)
+            self._let_go_at = inf
+
+    def let_go(self) -> None:
+        with self.lock:
+            self._let_go_at = self.now()
+            self._excuse_ended()
+
+    def _excuse_ended(self) -> None:
+        self.harmless_gap = min(self.harmless_gap, self.longest.without_life)
+
+    def tell_resumed(self) -> None:
+        if (sink := self.sink) is not None:
+            sink.announce("resumed")
 
     def enter(self, span: Span, frame: FrameType | None, *, is_async: bool = False) -> None:
         with self.lock:
@@ -108,16 +139,21 @@ class ActivityLog:
                 return
             now = self.now()
             span.since = now if span.began is None else span.began
-            was_quiet = self._replies is not None and self._leave_requested(self._replies, span)
             if span.kind is Kind.TOOL and (listed := self._listed(span.name)):
                 span.seconds = max(span.seconds or 0.0, listed)
             elif span.is_hidden:
                 span.seconds = self.hidden_quiet_for
-            if span.kind is Kind.API_CALL:
-                self._api_calls += 1
-            elif span.kind is Kind.WAIT:
-                self._wait_began = self._wait_began if self.open_waits else now
-                self.open_waits += 1
+            # It is no progress, but it may excuse the lack of it from here on.
+            last = self.progress if span.holds_deadlines_back or self.quiet_tools else self.alive
+            has_resumed = now - last[0] > self.harmless_gap and self.end_silence(
+                now, is_progress=span.kind in (Kind.WAIT, Kind.CHILD)
+            )
+            was_quiet = self._replies is not None and self._leave_requested(self._replies, span)
+            is_first_wait = span.kind is Kind.WAIT and not self.open_waits
+            self._wait_began = now if is_first_wait else self._wait_began
+            self._api_calls += span.kind is Kind.API_CALL
+            self.open_waits += span.kind is Kind.WAIT
+            self.open_children += span.kind is Kind.CHILD
             if not is_async and not sink.on_loop() and not in_own_thread():
                 span.frame = holding_frame(frame)
             if (self.steps is not None or span.idle_timeout) and (steps := sink.watch_steps()):
@@ -126,28 +162,43 @@ class ActivityLog:
             self.alive = (now, span.label, self.progress)
         if span.kind is Kind.WAIT or was_quiet:
             sink.span_changed(span)
+        if has_resumed:
+            sink.announce("resumed")
+        if is_first_wait:
+            sink.announce("waiting")
 
     def exit(self, span: Span, failed: bool) -> None:
         with self.lock:
             if span not in self.spans:
                 return
+            now, sink = self.now(), self.sink
+            is_progress = not failed or span.kind is not Kind.API_CALL  # Retries can fail for ever.
+            is_progress = is_progress if span.step is None else span.end_step(is_progress)
+            last = self.progress if is_progress else self.alive
+            has_resumed = now - last[0] > self.harmless_gap and self.end_silence(
+                now, is_progress=is_progress
+            )
             del self.spans[span]
-            span.frame, now, sink = None, self.now(), self.sink
+            span.frame = None
             status = "failed after" if failed else "done in"
             self._trail = (*self._trail[1 - _TRAIL :], (span.label, status, now - span.since))
-            if span.kind is Kind.WAIT:
-                self.open_waits -= 1
-                self._waited += 0.0 if self.open_waits else now - self._wait_began
+            self.open_waits -= span.kind is Kind.WAIT
+            self.open_children -= span.kind is Kind.CHILD
+            if span.kind is Kind.WAIT and not self.open_waits:
+                self._waited, has_resumed = self._waited + now - self._wait_began, True
+            if span.holds_deadlines_back:
+                self._excuse_ended()
             description = f"{span.label} {'failed' if failed else 'finished'}"
-            is_progress = not failed or span.kind is not Kind.API_CALL  # Retries can fail for ever.
-            if not (is_progress if span.step is None else span.end_step(is_progress)):
-                self.alive = (now, description, self.progress)
-            else:
+            if is_progress:
                 self.progress = (now, description)
+            else:
+                self.alive = (now, description, self.progress)
         if span.on_exit is not None:
             span.on_exit(span)
         elif sink is not None and span.holds_deadlines_back:
             sink.span_changed(span)
+        if has_resumed:
+            self.tell_resumed()
 
     def model_asked(self) -> None:
         """A model request is being sent, which may be a retry within one API call."""
@@ -167,6 +218,8 @@ class ActivityLog:
         """A reply that asked for tools is complete."""
         with self.lock:
             if self.sink is not None:
+                if self.quiet_tools:
+                    self.measure(self.now())
                 begun = {span.name for span in list(self.spans) if span.kind is Kind.TOOL}
                 replies = self._replies = self._replies or ModelReplies()
                 # Any that are still there come from a call that overlapped this one.
@@ -182,6 +235,7 @@ class ActivityLog:
         if was_quiet := any(map(self._listed, ended)):
             # As at the end of a tool's span, or the progress limit could be overdue at once.
             self.progress = (span.since, span.label)
+            self._excuse_ended()
         return was_quiet
 
     def _listed(self, tool: str) -> float | None:
@@ -192,7 +246,7 @@ class ActivityLog:
         if self._said_ready or handshake:
             return self._said_ready
         return (
-            self.progress is not _NEVER
+            self.progress is not NEVER
             or bool(self.spans or self._trail)
             or any(f.is_progress and f.seen.active_at >= self.started for f in self.followed)
             or any(probe.progress_at >= self.started for probe in self.probes)
@@ -200,19 +254,17 @@ class ActivityLog:
 
     def read(self, ready: bool, excused: bool = True) -> Reading:
         """What deadlines depend on. The caller holds the lock."""
-        alive_at, progress_at, _ = self._latest()
-        quiet, waits, has_children, hidden = [], [], False, ""
+        alive_at, progress_at, _ = self.latest()
+        quiet, waits, hidden = [], [], ""
         for span in list(self.spans):  # A copy, as the collector can close a span at any moment.
             if span.kind is Kind.WAIT:
                 waits.append(Wait(span.since, span.seconds, span.name))
-            elif span.kind is Kind.CHILD:
-                has_children = True
             elif span.seconds is not None:
                 is_listed = span.is_hidden or span.seconds == self._listed(span.name)
                 quiet.append(Quiet(span.since, span.seconds, is_listed))
                 hidden = span.name if span.is_hidden else hidden
         if (replies := self._replies) is None:
-            nothing = self.progress is _NEVER and self.alive[0] == -inf and not self.followed
+            nothing = self.progress is NEVER and self.alive[0] == -inf and not self.followed
             nothing = nothing and progress_at <= self.started
             retry_at, clues = -inf, Clues(reported_nothing=nothing)
         else:
@@ -223,22 +275,40 @@ class ActivityLog:
             clues = clues._replace(hidden_tool=hidden)
         if excused and self.excused_until is not None:
             alive_at, progress_at = map(max, (alive_at, progress_at), self.excused_until())
-        held = (tuple(quiet), tuple(waits), self._waited, has_children)
-        repeats = self.step_counter.repeats if self.step_counter else Repeats()
+        held = (tuple(quiet), tuple(waits), self._waited, self.open_children > 0)
+        repeats = self.step_counter.repeats if self.step_counter else _NO_REPEATS
         steps = () if self.steps is None else tuple(self.read_steps(retry_at).values())
-        return Reading(
-            self.started, alive_at, progress_at, ready, *held, retry_at, clues, steps, repeats
-        )
+        rest = (retry_at, clues, steps, repeats, self.withheld)
+        return Reading._make((self.started, alive_at, progress_at, ready, *held, *rest))
+
+    def longest_until(self, now: float) -> tuple[Silences, float]:
+        longest, sink, free_at = self.longest, self.sink, self._let_go_at
+        if sink is None or self.open_waits or self.open_children or free_at == inf:
+            return longest, inf
+        alive_at, progress_at, _ = self.latest()
+        alive_at, progress_at = max(alive_at, free_at), max(progress_at, free_at)
+        if now - progress_at < _TOO_SHORT_FOR_A_PAUSE and not self.spans and not self._replies:
+            idle, stalled, allowed = now - alive_at, now - progress_at, 0.0
+        else:
+            reading = self.read(True, False)._replace(alive_at=alive_at, progress_at=progress_at)
+            (idle, stalled), allowed = (
+                silences_until(now, reading, sink.pauses()),
+                reading.quiet_for,
+            )
+        return Silences(max(longest[0], idle), max(longest[1], stalled)), allowed
 
     def read_steps(self, retry_at: float) -> dict[Step, StepReading]:
         """A followed agent's progress has no context, so it counts for all the steps."""
         times = (followed.seen.active_at for followed in self.followed if followed.is_progress)
         return self.steps.read(retry_at, max(times, default=-inf)) if self.steps else {}
 
-    def snapshot(self) -> Activity:
+    def snapshot(self, now: float | None = None) -> Activity:
         with self.lock:
-            now = self.now()
-            alive_at, progress_at, description = self._latest()
+            now = self.now() if now is None else now
+            alive_at, progress_at, said = self.latest()
+            description, longest = as_text(said), self.longest.without_life
+            if now - alive_at > longest:
+                longest = self.longest_until(now)[0].without_life
             count, most, tool = self._api_calls, self.max_iterations, None
             trail: tuple[str, ...] = ()
             if self.spans or self._trail:
@@ -253,23 +323,4 @@ class ActivityLog:
                 tool, description = tool or seen.tool, description or seen.description
         idle, stalled = max(now - alive_at, 0.0), max(now - progress_at, 0.0)
         repeats = self.step_counter.repeats.length if self.step_counter else 0
-        return Activity(idle, stalled, description, tool, count, most, trail, repeats)
-
-    def _latest(self) -> tuple[float, float, str]:
-        """When the agent was last alive, when it last made progress, and what it last said."""
-        alive_at, description, follows = self.alive
-        progress = self.progress
-        progress_at = progress[0] if progress[0] > self.started else self.started
-        if follows is not progress:
-            description = progress[1]
-        for followed in self.followed:
-            seen = followed.seen
-            if seen.active_at > max(alive_at, progress[0]):
-                alive_at, description = seen.active_at, seen.description
-            if followed.is_progress:
-                progress_at = max(progress_at, seen.active_at)
-        for probe in self.probes:
-            if probe.progress_at > max(alive_at, progress_at):
-                description = probe.description
-            progress_at = max(progress_at, probe.progress_at)
-        return max(alive_at, progress_at), progress_at, as_text(description)
+        return Activity(idle, stalled, description, tool, count, most, trail, repeats, longest)

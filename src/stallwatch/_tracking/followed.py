@@ -29,6 +29,12 @@ class Seen(NamedTuple):
     max_iterations: int | None = None
 
 
+class _Log(Protocol):
+    @property
+    def now(self) -> Callable[[], float]: ...
+    def note_summary(self, followed: "FollowedAgent", seen: Seen) -> None: ...
+
+
 class FollowedAgent:
     def __init__(self, agent: Followable, counts_as: str) -> None:
         if counts_as not in ("progress", "keepalive"):
@@ -44,11 +50,11 @@ class FollowedAgent:
         self.being_read = False
         self._complained = False
 
-    def read(self, now: Callable[[], float], run_id: str) -> None:
+    def read(self, activity: "_Log", run_id: str) -> None:
         """Take a summary. One that cannot be had or understood is no sign of life."""
         try:
             summary = self.agent.get_activity_summary()
-            self.seen = self._understand(summary, now())
+            activity.note_summary(self, self._understand(summary, activity.now()))
             if _get(summary, "seconds_since_activity", ...) is ...:
                 raise LookupError("the summary has no seconds_since_activity")
         except BaseException as error:

@@ -45,6 +45,7 @@ class StepCounter:
         self._recent = RecentSteps()
         self._sources: dict[str, Source] = {}
         self._reported = 0  # The reported steps that no request has shown yet.
+        self._spared = 0  # The streak that goes on past the limit.
 
     @classmethod
     def under(cls, limits: "Limits") -> "StepCounter | None":
@@ -53,6 +54,11 @@ class StepCounter:
     @property
     def repeats(self) -> Repeats:
         return self._recent.repeats
+
+    def go_on(self) -> None:
+        """The verdict was withheld, so count again."""
+        if self.repeats.length >= self._limit:
+            self._spared = self.repeats.streak
 
     def report(self, source: Source, name: str, arguments: object, result: object) -> bool:
         step = self._step(name, arguments, result)
@@ -80,7 +86,8 @@ class StepCounter:
 
     def _count(self, step: _Step) -> bool:
         # A streak that has reached the limit stands, so a new step cannot outrun the next look.
-        if step.fingerprint is None or self.repeats.length >= self._limit:
+        length, _, streak = self.repeats
+        if step.fingerprint is None or (length >= self._limit and streak != self._spared):
             return False
         self._recent.add(step.tool, step.fingerprint)
         return self.repeats.length in (warning_length(self._limit), self._limit)

@@ -37,7 +37,7 @@ class Cutter(Protocol):
     def opened(self, shortest: float) -> None: ...
     def cut_stalled(self, pauses: Credit, now: float, in_thread: int | None = None) -> None: ...
     def closed(self) -> None: ...
-    def announce(self, cut: Cut, label: str) -> Stalled: ...
+    def announce(self, cut: Cut, label: str) -> Stalled | None: ...
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -59,6 +59,8 @@ class Step:
     unread_since: float | None = None
     error: Stalled | None = None
     """Set once it has itself been cut."""
+    spared_at: float = -inf
+    """When `observe_only` withheld its cut. Its limit rests until it is heard from again."""
     token: "Token[Step | None] | None" = None
     has_moved: bool = False
     """It ended in another context than it began in, where it is still the innermost."""
@@ -210,7 +212,7 @@ class Steps:
                 max(since, retry_at) if is_block and step.tool is None else since,
                 limit and max([limit, *allows], key=_length),
                 step.shortest,
-                is_paused or step.unread_since is not None,
+                is_paused or step.unread_since is not None or since < step.spared_at,
             )
         return readings
 

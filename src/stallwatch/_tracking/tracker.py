@@ -30,7 +30,10 @@ class Tracker:
     def touch(self, description: str = "") -> None:
         """Report progress: a stream delta, a step. Cheap enough for every token."""
         log = self._log
-        log.progress = (now := log.now(), description)
+        if (now := log.now()) - log.progress[0] > log.harmless_gap:
+            log.note_progress(description, now)
+        else:  # The usual case of that, without its call.
+            log.progress = (now, description)
         if (steps := log.steps) is not None:  # The usual cases of `report`, without its call.
             if (step := _innermost()) is None:
                 steps.progress_at = now
@@ -42,7 +45,7 @@ class Tracker:
     def keepalive(self, description: str = "") -> None:
         """Report a sign of life that is not progress: a ping, a heartbeat."""
         log = self._log
-        log.alive = (log.now(), description, log.progress)
+        log.note_life(description, log.now())
 
     def ready(self) -> None:
         """End the run's `starting` state. Progress and spans do so too."""

@@ -70,6 +70,7 @@ class ItemBuffer:
         count = len(items)
         if count >= MOST_ITEMS or self.text_size >= MOST_TEXT:
             self.is_holding, self._held_since = True, now
+            self._log.hold_back()
         if count == 1:
             self._untaken_since = now
             if asyncio._get_running_loop() is self._host.services.loop:
@@ -86,14 +87,15 @@ class ItemBuffer:
         if self.is_holding:
             # The agent goes at the reader's pace, so its silence begins no earlier than this.
             if size or is_progress(item):
-                log.progress = (now, STREAMING)
+                log.note_progress(STREAMING, now)
             else:
-                log.alive = (now, STREAMING, log.progress)
+                log.note_life(STREAMING, now)
             # It may itself be the reader of a stream, so a slow pace must not hold it for long.
             is_slow = now - self._held_since > (self._host.plan.limits.idle_timeout or inf) / 10
             fullness = max(len(self.items) / MOST_ITEMS, self.text_size / MOST_TEXT)
             if fullness <= 0.5 or (is_slow and fullness < 1):
                 self.is_holding = False
+                log.let_go()
                 self._release()
         return item
 

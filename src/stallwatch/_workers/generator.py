@@ -137,11 +137,11 @@ class GeneratorWorker(ThreadWorker):
             size = len(item) if isinstance(item, bytes) else 0
         now = log.now()
         if size or is_progress(item):
-            log.progress = (now, STREAMING)
+            log.note_progress(STREAMING, now)
             if log.steps is not None:
                 _report_to_steps(log.steps, now)
         else:
-            log.alive = (now, STREAMING, log.progress)
+            log.note_life(STREAMING, now)
         self._buffer.put(item, size, now)
 
     def _keep_recent(self) -> None:

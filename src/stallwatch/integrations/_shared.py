@@ -67,8 +67,10 @@ def report_delta(tracker: Tracker, content: object) -> None:
 
 def judge_reply(tracker: Tracker, watch: RunawayWatch, which: str, text: object) -> None:
     """Raise `Stalled` if a framework's delta shows a runaway that no request is there to cut."""
-    if watch.add(which, text) and not OpenSpans.of(tracker).is_carried:
-        raise announce_cut(tracker, RUNAWAY)
+    if watch.ran_away or not watch.add(which, text) or OpenSpans.of(tracker).is_carried:
+        return
+    if error := announce_cut(tracker, RUNAWAY):
+        raise error
 
 
 @contextmanager
@@ -94,8 +96,11 @@ def reported(span: SpanContext) -> SpanContext:
     return span
 
 
-def announce_cut(tracker: Tracker, cause: Cut) -> Stalled:
-    """Cut the caller's own API call: it raises what this gives, or an error caused by it."""
+def announce_cut(tracker: Tracker, cause: Cut) -> Stalled | None:
+    """Cut the caller's own API call: it raises what this gives, or an error caused by it.
+
+    Under `observe_only` this gives None, and the call goes on.
+    """
     if (sink := log_of(tracker).sink) is None or (steps := sink.watch_steps()) is None:
         return stalled(cause, "The API call was stopped.")
     stack = format_frames(thread_frames(threading.get_ident()))

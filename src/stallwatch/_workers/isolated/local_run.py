@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any
 
 from stallwatch._core.errors import Interrupted
+from stallwatch._core.pauses import Pauses
 from stallwatch._system.log import log
 from stallwatch._system.process_table import pid_of, was_reaped
 from stallwatch._system.stacks import format_frames, task_frames, thread_frames
@@ -159,6 +160,12 @@ class LocalRun:
     def look_by(self, when: float) -> None:
         """Only the gateway judges."""
 
+    def pauses(self) -> Pauses:
+        return Pauses()
+
+    def announce(self, kind: str) -> None:
+        """Only the gateway has events."""
+
     def follow(self, followed: FollowedAgent) -> None:
         with self._log.lock:
             for known in self._log.followed:
@@ -176,7 +183,7 @@ class LocalRun:
     def _read_summaries(self, followed: FollowedAgent) -> None:
         sent, period = Seen(), self._setup.period
         while True:
-            followed.read(self._log.now, self._setup.run_id)
+            followed.read(self._log, self._setup.run_id)
             seen = followed.seen
             # A summary gives an age, so the moment that follows from it wavers a little.
             is_new = seen.active_at > sent.active_at + period

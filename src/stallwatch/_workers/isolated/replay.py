@@ -23,11 +23,11 @@ class Replay:
 
     def progress(self, age: float, description: str) -> None:
         log = self._log
-        log.progress = (max(log.now() - age, log.progress[0]), description)
+        log.note_progress(description, max(log.now() - age, log.progress[0]))
 
     def alive(self, age: float, description: str) -> None:
         log = self._log
-        log.alive = (max(log.now() - age, log.alive[0]), description, log.progress)
+        log.note_life(description, max(log.now() - age, log.alive[0]))
 
     def enter(
         self, key: int, kind: str, name: str, seconds: float | None, age: float | None
@@ -58,7 +58,8 @@ class Replay:
         stand_in, followed = self._followed[key]
         followed.is_progress = is_progress
         active_at = max(stand_in.seen.active_at, log.now() + active)
-        followed.seen = stand_in.seen = Seen(active_at, *rest)
+        stand_in.seen = Seen(active_at, *rest)
+        log.note_summary(followed, stand_in.seen)
 
 
 class _StandIn:

@@ -58,6 +58,7 @@ class IsolatedWorker(ChildWorker):
     def start(self, host: Host, context: Context) -> None:
         self.host, self._log, loop = host, log_of(context.run(current)), host.services.loop
         self._log.excused_until = lambda: (self._moved_at, self._moved_at)
+        self._log.hold_back()
         self._replay = Replay(self._log)
         self._sender = Sender(loop, self._moved, partial(self._fail, Reason.ERROR))
         try:
@@ -183,10 +184,12 @@ class IsolatedWorker(ChildWorker):
         match message:
             case ("began",):
                 self.began = True
+                self._log.let_go()
                 self._moved()
             case ("stack", stack):
                 self._stack = stack
             case ("result",):  # It begins again, with an error, if it could not be pickled.
+                self._log.hold_back()
                 self._pieces.clear()
                 self._moved()
             case ("piece", piece):

@@ -171,7 +171,8 @@ class Exchange:
         """Cut this call at once. If the agent ends of that, the run ends for `cause`."""
         if not self.ended and not self.is_cut:
             self._stalled = announce_cut(self.tracker, cause)
-            self._wire.cut()
+            if self._stalled is not None:
+                self._wire.cut()
 
     @property
     def is_cut(self) -> bool:
@@ -269,9 +270,10 @@ class Exchange:
 
         def listen(event: Event) -> None:
             counter.history.hear(event)
-            watch.hear(event)
-            if watch.ran_away:
-                self.cut(RUNAWAY)
+            if not watch.ran_away:
+                watch.hear(event)
+                if watch.ran_away:
+                    self.cut(RUNAWAY)
 
         return listen
 
@@ -307,7 +309,7 @@ class Exchange:
         if log.steps is None:
             self.tracker.touch(STREAMING)
         else:
-            log.progress = (now := log.now(), STREAMING)
+            log.note_progress(STREAMING, now := log.now())
             log.steps.report(self._within, now)
 
     def finish(self) -> None:
