@@ -1,12 +1,14 @@
 import asyncio
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
 
-from stallwatch import Settings
+from stallwatch import Settings, Supervisor, current
 from stallwatch._store import open_store
+from stallwatch.testing import ManualClock
 from tests.store.support import row
 
 
@@ -116,3 +118,30 @@ def test_a_variable_that_would_override_the_line_is_named(cli, monkeypatch):
 def test_with_the_store_off_it_says_why_there_is_nothing_to_read(cli, monkeypatch):
     monkeypatch.setenv("STALLWATCH_STORE", "off")
     assert "STALLWATCH_STORE turns the store off" in cli.refusal(1, "suggest")
+
+
+def test_an_operator_who_only_observes_is_told_how_to_enforce(cli):
+    Path("config.yaml").write_text("agent:\n  observe_only: true\n")
+    record([10] * 20)
+    assert "also turn off agent.observe_only in config.yaml." in cli("suggest").out
+
+
+def test_it_reads_what_a_gateway_has_recorded(cli):
+    async def agent(seconds):
+        await clock.sleep(seconds)
+        for _ in range(9):
+            current().keepalive()
+            await clock.sleep(seconds)
+
+    async def observe():
+        async with Supervisor(Settings(observe_only=True, idle_timeout=5), clock=clock) as gateway:
+            runs = [gateway.start(agent, seconds) for seconds in range(1, 21)]
+            await clock.advance(200)
+            for run in runs:
+                await run.wait()
+
+    clock = ManualClock()
+    asyncio.run(observe())
+    result = cli("suggest")
+    assert re.search(r"99th percentile +20 s +3 min 20 s\n", result.out)
+    assert followed(result).idle_timeout == 300

@@ -19,6 +19,7 @@ _EXAMPLES = """
     stallwatch status
     stallwatch cancel 'repo#14'
     stallwatch continue 'repo#14'
+    stallwatch suggest
 """
 _LIMITS = {
     "idle_timeout": "stop it after this long with no sign of life",
@@ -116,6 +117,12 @@ def declare_limits(parser: argparse.ArgumentParser) -> None:
             default=argparse.SUPPRESS,
             help=meaning,
         )
+    group.add_argument(
+        flag("observe_only"),
+        action=argparse.BooleanOptionalAction,
+        default=argparse.SUPPRESS,
+        help="say when a limit would stop it, and let it run on",
+    )
 
 
 def given_limits(args: argparse.Namespace) -> dict[str, Any]:

@@ -6,15 +6,14 @@
 import errno
 import math
 import signal
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from stallwatch._cli import exits
 from stallwatch._cli.arguments import flag
 from stallwatch._cli.context import Context
 from stallwatch._cli.relay import Relay
-from stallwatch._cli.text import exact_duration, quoted, setting_name, tool_durations
+from stallwatch._cli.text import exact_duration, quoted, tool_durations
+from stallwatch._cli.verdicts import Sources, reached
 from stallwatch._core.deadlines import Deadline
 from stallwatch._core.durations import format_duration
 from stallwatch._core.lifecycle import Liveness, Reason, State
@@ -24,14 +23,7 @@ from stallwatch._core.outcome import Outcome
 from stallwatch._core.text import one_line
 from stallwatch._workers.process.command import CommandResult
 
-_TIMEOUTS = {
-    Reason.IDLE: "Timed out after {} with no activity",
-    Reason.PROGRESS: "Timed out after {} with no progress",
-    Reason.STARTUP: "Timed out after {} without becoming ready",
-    Reason.TOTAL: "Timed out after {} in all",
-    Reason.QUEUE: "Timed out after {} of waiting for the session",
-}
-_NO_STORE = "Timed out after {} of waiting for the store to answer"
+_NO_STORE = "after {} of waiting for the store to answer"
 _TAKEN_AWAY = {
     Reason.BUSY: "Session {} is in use.",
     Reason.OVERLOADED: "Session {} could not be locked, as the store cannot be reached.",
@@ -45,8 +37,7 @@ class Ending:
     relay: Relay
     outcome: Outcome[CommandResult]
     limits: Limits
-    flags: Mapping[str, Any]
-    kept: Mapping[str, Any]
+    sources: Sources
     verdict: Deadline | None
 
     def report(self) -> int:
@@ -90,8 +81,8 @@ class Ending:
         if reason is Reason.REPETITION:
             return self._repeated(int(limit), self.verdict.clues.repeated_tools)
         for_store = reason is Reason.QUEUE and self.verdict.subject == STORE
-        opening = _NO_STORE if for_store else _TIMEOUTS[reason]
-        self._say(f"{opening.format(exact_duration(limit))} ({self._source(field)}).")
+        when = _NO_STORE.format(exact_duration(limit)) if for_store else reached(reason, limit)
+        self._say(f"Timed out {when} ({self.sources.of(field)}).")
         if reason is not Reason.QUEUE:
             self._say_whereabouts()
             self._suggest("To continue")
@@ -99,7 +90,7 @@ class Ending:
         return exits.TIMED_OUT
 
     def _repeated(self, limit: int, tools: tuple[str, ...]) -> int:
-        named, source = ", ".join(map(quoted, tools)), self._source("repeat_limit")
+        named, source = ", ".join(map(quoted, tools)), self.sources.of("repeat_limit")
         self._say(f"Stopped for repeating earlier steps with {named}, {limit} in a row ({source}).")
         self._suggest("To continue")
         exempt = ",".join((*self.limits.repeat_exempt, *tools))
@@ -128,18 +119,6 @@ class Ending:
         if self.relay.worker.agent is not None and reason is not Reason.SUPERSEDED:
             self._suggest("To continue")
         return status
-
-    def _source(self, field: str) -> str:
-        origin = self.context.origins[field]
-        if field in self.flags:
-            return flag(field)
-        if field in self.kept:
-            return "the limit of the run that this continues"
-        if origin.kind != "default":
-            return setting_name(origin)
-        if field == "progress_timeout":
-            return f"twice the idle limit: {self._source('idle_timeout')}"
-        return f"the default of {flag(field)}"
 
     def _say_whereabouts(self) -> None:
         activity = self.outcome.activity

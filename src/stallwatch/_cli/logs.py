@@ -13,8 +13,8 @@ from stallwatch._core.text import one_line
 from stallwatch._system.log import written_at_once
 from stallwatch._system.threads import on_loop, post
 
-# A command words its own run's outcome, and a pause such as Ctrl-Z is no news to who caused it.
-_UNSAID = {*State, "exited_late", "paused", "loop_blocked"}
+# A command words its own run's verdicts, and a pause such as Ctrl-Z is no news to who caused it.
+_UNSAID = {*State, "would_time_out", "exited_late", "paused", "loop_blocked"}
 _CONFIG_PROBLEMS = {
     "config.unknown_key": "is not a setting",
     "config.misplaced_key": "is ignored, as it belongs under `agent:`",

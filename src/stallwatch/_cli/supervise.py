@@ -10,6 +10,7 @@ from stallwatch._cli.ending import Ending
 from stallwatch._cli.relay import Relay
 from stallwatch._cli.signals import catching
 from stallwatch._cli.text import quoted
+from stallwatch._cli.verdicts import Sources, WithheldLines
 from stallwatch._core.lifecycle import Reason
 from stallwatch._core.limits import Limits
 from stallwatch._core.outcome import Event
@@ -49,6 +50,8 @@ async def supervise(
     context.on_event = tell
     limits = Limits(**{**kept, **flags})
     run = context.engine.submit(relay.worker, session, limits, None, if_busy, None, metadata).run
+    sources = Sources(context, flags, kept)
+    run.observers += (WithheldLines(sources),)
 
     def stop(number: int) -> None:
         run.end(Reason.REQUESTED)
@@ -60,4 +63,4 @@ async def supervise(
     if not relay.is_plain and console.out.mid_line:
         console.out.write(b"\n")
     verdict = run.state.ending and run.state.ending.verdict
-    return Ending(context, relay, outcome, run.plan.limits, flags, kept, verdict).report()
+    return Ending(context, relay, outcome, run.plan.limits, sources, verdict).report()

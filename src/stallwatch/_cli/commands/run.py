@@ -23,6 +23,7 @@ from stallwatch._workers.process.command import Command
 
 EXAMPLES = """
     stallwatch run --idle-timeout 10m -- make test
+    stallwatch run --observe-only --idle-timeout 2m -- ./agent.sh
     stallwatch run --terminal --watch-path . -- ./agent.sh
     stallwatch run --session 'repo#14' --meta branch=fix-14 \\
         --protocol pi --prompt 'Fix the tests' -- pi --mode rpc

@@ -1,6 +1,7 @@
 """Show each session's state, age, idle time and last activity.
 
-Those in use come first, then the most recent. No record is changed.
+Those in use come first, then the most recent. No limit stops a run that is
+marked "only observed". No record is changed.
 """
 
 import asyncio
@@ -18,7 +19,14 @@ from stallwatch._cli.text import cut, table
 from stallwatch._core.lifecycle import Liveness
 from stallwatch._core.text import one_line
 from stallwatch._sharing.owners import Trouble, trouble_with
-from stallwatch._sharing.record import IDLE, LOST, SessionRecord, session_record, session_records
+from stallwatch._sharing.record import (
+    IDLE,
+    LOST,
+    SessionRecord,
+    details_of,
+    session_record,
+    session_records,
+)
 from stallwatch._store import ACTIVE, Row, Store, StoreError
 
 EXAMPLES = """
@@ -84,8 +92,8 @@ async def _watch(args: Namespace, context: Context, entries: list[_Entry]) -> No
 
 async def _look(args: Namespace, context: Context) -> list[_Entry]:
     entries: dict[object, _Entry] = {}
-    async for record, trouble in _records(context.store, args.session):
-        shown = _json(record, not args.watch) if args.json else _cells(record, trouble)
+    async for record, notes in _records(context.store, args.session):
+        shown = _json(record, not args.watch) if args.json else _cells(record, notes)
         key = object() if record.session is None else record.session
         entries.pop(key, None)
         entries[key] = _Entry(record.state in (ACTIVE, IDLE), record.started_at, shown)
@@ -94,8 +102,8 @@ async def _look(args: Namespace, context: Context) -> list[_Entry]:
 
 async def _records(
     store: Store, session: str | None
-) -> AsyncIterator[tuple[SessionRecord, Trouble | None]]:
-    """A session comes twice if it has had a new run meanwhile."""
+) -> AsyncIterator[tuple[SessionRecord, list[str]]]:
+    """Each with the notes on its state. A session comes twice if it has had a new run meanwhile."""
     locks = {each.session: each for each in await store.leases.held(session) if each.is_lock}
     without_run = dict(locks)
     async for row in _rows(store, session):
@@ -108,9 +116,9 @@ async def _records(
                 record = replace(record, state=LOST, liveness=Liveness.UNVERIFIABLE)
             else:
                 trouble = None
-        yield record, trouble
+        yield record, _notes(row, record, trouble)
     for record in session_records([], list(without_run.values())):
-        yield record, None
+        yield record, []
 
 
 async def _rows(store: Store, session: str | None) -> AsyncIterator[Row]:
@@ -144,10 +152,11 @@ async def _write_list(
     console.out.write((closing if entries else "[]\n").encode())
 
 
-def _cells(record: SessionRecord, trouble: Trouble | None) -> tuple[str, str, datetime, str]:
+def _cells(record: SessionRecord, notes: list[str]) -> tuple[str, str, datetime, str]:
     session = "-" if record.session is None else record.session
     activity = one_line(record.last_activity_desc, 80)
-    return session, _state(record, trouble), record.last_activity, activity
+    state = f"{record.state} ({', '.join(notes)})" if notes else record.state
+    return session, state, record.last_activity, activity
 
 
 def _table(entries: list[_Entry]) -> list[str]:
@@ -159,13 +168,15 @@ def _table(entries: list[_Entry]) -> list[str]:
     return table(chain([_HEADINGS], rows))
 
 
-def _state(record: SessionRecord, trouble: Trouble | None) -> str:
+def _notes(row: Row, record: SessionRecord, trouble: Trouble | None) -> list[str]:
     notes = [record.reason] if record.reason else []
+    if record.state == ACTIVE and details_of(row)["limits"].get("observe_only"):
+        notes.append("only observed")
     if trouble is not None:
         notes.append(f"owner {trouble}")
     elif record.state != ACTIVE and record.liveness != Liveness.EXITED:
         notes.append("may still run")
-    return f"{record.state} ({', '.join(notes)})" if notes else record.state
+    return notes
 
 
 def _age(now: datetime, moment: datetime) -> str:

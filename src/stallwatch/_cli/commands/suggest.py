@@ -127,4 +127,6 @@ def _what_to_change(context: Context, suggestion: Suggestion) -> Iterator[str]:
             yield f"Remove {origin.name} from {place}, as it overrides the config file."
         key = origin.name.partition(".")[2] if origin.kind == "file" else field
         lines.append(f"  {key}: {seconds}")
+    if context.settings.observe_only:
+        yield f"To enforce it, also turn off {setting_name(context.origins['observe_only'])}."
     yield from (f"Set this in {context.config_file}:", "", f"{SECTION}:", *lines)
