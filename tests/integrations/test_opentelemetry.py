@@ -1,13 +1,15 @@
-"""Metrics as the real SDK collects them."""
+"""Metrics and span events as the real SDK collects them."""
 
 import asyncio
 import threading
+from contextlib import suppress
 
 import pytest
 
-from stallwatch import Settings, Supervisor
+from stallwatch import BlockingSupervisor, Settings, Stalled, Supervisor, current
 from stallwatch.testing import ManualClock
 from tests.integrations.driving import until
+from tests.support import answer, hang_in_tool
 
 
 class Meters:
@@ -19,10 +21,10 @@ class Meters:
         self.provider = MeterProvider([self.reader], shutdown_on_exit=False)
         self.clock = ManualClock()
 
-    def supervisor(self):
+    def supervisor(self, **settings):
         from stallwatch.integrations.opentelemetry import instrument
 
-        settings = Settings(idle_timeout=60, interrupt_grace=0)
+        settings = Settings(idle_timeout=60, interrupt_grace=0, **settings)
         return Supervisor(settings, clock=self.clock, on_event=instrument(self.provider))
 
     def points(self, name):
@@ -79,3 +81,116 @@ async def test_supervisors_that_share_a_provider_add_up(meters):
         other.start(hang)
         await meters.clock.advance(1)
         assert meters.gauges() == [0, 2, 0]
+
+
+async def test_longest_silences_are_recorded_by_state_for_the_runs_that_started(meters):
+    async def work():
+        for seconds in (5, 30, 10):
+            await meters.clock.sleep(seconds)
+            current().touch()
+
+    async with meters.supervisor() as supervisor:
+        supervisor.start(work)
+        supervisor.start(hang, session="a")
+        await supervisor.run(hang, session="a", if_busy="reject")
+        await meters.clock.advance(100)
+    seconds = {labels: point.sum for labels, point in meters.points("run.longest_silence").items()}
+    assert seconds == {("completed",): 30, ("timed_out",): 60}
+
+
+async def test_cut_steps_are_counted_by_reason_and_not_by_tool(meters):
+    async def work():
+        for name in ("search", "build"):
+            with suppress(Stalled):
+                await hang_in_tool(name)
+
+    async with meters.supervisor(tool_idle_timeout=10) as supervisor:
+        supervisor.start(work)
+        await meters.clock.advance(30)
+    counts = {labels: point.value for labels, point in meters.points("steps.cut").items()}
+    assert counts == {("stalled",): 2}
+
+
+async def test_withheld_verdicts_are_counted_by_reason(meters):
+    async with meters.supervisor(observe_only=True, tool_idle_timeout=10) as supervisor:
+        for agent in (hang, hang, hang_in_tool):
+            supervisor.start(agent)
+        await meters.clock.advance(100)
+    counts = {labels: point.value for labels, point in meters.points("verdicts.withheld").items()}
+    assert counts == {("idle",): 2, ("stalled",): 1}
+
+
+@pytest.fixture
+def tracer():
+    from opentelemetry.sdk.trace import TracerProvider
+
+    return TracerProvider(shutdown_on_exit=False).get_tracer("gateway")
+
+
+@pytest.fixture
+def hasty(meters):
+    """The arguments of a supervisor in real time."""
+    from stallwatch.integrations.opentelemetry import instrument
+
+    return {"settings": Settings(idle_timeout=0.05), "on_event": instrument(meters.provider)}
+
+
+def timeouts(span):
+    """The SDK drops an event that comes after the span's end."""
+    return [
+        (each.name, each.attributes["reason"], each.attributes.get("tool")) for each in span.events
+    ]
+
+
+IN_TOOL = [("stallwatch.timed_out", "idle", "terminal")]
+
+
+async def stream_that_hangs():
+    yield await hang_in_tool()
+
+
+@pytest.mark.parametrize("way", ["run", "start", "stream"])
+@pytest.mark.parametrize("has_store", [False, True])
+async def test_a_timeout_is_an_event_on_the_callers_span(tracer, hasty, tmp_path, way, has_store):
+    if has_store:
+        hasty["settings"] = Settings(idle_timeout=0.05, store=tmp_path / "store.db")
+    async with Supervisor(**hasty) as supervisor:
+        with tracer.start_as_current_span("request") as span:
+            if way == "run":
+                await supervisor.run(hang_in_tool)
+            elif way == "start":
+                await supervisor.start(hang_in_tool).wait()
+            else:
+                async with supervisor.stream(stream_that_hangs) as stream:
+                    await anext(stream, None)
+    assert timeouts(span) == IN_TOOL
+
+
+@pytest.mark.parametrize("way", ["run", "stream"])
+def test_a_timeout_is_an_event_on_the_span_of_a_caller_with_no_loop(tracer, hasty, way):
+    with BlockingSupervisor(**hasty) as supervisor, tracer.start_as_current_span("request") as span:
+        if way == "run":
+            supervisor.run(hang_in_tool)
+        else:
+            with supervisor.stream(stream_that_hangs) as stream:
+                next(stream, None)
+    assert timeouts(span) == IN_TOOL
+
+
+async def test_each_span_has_only_its_own_runs_timeout(tracer, hasty):
+    async def request(agent):
+        with tracer.start_as_current_span("request") as span:
+            await supervisor.run(agent, session="a")
+        return timeouts(span)
+
+    async with Supervisor(**hasty) as supervisor:
+        events = await asyncio.gather(*map(request, (hang_in_tool, answer, hang)))
+    assert events == [IN_TOOL, [], [("stallwatch.timed_out", "idle", None)]]
+
+
+async def test_a_span_that_ended_before_its_run_is_left_alone(tracer, hasty, caplog):
+    async with Supervisor(**hasty) as supervisor:
+        with tracer.start_as_current_span("request"):
+            run = supervisor.start(hang)
+        await run.wait()
+    assert [each for each in caplog.records if each.name.startswith("opentelemetry")] == []
