@@ -5,9 +5,10 @@ import time
 
 import pytest
 
-from stallwatch import current
+from stallwatch import Command, current
 from tests.sharing.support import running
-from tests.support import ending, hang, hang_in_tool
+from tests.sharing.test_reaper import SLEEPER, freeze, is_running
+from tests.support import answer, ending, hang, hang_in_tool
 
 
 @pytest.fixture
@@ -110,3 +111,54 @@ async def test_it_reads_a_record_with_a_reason_that_it_does_not_know(old, gatewa
         say(*[(await supervisor.record(session)).reason for session in "ab"])
     """)
     assert await owner.says() == "repetition stalled"
+
+
+async def test_its_records_have_no_longest_silence_and_it_reads_those_that_do(old, gateway):
+    supervisor = gateway(observe_only=True)
+    await supervisor.run(answer, session="task")
+    await supervisor.run(Command(["true"]), session="command")
+    owner = await old("""
+        await supervisor.run(asyncio.sleep, 0, session="old")
+        say(*[(await supervisor.record(name)).state for name in ("task", "command", "old")])
+    """)
+    assert await owner.says() == "completed completed completed"
+    assert (await supervisor.record("old")).longest_silence is None
+    assert (await supervisor.record("command")).longest_silence > 0
+
+
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+async def test_no_reaper_stops_an_observed_command_of_a_frozen_owner(
+    old, spawn, gateway, store, tmp_path
+):
+    """The enforced one shows that the limits had passed. It talks, so only a reaper stops it."""
+    (tmp_path / "watched").mkdir()
+    owner = spawn(
+        f"""
+        for session, watch in ("plain", None), ("watched", "{tmp_path}/watched"):
+            shown = asyncio.Queue()
+            command = Command({SLEEPER!r}, watch=watch, on_output=shown.put_nowait)
+            limits = Limits(observe_only=True, total_timeout=1.5)
+            supervisor.start(command, session=session, limits=limits)
+            say(int(await shown.get()))
+        talker = Command(["sh", "-c", "while echo; do sleep 0.1; done"])
+        supervisor.start(talker, session="enforced")
+        await asyncio.sleep(0.3)
+        await supervisor.record("enforced")
+        say("recorded")
+        await asyncio.sleep(60)
+        """,
+        store=store,
+        idle_timeout=1.5,
+    )
+    plain, watched = int(await owner.says()), int(await owner.says())
+    await owner.says()
+    await freeze(owner, store)
+    reaper = await old("""
+        while not (reaped := await supervisor.reap()):
+            await asyncio.sleep(0.1)
+        say(*[record.session for record in reaped + await supervisor.reap()])
+    """)
+    assert await reaper.says() == "enforced"
+    assert await gateway().reap() == []
+    assert is_running(plain)
+    assert is_running(watched)
