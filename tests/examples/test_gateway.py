@@ -17,7 +17,7 @@ from examples.model_server import REPLY, Handler, ModelServer
 from stallwatch import Settings, instrument
 from tests.support import ROOT, until
 
-pytestmark = pytest.mark.xdist_group("sdks")  # so that only one worker imports them
+pytestmark = pytest.mark.xdist_group("examples")  # so that one worker imports their libraries
 
 PATIENCE = 30
 STUCK_TOOL = 'model:tool=sleep {"seconds": 900}'

@@ -19,7 +19,7 @@ from examples.model_server import REPLY, ModelServer
 from tests.examples.bot_api import BotAPI
 from tests.support import ROOT, ending, turns, until
 
-pytestmark = pytest.mark.xdist_group("sdks")  # so that only one worker imports them
+pytestmark = pytest.mark.xdist_group("examples")  # so that one worker imports their libraries
 
 PAGE = (ROOT / "docs" / "recipes.md").read_text(encoding="utf-8")
 BLOCKS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
