@@ -3,8 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # Most tests wait for real threads, sockets and processes, so the workers outnumber the cores.
-# They start many interpreters, which PYTHONDONTWRITEBYTECODE would make compile the package anew.
-PYTEST := $(BIN)/python -m compileall -q src && $(BIN)/python -m pytest -n 4 --dist loadgroup
+# They start many interpreters, each of which would compile everything anew without bytecode files.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 6 --dist loadgroup
 TEST_REQUIREMENTS := tests/requirements.txt $(wildcard tests/*/requirements.txt)
 
 .PHONY: demo gateway test test-uvloop test-agents lint format docs bench soak clean
@@ -43,7 +43,8 @@ docs: $(VENV)/.docs
 bench: $(VENV)/.bench
 	@$(BIN)/python -m benchmarks $(ARGS)
 
-soak: $(VENV)/.package
+soak: $(VENV)/.tests
+	$(PYTEST) --ignore tests/agents -m soak -n 2
 	@$(BIN)/python -m benchmarks.soak $(ARGS)
 
 clean:

@@ -1,7 +1,9 @@
 import asyncio
 import gc
 import os
+import sys
 
+import hypothesis
 import pytest
 import structlog.testing
 
@@ -10,6 +12,12 @@ from stallwatch.testing import ManualClock
 from tests.inside import Inside
 from tests.released import released  # noqa: F401
 from tests.support import new_loop
+
+# Hypothesis would fail a test for the time that an example takes on a busy machine.
+hypothesis.settings.register_profile(
+    "untimed", hypothesis.settings(), deadline=None, suppress_health_check=["too_slow"]
+)
+hypothesis.settings.load_profile("untimed")
 
 
 def pytest_addoption(parser):
@@ -21,8 +29,26 @@ def pytest_configure(config):
     os.environ["TESTS_UVLOOP"] = "1" if config.getoption("--uvloop") else ""
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Or each collection of garbage would go through all the SDKs that tests import.
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported and collected lives to the end, so no search for garbage goes through it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """The same for an SDK that a test imports: going through it would stall the tests after it."""
+    modules = len(sys.modules)
+    result = yield
+    if len(sys.modules) > modules + 100:
+        gc.collect()
+        gc.freeze()
+    return result
 
 
 def pytest_asyncio_loop_factories(config, item):

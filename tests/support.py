@@ -14,8 +14,12 @@ from stallwatch import current
 ROOT = Path(__file__).parent.parent
 
 _PRELUDE = """
+import gc
+gc.disable()  # Searching what is imported for garbage, then and at exit, is a quarter of the cost.
 import asyncio, os, sys, threading, time
 from stallwatch import *
+gc.freeze()
+gc.enable()
 run = __import__("uvloop").run if os.environ.get("TESTS_UVLOOP") else asyncio.run
 """
 
@@ -111,7 +115,7 @@ def script(source, *args):
 
 
 def run_script(source, *args):
-    done = subprocess.run(script(source, *args), capture_output=True, text=True, timeout=100)
+    done = subprocess.run(script(source, *args), capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout
 

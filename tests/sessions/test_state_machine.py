@@ -5,15 +5,22 @@ from collections import Counter
 from contextlib import ExitStack, suppress
 
 import pytest
-from hypothesis import HealthCheck, seed, settings
+from hypothesis import seed, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 from structlog.testing import capture_logs
 
 from stallwatch import Limits, SessionBusy, Settings, Supervisor
 from stallwatch.testing import ManualClock
 from tests.inside import Inside
 from tests.support import Puppet, new_loop, turns
+from tests.trials import trial
 
 SLOTS = 2
 sessions = st.sampled_from(["a", "b"])
@@ -176,11 +183,7 @@ class Gateway(RuleBasedStateMachine):
             assert not inside.has_timers(self.clock)
 
 
-TestGateway = seed(2026)(Gateway).TestCase
-TestGateway.settings = settings(
-    max_examples=120,
-    stateful_step_count=40,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
+@trial("examples", short=25, long=120)
+def test_any_mix_keeps_the_promises(examples):
+    size = settings(max_examples=examples, stateful_step_count=40, database=None)
+    run_state_machine_as_test(seed(2026)(Gateway), settings=size)

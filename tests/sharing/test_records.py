@@ -12,6 +12,7 @@ from stallwatch import Command, Limits, Settings, Supervisor, current
 from stallwatch._store import StoreError, open_store
 from stallwatch._store.sqlite.records import SqliteRecords
 from tests.support import Puppet, answer, hang, logged, run_script, until
+from tests.trials import trial
 
 one_store = pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 
@@ -265,10 +266,11 @@ def test_a_password_is_not_in_the_repr_of_the_settings():
 
 
 @pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs fork and SIGKILL")
-async def test_after_200_kills_every_outcome_that_was_returned_is_in_the_store(tmp_path):
+@trial("kills", short=20, long=200)
+async def test_after_many_kills_every_outcome_that_was_returned_is_in_the_store(tmp_path, kills):
     source = """
         import contextlib, gc, random, signal, sqlite3
-        store, seed = sys.argv[1:]
+        store, seed, kills = sys.argv[1:]
         settings, dice = Settings(store=store), random.Random(seed)
 
         async def lane(supervisor, name, pipe):
@@ -289,7 +291,7 @@ async def test_after_200_kills_every_outcome_that_was_returned_is_in_the_store(t
         while threading.active_count() > 1:
             time.sleep(0.01)
         gc.freeze()
-        for kill in range(200):
+        for kill in range(int(kills)):
             reader, writer = os.pipe()
             if (pid := os.fork()) == 0:
                 try:
@@ -309,11 +311,11 @@ async def test_after_200_kills_every_outcome_that_was_returned_is_in_the_store(t
                         assert db.execute("PRAGMA quick_check").fetchall() == [("ok",)]
     """
     path = tmp_path / "store.db"
-    returned = run_script(source, path, 6).split()
+    returned = run_script(source, path, 6, kills).split()
     records = open_store(str(path), "").records
     completed = {row.session for row in await records.overview() if row.state == "completed"}
     await records.close()
-    assert len(returned) >= 150
+    assert len(returned) >= kills * 3 / 4
     assert set(returned) <= completed
 
 

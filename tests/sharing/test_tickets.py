@@ -14,6 +14,7 @@ from stallwatch._store import StoreError
 from tests.inside import STORE_PATIENCE
 from tests.sharing.support import queued, running
 from tests.support import Puppet, answer, ending, hang, kinds, logged, run_script, turns, until
+from tests.trials import trial
 
 HOLD = """
         async with supervisor.lock("a") as lease:
@@ -319,7 +320,8 @@ async def test_a_manual_clock_waits_for_the_store(make, store, clock, monkeypatc
         assert (stale.held, successor.state) == (False, "timed_out")
 
 
-async def test_four_processes_contend_over_2000_runs_with_no_overlap(spawn, store, tmp_path):
+@trial("runs", short=240, long=2000)
+async def test_four_processes_contend_with_no_overlap(spawn, store, tmp_path, runs):
     body = f"""
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
         files = [os.open(f"{tmp_path}/turns{{index}}", flags) for index in range(10)]
@@ -328,7 +330,8 @@ async def test_four_processes_contend_over_2000_runs_with_no_overlap(spawn, stor
             await asyncio.sleep(0.001)
             os.write(files[int(session)], b")")
         async def chat(session):
-            return [await supervisor.run(turn, session, session=session) for _ in range(25)]
+            share = range({runs // 80})
+            return [await supervisor.run(turn, session, session=session) for _ in share]
         say("ready")
         await asyncio.to_thread(input)
         chats = await asyncio.gather(*(chat(str(index % 10)) for index in range(20)))
@@ -338,8 +341,8 @@ async def test_four_processes_contend_over_2000_runs_with_no_overlap(spawn, stor
     assert [await owner.says() for owner in owners] == ["ready"] * 4
     for owner in owners:
         print(file=owner.stdin, flush=True)
-    assert [await owner.says() for owner in owners] == ["500"] * 4
-    assert [file.read_text() for file in tmp_path.glob("turns*")] == ["()" * 200] * 10
+    assert [await owner.says() for owner in owners] == [str(runs // 4)] * 4
+    assert [file.read_text() for file in tmp_path.glob("turns*")] == ["()" * (runs // 10)] * 10
 
 
 async def test_an_owner_cut_off_stops_its_run_before_the_session_is_handed_on(

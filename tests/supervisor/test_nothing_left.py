@@ -9,6 +9,7 @@ import pytest
 
 from stallwatch import current
 from tests.support import answer, hang, run_script, turns, until
+from tests.trials import trial
 
 REQUEST = contextvars.ContextVar("request")
 
@@ -85,7 +86,8 @@ def test_an_idle_thread_holds_on_to_nothing_of_the_caller_that_started_it(monkey
     assert run_script(source) == "None\n"
 
 
-def test_memory_is_flat_over_100_000_runs_and_no_timer_is_left():
+@trial("runs", short=12_000, long=100_000)  # One block left by each run of a rare kind must show.
+def test_memory_is_flat_over_many_runs_and_no_timer_is_left(runs):
     source = """
         import gc, json, structlog
         structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(50))
@@ -114,12 +116,12 @@ def test_memory_is_flat_over_100_000_runs_and_no_timer_is_left():
         async def main():
             supervisor = Supervisor()
             before = await batch(supervisor, 0, 2000)
-            after = await batch(supervisor, 2000, 100_000)
+            after = await batch(supervisor, 2000, int(sys.argv[1]))
             timers = [t for t in asyncio.get_running_loop()._scheduled if not t.cancelled()]
             print(json.dumps([after - before, len(timers), len(asyncio.all_tasks())]))
         asyncio.run(main())
     """
-    blocks, timers, tasks = json.loads(run_script(source))
+    blocks, timers, tasks = json.loads(run_script(source, runs))
     assert (blocks < 100, timers, tasks) == (True, 0, 1), blocks
 
 

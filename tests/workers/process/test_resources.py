@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 
+from tests.trials import trial
 from tests.workers.process.support import linux_only
 
 PRELUDE = """
@@ -60,8 +61,9 @@ def test_400_megabytes_of_output_grow_the_gateway_by_under_100(protocol, line, r
 
 
 @linux_only
-def test_200_commands_in_a_row_leak_no_descriptor_thread_or_zombie():
-    before, after, states = measure("""
+@trial("commands", short=20, long=200)
+def test_commands_in_a_row_leak_no_descriptor_thread_or_zombie(commands):
+    before, after, states = measure(f"""
         async def count():
             for _ in range(500):  # A thread's last act is to report, so it ends just afterwards.
                 if not any(t.name == "stallwatch-child" for t in threading.enumerate()):
@@ -71,7 +73,7 @@ def test_200_commands_in_a_row_leak_no_descriptor_thread_or_zombie():
 
         await supervisor.run(Command(["true"]))
         before, states = await count(), []
-        for _ in range(50):
+        for _ in range({commands // 4}):
             for argv in ["cat"], ["false"], ["/nonexistent"], ["sleep", "45"]:
                 run = supervisor.start(Command(argv, prompt="hello"))
                 if argv[0] == "sleep":
@@ -80,7 +82,7 @@ def test_200_commands_in_a_row_leak_no_descriptor_thread_or_zombie():
                 states.append((await run.wait()).state)
         return before, await count(), states
     """)
-    assert states == ["completed", "failed", "failed", "cancelled"] * 50
+    assert states == ["completed", "failed", "failed", "cancelled"] * (commands // 4)
     assert after == before
     assert after[2] == 0
 
