@@ -158,6 +158,19 @@ async def test_the_progress_limit_does_not_allow_for_retry_after(model, outcome_
     assert "rate limit" in outcome.message
 
 
+async def test_a_wait_that_the_server_asked_for_is_not_the_longest_silence(
+    model, outcome_of, clock
+):
+    async def agent():
+        await model.ask(refusal(retry_after=100))
+        await model.pause(clock.sleep, 107)
+        await model.ask(asks_for())
+        await model.pause(clock.sleep, 1)
+
+    outcome = await outcome_of(agent, 107, progress_timeout=0)
+    assert outcome.activity.longest_silence == 7
+
+
 async def test_an_early_retry_that_hangs_is_an_ordinary_hang(model, outcome_of, clock):
     async def agent():
         await model.ask(refusal(retry_after=3600))

@@ -25,8 +25,17 @@ async def test_the_steps_in_requests_are_counted(make, instrumented, connect, se
     assert outcome.activity.repeats == 2
 
 
-@pytest.mark.parametrize(("limit", "reason"), [(9, "repetition"), (None, None)])
-async def test_a_reply_that_repeats_itself_is_cut(make, instrumented, connect, limit, reason):
+@pytest.mark.parametrize(
+    ("limits", "reason", "told"),
+    [
+        ({"repeat_limit": 9}, "repetition", ["stalled"]),
+        ({"repeat_limit": 9, "observe_only": True}, None, ["would_time_out"]),
+        ({}, None, []),
+    ],
+)
+async def test_a_reply_that_repeats_itself_is_cut(
+    make, instrumented, connect, events, limits, reason, told
+):
     event = b'data: {"choices": [{"delta": {"content": "again and "}}]}\n\n'
 
     async def serve(reader, writer):
@@ -41,4 +50,5 @@ async def test_a_reply_that_repeats_itself_is_cut(make, instrumented, connect, l
         async def agent():
             await client.post(url, json={})
 
-        assert (await make(repeat_limit=limit).run(agent)).reason == reason
+        assert (await make(**limits).run(agent)).reason == reason
+        assert [event.kind for event in events] == ["started", *told, "finished"]

@@ -16,7 +16,7 @@ from tests.support import answer, ending, hang, hang_in_tool, kinds, logged, sta
 CHOICES = {
     "idle_timeout": [0, 50, 50],
     "progress_timeout": [0, 30, 80],
-    "total_timeout": [0, 0, 300],
+    "total_timeout": [0, 0, 60, 300],
     "startup_timeout": [0, 0, 25],
     "first_token_timeout": [0, 0, 20, 70],
     "call_idle_timeout": [0, 0, 15],

@@ -188,3 +188,18 @@ def test_one_path_or_several_are_kept_by_replace(tree):
 def test_what_is_no_path_is_refused(watch):
     with pytest.raises((TypeError, ValueError), match="a path to watch"):
         Command(["make"], watch=watch)
+
+
+async def test_under_observe_only_a_change_lets_the_next_verdict_be_told(
+    make, silent, clock, tree, events
+):
+    def told():
+        return [event.reason for event in events if event.kind == "would_time_out"]
+
+    run = await silent(on=make(observe_only=True))
+    await clock.advance(500)
+    assert told() == ["idle"]
+    (tree / "deep/file").write_text("more")
+    await clock.advance(500)
+    assert told() == ["idle", "idle"]
+    assert run.state == "running"
