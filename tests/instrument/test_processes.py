@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import copy
+import inspect
 import pickle
 import subprocess
 import sys
 import time
+import weakref
 from subprocess import PIPE, Popen
 
 import psutil
@@ -305,3 +307,12 @@ def test_a_hooked_method_can_be_copied_and_pickled_as_before(duplicate):
     with Popen(["true"]) as process:
         assert duplicate(Popen.wait)(process) == 0
         assert copy.copy(process.wait)() == 0
+
+
+def test_a_hooked_method_can_be_weakly_referred_to():
+    with Popen(["true"]) as process:
+        assert weakref.WeakMethod(process.wait)()() == 0
+
+
+def test_a_hooked_coroutine_function_still_looks_like_one():
+    assert inspect.iscoroutinefunction(asyncio.subprocess.Process.wait)

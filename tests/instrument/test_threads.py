@@ -285,6 +285,37 @@ def test_other_instrumentation_works_beside_it_and_after_its_undo(other, order):
     ]
 
 
+def test_the_undo_of_opentelemetry_removes_its_hooks_and_not_ours():
+    source = f"""
+        import concurrent.futures, structlog
+        structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
+        {START_OTHER["opentelemetry"]}
+        undo, outside = instrument(), current()
+        ThreadingInstrumentor().uninstrument()
+
+        def agent():
+            mark()
+            look = lambda: print(read(), current() is not outside)
+            thread = threading.Thread(target=look)
+            thread.start()
+            thread.join()
+            with concurrent.futures.ThreadPoolExecutor() as pool:
+                pool.submit(look)
+            timer = threading.Timer(0, lambda: print(current() is not outside))
+            timer.start()
+            timer.join()
+
+        async def main():
+            async with Supervisor() as supervisor:
+                await supervisor.run(agent)
+            undo()
+            print(hasattr(threading.Thread.start, "__wrapped__"))
+
+        run(main())
+    """
+    assert run_script(source).splitlines() == ["None True", "None True", "True", "False"]
+
+
 def test_undo_restores_every_class(instrumented):
     classes = [threading.Thread, threading.Timer, ThreadPoolExecutor, subprocess.Popen]
     classes += [asyncio.BaseEventLoop, asyncio.subprocess.Process, AsyncIOBackend]

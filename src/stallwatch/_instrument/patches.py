@@ -1,45 +1,25 @@
-"""The changes that one layer makes to its library, and their undoing."""
+"""The changes that one layer makes to its library, and their undoing.
 
-import copy
+What stands in for a function is a plain function. A proxy would cost more on each call, and its
+methods could not be copied, pickled or weakly referred to.
+"""
+
+import functools
 import inspect
-import pkgutil
 from collections.abc import Callable
-from typing import Any, SupportsIndex
+from types import MethodType
+from typing import Any
 
 import wrapt
 
 from stallwatch._system.hook_faults import contain_faults
+from stallwatch._tracking.tracker import CURRENT, NO_TRACKER
 
-# Called as wrapt calls it: `hook(wrapped, instance, args, kwargs)`.
+# Called as `hook(wrapped, instance, args, kwargs)`, with `wrapped` bound to the instance. The hook
+# of a coroutine function gives an awaitable, and is called only when the coroutine starts.
 Hook = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
 
-
-class _Copyable:
-    """wrapt's wrappers refuse to be copied or pickled, which the functions they stand for allow."""
-
-    __wrapped__: Any
-
-    def __copy__(self) -> Any:
-        return self
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        if (instance := getattr(self.__wrapped__, "__self__", None)) is None:
-            return self
-        return getattr(copy.deepcopy(instance, memo), self.__wrapped__.__name__)
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        function = self.__wrapped__
-        if inspect.ismethod(function):
-            return function.__reduce__()
-        return pkgutil.resolve_name, (f"{function.__module__}:{function.__qualname__}",)
-
-
-class _BoundFunctionWrapper(_Copyable, wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
-    pass
-
-
-class _FunctionWrapper(_Copyable, wrapt.FunctionWrapper):  # type: ignore[type-arg]
-    __bound_function_wrapper__ = _BoundFunctionWrapper
+_tracker = CURRENT.get
 
 
 class Patches:
@@ -47,25 +27,54 @@ class Patches:
 
     def __init__(self) -> None:
         self.active = False
+        self._stand_ins: list[object] = []
         self._undo_steps: list[Callable[[], object]] = []
 
-    def wrap(self, owner: object, name: str, hook: Hook) -> None:
-        """Have `hook` stand in for a function of a class or module. Raises if there is none."""
+    def wrap(self, owner: object, name: str, hook: Hook, *, only_in_run: bool = False) -> None:
+        """Have `hook` stand in for a function of a class or module. Raises if there is none.
+
+        `only_in_run` spares a call with no tracker the cost of the hook.
+        """
         is_inherited = name not in vars(owner)
-        original = wrapt.resolve_path(owner, name)[2]
-        wrapper = _FunctionWrapper(original, hook, lambda: self.active)
+        holder, attribute, original = _beneath_wrapt(owner, name)
+        if original in self._stand_ins:  # Two classes share one of wrapt's wrappers.
+            return
+        is_method = isinstance(owner, type)
+        ours: object
+        if isinstance(original, classmethod):
+            ours = classmethod(self._stand_in(original.__func__, hook, True, only_in_run))
+        elif is_method and (isinstance(original, staticmethod) or not hasattr(original, "__get__")):
+            ours = staticmethod(self._stand_in(getattr(owner, name), hook, False, only_in_run))
+        else:
+            ours = self._stand_in(original, hook, is_method, only_in_run)
 
         def restore() -> None:
-            # If someone has wrapped ours in turn, it stays where it is and passes calls through.
-            if vars(owner).get(name) is not wrapper:
-                return
-            if is_inherited:
+            holder, attribute, found = _beneath_wrapt(owner, name)
+            # If someone's function has wrapped ours, ours stays and passes calls through.
+            if found is ours and is_inherited and holder is owner:
                 delattr(owner, name)
-            else:
-                setattr(owner, name, wrapper.__wrapped__)
+            elif found is ours:
+                setattr(holder, attribute, original)
 
-        setattr(owner, name, wrapper)
+        setattr(holder, attribute, ours)
+        self._stand_ins.append(ours)
         self.on_undo(restore)
+
+    def _stand_in(self, function: Any, hook: Hook, is_method: bool, only_in_run: bool) -> Any:
+        unhooked = NO_TRACKER if only_in_run else None
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if _tracker() is unhooked or not self.active:
+                return function(*args, **kwargs)
+            if is_method and args:
+                return hook(MethodType(function, args[0]), args[0], args[1:], kwargs)
+            return hook(function, None, args, kwargs)
+
+        async def call_async(*args: Any, **kwargs: Any) -> Any:
+            return await (function if _tracker() is unhooked else call)(*args, **kwargs)
+
+        is_async = inspect.iscoroutinefunction(function)
+        return functools.wraps(function)(call_async if is_async else call)
 
     def on_undo(self, step: Callable[[], object]) -> None:
         """Register the way to take back a change that is not a wrapper."""
@@ -76,3 +85,15 @@ class Patches:
         while self._undo_steps:
             with contain_faults("undo"):
                 self._undo_steps.pop()()
+
+
+def _beneath_wrapt(owner: object, name: str) -> tuple[object, str, Any]:
+    """The object and the attribute that hold a function under any of wrapt's wrappers, and it.
+
+    Ours goes there, since OpenTelemetry undoes its own wrapper by removing the outermost one.
+    """
+    found = inspect.getattr_static(owner, name)
+    if name in vars(owner):
+        while isinstance(found, wrapt.FunctionWrapper):
+            owner, name, found = found, "__wrapped__", found.__wrapped__
+    return owner, name, found

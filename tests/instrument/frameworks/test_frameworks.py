@@ -229,6 +229,7 @@ def test_each_framework_is_hooked_in_the_middle_of_its_own_import():
         stallwatch.instrument()
         import langchain_core.language_models.chat_models, langgraph.graph
         import agents, mcp.client.session, pydantic_ai
+        from stallwatch._instrument import patches
         hooked = [
             langchain_core.callbacks.CallbackManager.configure,
             langgraph.runtime.Runtime.override,
@@ -236,7 +237,7 @@ def test_each_framework_is_hooked_in_the_middle_of_its_own_import():
             mcp.client.session.ClientSession.call_tool,
             pydantic_ai.Agent.iter,
         ]
-        print([type(function).__name__.endswith("FunctionWrapper") for function in hooked])
+        print([function.__code__.co_filename == patches.__file__ for function in hooked])
     """
     assert run_script(source) == f"{[True] * 5}\n"
 

@@ -12,7 +12,7 @@ from stallwatch.integrations.http._httpx import SEND, ClientSend, Sender
 def install(module: ModuleType, patches: Patches) -> None:
     for client_type, is_async in ((module.Client, False), (module.AsyncClient, True)):
         sender = Sender(module, is_async=is_async, all_are_calls=False)
-        patches.wrap(client_type, SEND, _hook(sender))
+        patches.wrap(client_type, SEND, _hook(sender), only_in_run=True)
 
 
 def _hook(sender: Sender) -> Hook:

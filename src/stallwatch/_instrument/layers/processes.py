@@ -79,15 +79,9 @@ def _wait(wrapped: Any, process: Any, args: _Args, kwargs: _Kwargs) -> Any:
         return wrapped(*args, **kwargs)
 
 
-def _wait_async(wrapped: Any, process: Any, args: _Args, kwargs: _Kwargs) -> Any:
-    if current() is NO_TRACKER:
-        return wrapped(*args, **kwargs)
-
-    async def wait() -> Any:
-        with _held(process):  # Only now, since the task that awaits this may be outside the run.
-            return await wrapped(*args, **kwargs)
-
-    return wait()
+async def _wait_async(wrapped: Any, process: Any, args: _Args, kwargs: _Kwargs) -> Any:
+    with _held(process):
+        return await wrapped(*args, **kwargs)
 
 
 def _enter_block(wrapped: Any, process: Any, args: _Args, kwargs: _Kwargs) -> Any:
