@@ -5,9 +5,12 @@ from hypothesis import strategies as st
 
 from stallwatch.integrations.http._http_client import Chunks
 
+LIKE_FRAMING = st.sampled_from([b"\r\n", b"1", b"1\r\nx", b"0\r\n\r\n", b"x\r", b"\n2\r\n"])
+SIZES = st.integers(1, 60) | st.just(1000)
 
-@settings(derandomize=True, database=None, deadline=None)
-@given(st.lists(st.binary(min_size=1, max_size=40)), st.integers(1, 60), st.booleans())
+
+@settings(max_examples=300, derandomize=True, database=None, deadline=None)
+@given(st.lists(st.binary(min_size=1, max_size=40) | LIKE_FRAMING), SIZES, st.booleans())
 def test_any_split_gives_the_same_body(chunks, size, has_extensions):
     extension = b";name=1" if has_extensions else b""
     framed = b"".join(b"%x%b\r\n%b\r\n" % (len(each), extension, each) for each in chunks)

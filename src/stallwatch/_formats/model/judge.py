@@ -23,9 +23,10 @@ _LONGEST_TOOL_NAME = 128
 def needs_parsing(data: bytes) -> bool:
     """Whether these events may hold a failure or a tool's name, which a shortcut would miss.
 
-    Every format has the word "error" in a failure, and gives a tool under the key "name".
+    Every format has the word "error" in a failure, and gives a tool under the key "name". Of the
+    ways to look for them, `rfind` is the quickest.
     """
-    return data.find(b"error") >= 0 or data.find(b'"name"') >= 0
+    return data.rfind(b"error") >= 0 or data.rfind(b'"name"') >= 0
 
 
 class Judge:

@@ -11,7 +11,8 @@ from stallwatch._system.hook_faults import contain_faults
 from stallwatch._system.threads import post
 from stallwatch._tracking.steps import Step
 from stallwatch.integrations._shared import in_run
-from stallwatch.integrations.http._exchange import CUT, Decoder, Exchange, open_exchange
+from stallwatch.integrations.http._exchange import CUT, Exchange, open_exchange
+from stallwatch.integrations.http._hearing import Decoder, Hearing
 
 _pop = deque[bytes].popleft
 
@@ -20,12 +21,8 @@ def install(module: ModuleType, patches: Patches) -> None:
     if not hasattr(module.ClientSession, "_build_url"):
         raise RuntimeError("stallwatch needs aiohttp 3.8 or later")
 
-    def request(wrapped: Any, session: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if in_run() is None:
-            return wrapped(*args, **kwargs)
-        return _send(module, wrapped, session, args, kwargs)
-
-    patches.wrap(module.ClientSession, "_request", request)
+    request = functools.partial(_send, module)
+    patches.wrap(module.ClientSession, "_request", request, only_in_run=True)
 
 
 async def _send(
@@ -116,11 +113,11 @@ class _Wire:
 
     def follow(self, response: Any, is_decoded: bool) -> None:
         exchange, content = self._exchange, response.content
-        exchange.receive(response.status, response.headers.get, is_decoded=is_decoded)
+        hearing = exchange.receive(response.status, response.headers.get, is_decoded=is_decoded)
         if response.status == 101 or not hasattr(content, "_buffer"):  # A WebSocket, or no body.
             exchange.finish()
             return
-        buffer = content._buffer = _Buffer(content._buffer, exchange)
+        buffer = content._buffer = _Buffer(content._buffer, exchange, hearing)
         if exchange.step is not None:
             content._timer = _Timer(content._timer, exchange.step)
 
@@ -167,22 +164,22 @@ class _Timer:
 class _Buffer(deque[bytes]):
     """The pieces of a body that have arrived. Every way of reading takes them from the left."""
 
-    __slots__ = ("_exchange", "_rest_is_progress")
+    __slots__ = ("_exchange", "_hearing", "_rest_is_progress")
 
-    def __init__(self, pieces: deque[bytes], exchange: Exchange) -> None:
+    def __init__(self, pieces: deque[bytes], exchange: Exchange, hearing: Hearing) -> None:
         super().__init__(pieces)
-        self._exchange = exchange
+        self._exchange, self._hearing = exchange, hearing
         self._rest_is_progress = False
 
     def popleft(self) -> bytes:
-        piece, exchange = _pop(self), self._exchange
-        if not exchange.ended:
-            exchange.hear(piece)
-        elif self._rest_is_progress:
-            exchange.progress()
+        piece, hearing = _pop(self), self._hearing
+        if not self._exchange.ended:
+            hearing.hear(piece)
+        elif self._rest_is_progress and hearing.now() >= hearing.fresh_until:
+            hearing.progress()
         return piece
 
     def hear_the_rest(self) -> None:
         """No more will arrive. An agent that is still reading its content is still working."""
         if self and not self._exchange.ended:
-            self._rest_is_progress = self._exchange.hear(b"".join(self))
+            self._rest_is_progress = self._hearing.judge(b"".join(self))

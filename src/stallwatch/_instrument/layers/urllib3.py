@@ -1,5 +1,6 @@
 """urllib3 2, and so requests and boto3. Each attempt, retry or redirect is one exchange."""
 
+import functools
 import http.client
 from contextvars import ContextVar
 from types import ModuleType
@@ -10,7 +11,8 @@ from stallwatch._core.steps import Stalled
 from stallwatch._instrument.patches import Patches
 from stallwatch._system.hook_faults import contain_faults
 from stallwatch.integrations._shared import in_run
-from stallwatch.integrations.http._exchange import CUT, Decoder, Exchange, open_exchange
+from stallwatch.integrations.http._exchange import CUT, Exchange, open_exchange
+from stallwatch.integrations.http._hearing import Decoder
 from stallwatch.integrations.http._http_client import follow
 from stallwatch.integrations.http._sockets import SocketHold
 
@@ -48,11 +50,12 @@ def install(module: ModuleType, patches: Patches) -> None:
     if not issubclass(module.connection.HTTPConnection, http.client.HTTPConnection):
         # A fork under the same name may share one socket among many requests.
         raise RuntimeError("stallwatch needs a urllib3 that is built on http.client")
-    patches.wrap(module.HTTPConnectionPool, "_make_request", _make_request)
-    patches.wrap(module.HTTPSConnectionPool, "_prepare_proxy", _prepare_proxy)
-    patches.wrap(module.connection.HTTPConnection, "_new_conn", _new_socket)
-    patches.wrap(module.connection.HTTPConnection, "getresponse", _get_response)
-    patches.wrap(module.HTTPResponse, "__init__", _build_response)
+    wrap = functools.partial(patches.wrap, only_in_run=True)
+    wrap(module.HTTPConnectionPool, "_make_request", _make_request)
+    wrap(module.HTTPSConnectionPool, "_prepare_proxy", _prepare_proxy)
+    wrap(module.connection.HTTPConnection, "_new_conn", _new_socket)
+    wrap(module.connection.HTTPConnection, "getresponse", _get_response)
+    wrap(module.HTTPResponse, "__init__", _build_response)
 
 
 def _make_request(wrapped: Any, pool: Any, args: _Args, kwargs: _Kwargs) -> Any:

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Protocol
@@ -28,7 +28,6 @@ from stallwatch._workers.task import TASK_NAME
 from stallwatch.integrations._shared import (
     NO_CONTENT,
     RUNAWAY,
-    STREAMING,
     WAITING,
     CallFailed,
     OpenSpans,
@@ -36,6 +35,7 @@ from stallwatch.integrations._shared import (
     leave,
     reported,
 )
+from stallwatch.integrations.http._hearing import Decoder, Hearing
 
 CUT = "stallwatch cut this request, because its run was interrupted"
 _OTHER_REQUEST = "an HTTP request"
@@ -43,7 +43,6 @@ _STREAM_TYPES = ("event-stream", "eventstream", "ndjson")
 _UNKNOWN_TYPE = "application/octet-stream"
 
 Header = Callable[[str], str | None]
-Decoder = Callable[[bytes], bytes | Iterable[bytes]]
 
 # The API call that is waiting for its headers here. Its transport may be another hooked library.
 _sending: ContextVar["Exchange | None"] = ContextVar("stallwatch.sending", default=None)
@@ -114,10 +113,7 @@ class Exchange:
         self.ended = False
         self._is_call = is_call
         self._raises_interrupted = raises_interrupted
-        self._no_progress = NO_CONTENT if is_call else _OTHER_REQUEST
-        self._reader: ReplyReader | None = None
-        self._feed: Callable[[bytes], bool] = bool
-        self._is_undecodable = False
+        self._hearing: Hearing | None = None
         self._on_end = ExitStack()
         self.step: Step | None = None
         """Its own, if it is an API call in a run that has step limits."""
@@ -176,11 +172,11 @@ class Exchange:
 
     @property
     def is_cut(self) -> bool:
-        return bool(self._scope.error or self._stalled or self.tracker.interrupted)
+        return bool(self._scope.error or self._stalled or self._log.interrupt.error)
 
     @property
     def _awaits_headers(self) -> bool:
-        return self._reader is None and not self.ended
+        return self._hearing is None and not self.ended
 
     def _carry_model_call(self) -> bool:
         """If a framework has reported the call that this request carries, do not count it again."""
@@ -241,8 +237,15 @@ class Exchange:
             log_hook_fault("http", error)
             self.end(error)
 
-    def receive(self, status: int, header: Header, *, is_decoded: bool = False) -> None:
-        """The headers are in. `is_decoded` says that `hear` will get decompressed data."""
+    def receive(
+        self,
+        status: int,
+        header: Header,
+        *,
+        is_decoded: bool = False,
+        unframe: Callable[[bytes], bytes] | None = None,
+    ) -> Hearing:
+        """The headers are in. Gives what takes the body, which `is_decoded` if decompressed."""
         content_type = header("content-type") or ""
         encoding = "" if is_decoded else (header("content-encoding") or "").strip().lower()
         decoder = None
@@ -252,16 +255,23 @@ class Exchange:
                 decoder = self._wire.decoder(encoding)
             if decoder is None:
                 content_type = _UNKNOWN_TYPE
-        reader = self._reader = ReplyReader(
-            status, content_type, known_only=not self._is_call, listener=self._repetition_listener()
+        listener = self._repetition_listener()
+        hearing = self._hearing = Hearing(
+            ReplyReader(status, content_type, known_only=not self._is_call, listener=listener),
+            self._log,
+            self._within,
+            NO_CONTENT if self._is_call else _OTHER_REQUEST,
+            unframe=unframe,
+            decode=decoder,
+            at_once=listener is not None,  # A runaway is cut at the delta that shows it.
         )
         if self.step is not None:
             self.step.pause()
-        self._feed = reader.feed if decoder is None else self._decoding(decoder, reader)
         self.tracker.keepalive(WAITING if self._is_call else _OTHER_REQUEST)
         if self._is_call:
             wait = retry_after(status, header, time.time())
             log_of(self.tracker).model_answered(status if status in RATE_LIMITS else None, wait)
+        return hearing
 
     def _repetition_listener(self) -> Callable[[Event], None] | None:
         if (counter := self._log.step_counter) is None or not self._is_call:
@@ -277,46 +287,11 @@ class Exchange:
 
         return listen
 
-    def _decoding(self, decode: Decoder, reader: ReplyReader) -> Callable[[bytes], bool]:
-        def feed(data: bytes) -> bool:
-            found = False
-            try:
-                decoded = decode(data)
-                for piece in (decoded,) if isinstance(decoded, bytes) else decoded:
-                    found |= reader.feed(piece)
-            except Exception:  # It is for the client's own decoder to report.
-                self._is_undecodable = True
-            return found
-
-        return feed
-
-    def hear(self, data: bytes) -> bool:
-        """Report a piece of the body, and say whether it was progress. Never raises."""
-        try:
-            is_progress = self._feed(data)
-        except Exception as error:
-            log_hook_fault("http", error)
-            is_progress = True  # As for any format that we cannot read.
-        if is_progress:
-            self.progress()
-        else:
-            self.tracker.keepalive(self._no_progress)
-        return is_progress
-
-    def progress(self) -> None:
-        """It counts for the steps in which the request was made, wherever its body is read."""
-        log = self._log
-        if log.steps is None:
-            self.tracker.touch(STREAMING)
-        else:
-            log.note_progress(STREAMING, now := log.now())
-            log.steps.report(self._within, now)
-
     def finish(self) -> None:
         """The whole body has been heard."""
         with contain_faults("http"):
-            if not self.ended and self._reader is not None and self._reader.finish():
-                self.progress()
+            if not self.ended and self._hearing is not None:
+                self._hearing.finish()
         self.end()
 
     def end(self, error: BaseException | None = None) -> None:
@@ -326,9 +301,7 @@ class Exchange:
         self.ended = True
         with contain_faults("http"):
             self._wire.release()
-            reader = self._reader
-            if error is None and (reader is None or not reader.succeeded or self._is_undecodable):
-                error = CallFailed()
-            leave(self._on_end, error)
-            if error is None and self._is_call and reader is not None and reader.requested_tools:
-                log_of(self.tracker).model_requested(reader.requested_tools)
+            tools = self._hearing.requested_tools() if self._hearing and error is None else None
+            leave(self._on_end, CallFailed() if error is None and tools is None else error)
+            if tools and self._is_call:
+                log_of(self.tracker).model_requested(tools)

@@ -11,7 +11,8 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from stallwatch._system.hook_faults import log_hook_fault
-from stallwatch.integrations.http._exchange import CUT, Decoder, Exchange
+from stallwatch.integrations.http._exchange import CUT, Exchange
+from stallwatch.integrations.http._hearing import Decoder
 from stallwatch.integrations.http._sockets import SocketHold
 
 

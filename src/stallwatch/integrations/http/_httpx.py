@@ -11,6 +11,7 @@ from stallwatch._tracking.steps import Step
 from stallwatch._tracking.tracker import Tracker
 from stallwatch.integrations._shared import in_run
 from stallwatch.integrations.http._exchange import Exchange, open_exchange
+from stallwatch.integrations.http._hearing import Hearing
 from stallwatch.integrations.http._httpcore import HttpcoreWire
 
 # The method that sends one request and returns at the headers. Not `send`: the openai SDK reads
@@ -86,14 +87,14 @@ async def _wait(exchange: Exchange, awaitable: Awaitable[Any]) -> Any:
 def _follow(response: Any, exchange: Exchange, wire: HttpcoreWire, stream_type: type) -> None:
     with exchange.following():
         is_whole = response.is_closed  # A mock or a cache gave it.
-        exchange.receive(response.status_code, response.headers.get, is_decoded=is_whole)
+        hearing = exchange.receive(response.status_code, response.headers.get, is_decoded=is_whole)
         if is_whole:
-            exchange.hear(getattr(response, "_content", b""))
+            hearing.hear(getattr(response, "_content", b""))
         if is_whole or response.status_code == 101:  # Or the socket has become a WebSocket's.
             exchange.finish()
             return
         wire.hold_stream(response.extensions.get("network_stream"))
-        response.stream = _body_type(stream_type)(response.stream, exchange)
+        response.stream = _body_type(stream_type)(response.stream, exchange, hearing)
 
 
 def _timed(chunks: Iterator[bytes], step: Step) -> Iterator[bytes]:
@@ -125,9 +126,10 @@ class _Timed:
 class _Body:
     """A response's raw stream, passed on unchanged."""
 
-    def __init__(self, stream: Any, exchange: Exchange) -> None:
+    def __init__(self, stream: Any, exchange: Exchange, hearing: Hearing) -> None:
         self._stream = stream
         self._exchange = exchange
+        self._hearing = hearing
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)  # `Response.elapsed` is kept on the stream.
@@ -136,7 +138,7 @@ class _Body:
 class _SyncBody(_Body):
     def __iter__(self) -> Iterator[bytes]:
         exchange = self._exchange
-        step, hear = exchange.step, exchange.hear
+        step, hear = exchange.step, self._hearing.hear
         with exchange.guard():
             for chunk in self._stream if step is None else _timed(self._stream, step):
                 if exchange.is_cut:
@@ -154,7 +156,7 @@ class _SyncBody(_Body):
 class _AsyncBody(_Body):
     async def __aiter__(self) -> AsyncIterator[bytes]:
         exchange, chunks = self._exchange, aiter(self._stream)
-        hear = exchange.hear
+        hear = self._hearing.hear
         try:
             with exchange.guard():
                 async for chunk in chunks if exchange.step is None else _Timed(chunks, exchange):
