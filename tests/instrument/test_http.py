@@ -8,6 +8,7 @@ import threading
 import weakref
 from concurrent.futures import Future
 
+import psutil
 import pytest
 
 from examples.model_server import REPLY
@@ -21,6 +22,7 @@ SYNC = ["httpx", "httpx2", "requests", "urllib3"]
 KINDS = [*SYNC, "httpx2-async", "aiohttp"]
 STACKS = ["httpx2", "urllib3", "aiohttp"]
 SLOW_REPLY = "1 2 3 4 5 6 7 8 9 done."
+HEADERS = b"HTTP/1.1 200 OK\r\ncontent-length: 9\r\n\r\n"
 
 pytestmark = pytest.mark.usefixtures("instrumented")
 
@@ -132,6 +134,32 @@ async def test_a_call_through_a_proxys_tunnel_is_cut(bench, connect, authority, 
     run, result = beside_a_stuck_agent(bench, Role.AGENT, client.ask, f"model:{script}")
     assert (await bench.time_out(run)).activity.api_call_count == 1
     assert isinstance(await result(), Interrupted)
+
+
+@pytest.mark.parametrize("kind", ["httpx2-async", "aiohttp"])
+@pytest.mark.parametrize("role", [Role.AGENT, None], ids=["in a task of its own", "cancelled too"])
+@pytest.mark.parametrize("answer", [b"", HEADERS], ids=["silent", "hang"])
+async def test_a_cut_connection_does_not_wait_for_a_frozen_server_to_end_tls(
+    bench, connect, authority, kind, role, answer
+):
+    def serve():
+        peer = server_context(authority).wrap_socket(listener.accept()[0], server_side=True)
+        peer.recv(1)
+        peer.sendall(answer)
+        return peer
+
+    def is_connected():
+        return any(each.raddr == address for each in psutil.Process().net_connections())
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(60)
+        address = listener.getsockname()
+        ask = connect(kind, f"https://127.0.0.1:{address[1]}").ask
+        run = beside_a_stuck_agent(bench, role, ask, "hi")[0] if role else bench.start(ask, "hi")
+        with await asyncio.to_thread(serve):
+            await bench.time_out(run, is_connected)
+            async with asyncio.timeout(10):  # asyncio would wait for 30 s.
+                await until(lambda: not is_connected())
 
 
 @pytest.mark.parametrize("kind", ["httpx", "requests", "aiohttp"])

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 from collections import deque
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
@@ -23,6 +24,32 @@ def install(module: ModuleType, patches: Patches) -> None:
 
     request = functools.partial(_send, module)
     patches.wrap(module.ClientSession, "_request", request, only_in_run=True)
+    patches.wrap(module.connector.Connection, "close", _close, only_in_run=True)
+
+
+def _close(wrapped: Any, connection: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Before the headers, a cut cancels the wait, and only here is the connection to be seen."""
+    with contain_faults("aiohttp"):
+        loop = asyncio._get_running_loop()
+        if loop and (task := asyncio.current_task()) and task.cancelling() and in_run():
+            _abort_once_closed(loop, connection.transport)
+    return wrapped(*args, **kwargs)
+
+
+def _abort_once_closed(
+    loop: asyncio.AbstractEventLoop, transport: asyncio.Transport | None
+) -> None:
+    """A transport that is only closed waits 30 s for a frozen server to end TLS.
+
+    One that goes back to the pool instead is left alone.
+    """
+
+    def abort() -> None:
+        with suppress(AttributeError):  # As from a TLS transport that has been closed twice.
+            if transport is not None and transport.is_closing():
+                transport.abort()
+
+    post(loop, abort)
 
 
 async def _send(
@@ -121,7 +148,11 @@ class _Wire:
         if exchange.step is not None:
             content._timer = _Timer(content._timer, exchange.step)
 
+        transport = response.connection and response.connection.transport
+
         def connection_released() -> None:
+            if exchange.is_cut:
+                _abort_once_closed(self._loop, transport)
             error = content.exception()
             if content.is_eof():
                 buffer.hear_the_rest()
