@@ -2,6 +2,9 @@
 
 Each stream is read in two ways: as programs really read one, and by a bare client that only
 iterates over its bytes. A delta's CPU time is what it adds to a reply of one delta.
+
+These deltas come so quickly that most are put aside and read together. A slow model's never are,
+so one measure turns that off.
 """
 
 import asyncio
@@ -19,8 +22,10 @@ import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 from stallwatch import Supervisor, instrument
+from stallwatch.integrations.http import _hearing
 
 from .costs import Trial
 
@@ -252,4 +257,6 @@ async def each_stack() -> dict[str, dict[str, Cost]]:
                         trials[f"real {pace}"] = _delta(supervisor, client.real, pace)
                         trials[f"bare {pace}"] = _delta(supervisor, client.bare, pace)
                     costs[stack] = {name: await _cost(trial) for name, trial in trials.items()}
+                    with mock.patch.object(_hearing, "RESOLUTION", 0):
+                        costs[stack]["real slow"] = await _cost(trials["real paced"])
     return costs
