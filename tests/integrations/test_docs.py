@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from examples.model_server import REPLY
+from stallwatch import Limits
+from tests.support import hang, hang_in_tool, logged, until
 
 pytestmark = pytest.mark.xdist_group("sdks")  # so that only one worker imports them
 
@@ -51,7 +53,7 @@ async def test_the_first_snippet_is_watched_with_no_integration(bench, closing, 
     assert outcome.value.endswith("9 done.")
 
 
-async def test_the_opentelemetry_snippet_uses_the_global_provider(monkeypatch):
+async def test_the_opentelemetry_snippet_uses_the_global_provider(monkeypatch, logs):
     from opentelemetry.metrics import _internal
     from opentelemetry.sdk.metrics import MeterProvider
     from opentelemetry.sdk.metrics.export import InMemoryMetricReader
@@ -60,7 +62,11 @@ async def test_the_opentelemetry_snippet_uses_the_global_provider(monkeypatch):
     provider = MeterProvider([reader], shutdown_on_exit=False)
     monkeypatch.setattr(_internal, "_METER_PROVIDER", provider)  # the setter works only once
     async with run_snippet("opentelemetry", page=METRICS_PAGE)["supervisor"] as supervisor:
-        await supervisor.run(str)
+        await supervisor.run(hang_in_tool, limits=Limits(tool_idle_timeout=0.01))
+        observed = supervisor.start(hang, limits=Limits(idle_timeout=0.01, observe_only=True))
+        await until(lambda: logged(logs, "would_time_out"))
+        observed.cancel()
+        await observed.wait()
     [scope] = reader.get_metrics_data().resource_metrics[0].scope_metrics
     section = METRICS_PAGE.read_text(encoding="utf-8").partition("## OpenTelemetry")[2]
     documented = re.findall(r"^\| `(stallwatch\.[\w.]+)`", section, re.M)
