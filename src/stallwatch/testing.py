@@ -149,7 +149,7 @@ class _TestEngine(Engine):
 
     def __init__(self, time: _ManualTime, *parts: Any) -> None:
         super().__init__(_TestServices(time), *parts)
-        self.observers += (self,)
+        self.observers = self.observers.plus(self)
         self._time = time
         self._store_calls: WeakSet[asyncio.Task[None]] = WeakSet()
         time.engines.add(self)

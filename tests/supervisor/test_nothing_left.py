@@ -143,4 +143,5 @@ async def test_the_monitor_stops_with_the_last_run_and_lease(make, inside):
     async with supervisor.lock("a") as lease:
         await supervisor.run(answer, session=lease)
         assert inside.is_monitoring(supervisor)
+    await asyncio.sleep(0.01)
     assert not inside.is_monitoring(supervisor)

@@ -51,7 +51,7 @@ async def supervise(
     limits = Limits(**{**kept, **flags})
     run = context.engine.submit(relay.worker, session, limits, None, if_busy, None, metadata).run
     sources = Sources(context, flags, kept)
-    run.observers += (WithheldLines(sources),)
+    run.add_observer(WithheldLines(sources))
 
     def stop(number: int) -> None:
         run.end(Reason.REQUESTED)

@@ -55,7 +55,7 @@ class Assessment(NamedTuple):
     warn: Reason | None = None
     """`IDLE` or `PROGRESS`, if a warning of that is due."""
     notice: bool = False
-    sent: NoticesSent = NoticesSent()
+    sent: NoticesSent | None = NoticesSent()
     coming: Deadline | None = None
     """The verdict that the run will get if nothing more happens."""
     again_at: float = inf
@@ -63,9 +63,12 @@ class Assessment(NamedTuple):
 
 
 def assess(
-    limits: Limits, reading: Reading, pauses: Credit, sent: NoticesSent, now: float
+    limits: Limits, reading: Reading, pauses: Credit, sent: NoticesSent | None, now: float
 ) -> Assessment:
-    """Give a verdict, or else what to tell the person and when to look again."""
+    """Give a verdict, or else what to tell the person and when to look again.
+
+    `sent` is None if nobody listens for notices.
+    """
     running = _deadlines(limits, reading, pauses)
     first = _first(running, reading)
     if first is not None and first.at <= now:
@@ -76,6 +79,8 @@ def assess(
     if reading.awaits_progress:  # It wakes nothing, and then each limit runs again.
         for at, _, limit, *_ in running:
             again_at = min(again_at, at if at > now else now + limit)
+    if sent is None:
+        return Assessment(sent=None, coming=first, again_at=again_at)
 
     warn, notice = None, False
     if not reading.waits and not reading.has_children:

@@ -18,7 +18,7 @@ from pydantic import (
 from stallwatch._core.catalogue import Catalogue, Templates
 from stallwatch._core.durations import OFF_WORDS, Duration, parse_duration
 from stallwatch._core.errors import ConfigError
-from stallwatch._core.quiet_tools import parse_quiet_tools, quiet_tools_json
+from stallwatch._core.quiet_tools import hidden_quiet_for, parse_quiet_tools, quiet_tools_json
 from stallwatch._core.repetition import parse_tool_names
 from stallwatch._core.text import one_line
 
@@ -212,13 +212,10 @@ class Plan:
         self.has_step_limits = bool(
             limits.first_token_timeout or limits.call_idle_timeout or limits.tool_idle_timeout
         )
-        self.first_look = _least(
-            self.shortest_limit,
-            limits.idle_warning,
-            progress_warning(limits),
-            limits.notify_interval,
-            limits.poll_interval,
-        )
+        self.hidden_quiet_for = hidden_quiet_for(limits.idle_timeout)
+        self.first_judging = _least(self.shortest_limit, limits.poll_interval)
+        notices = (limits.idle_warning, progress_warning(limits), limits.notify_interval)
+        self.first_look = _least(self.first_judging, *notices)
         """After progress, nothing but the limit of a wait falls due sooner than this."""
 
 

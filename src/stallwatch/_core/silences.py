@@ -5,17 +5,12 @@ limit above a run's longest silence would not have stopped that run.
 """
 
 from math import inf
-from typing import NamedTuple
 
 from stallwatch._core.activity import Reading
 from stallwatch._core.pauses import Credit
 
-
-class Silences(NamedTuple):
-    """In seconds."""
-
-    without_life: float = 0.0
-    without_progress: float = 0.0
+Silences = tuple[float, float]
+"""The seconds without a sign of life, and those without progress."""
 
 
 def silences_until(now: float, reading: Reading, pauses: Credit) -> Silences:
@@ -28,4 +23,4 @@ def silences_until(now: float, reading: Reading, pauses: Credit) -> Silences:
                 return 0.0
         return max(now - since - pauses.credit(since, inf), 0.0)
 
-    return Silences(length(reading.silent_since), length(reading.progress_at))
+    return length(reading.silent_since), length(reading.progress_at)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from stallwatch._core.deadlines import next_deadline
 from stallwatch._core.pauses import PausesOfOthers
 from stallwatch._run.execution import Execution, execution_of
-from stallwatch._run.probes import NO_WARNINGS, confirmed
+from stallwatch._run.probes import confirmed
 from stallwatch._run.summaries import read_summary, summary_patience
 from stallwatch._system.log import log
 from stallwatch._system.loop_monitor import Block
@@ -68,7 +68,7 @@ class BlockedLoopJudge:
                 reading = reading._replace(
                     has_children=False, alive_at=latest[0], progress_at=latest[1]
                 )
-            reading = confirmed(run, state.log, reading, credit, NO_WARNINGS, now)
+            reading = confirmed(run, state.log, reading, credit, None, now)
             due = next_deadline(run.plan.limits, reading, credit)
             stack = block.stack if is_to_blame else None
             if due is None or due.at > now or not run.time_out(due, stack):

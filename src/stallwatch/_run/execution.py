@@ -18,13 +18,12 @@ from stallwatch._core.lifecycle import Liveness, Reason
 from stallwatch._core.limits import Plan
 from stallwatch._core.outcome import Outcome
 from stallwatch._core.pauses import Credit
-from stallwatch._core.quiet_tools import hidden_quiet_for
 from stallwatch._core.steps import Cut, cut_behind
 from stallwatch._run.agent_threads import whereabouts
 from stallwatch._run.children import ChildLink
 from stallwatch._run.diagnosis import outcome_of
 from stallwatch._run.jobs import RunningJobs
-from stallwatch._run.observers import Observer, Snapshot
+from stallwatch._run.observers import NOBODY, Observer, Observers, Snapshot
 from stallwatch._run.poll import PollLoop
 from stallwatch._run.sink import RunSink
 from stallwatch._run.state import RunState
@@ -70,7 +69,7 @@ class Execution:
     plan: Plan
     state: RunState
     worker: Worker | None
-    observers: tuple[Observer, ...]
+    observers: Observers
     pauses: Credit
     """Those of the gateway that are added to its silences."""
     metadata: Mapping[str, Any]
@@ -94,6 +93,9 @@ class Execution:
         self._children = self._children or {}
         self._children[child.link] = None
 
+    def add_observer(self, observer: Observer) -> None:
+        self.observers = self.observers.plus(observer)
+
     def queued(self, message: str) -> None:
         self.announce("queued", message)
         if self.link is not None:
@@ -104,30 +106,30 @@ class Execution:
     def launch(self) -> bool:
         """False if another thread has just cancelled it, so that `begin_stop` is on its way."""
         state, plan, worker = self.state, self.plan, self.worker
+        log, limits = state.log, plan.limits
         with state.lock:
-            if worker is None or not state.launch(ready=plan.limits.startup_timeout is None):
+            if worker is None or not state.launch(ready=limits.startup_timeout is None):
                 return False
-            state.log.sink = self.sink = RunSink(self)
+            log.sink = self.sink = RunSink(self)
         if plan.has_step_limits and worker.has_steps:
             self.sink.watch_steps()
-        state.log.quiet_tools = plan.limits.quiet_tools
-        state.log.hidden_quiet_for = hidden_quiet_for(plan.limits.idle_timeout)
-        state.log.step_counter = StepCounter.under(plan.limits)
+        if limits.repeat_limit:
+            log.step_counter = StepCounter(limits.repeat_limit, limits.repeat_exempt)
+        log.quiet_tools, log.hidden_quiet_for = limits.quiet_tools, plan.hidden_quiet_for
         self.services.monitor.hold(plan.shortest_limit)
         if self.link is not None:
             self.link.started()
-        self.poll = PollLoop(self)
-        self.poll.sleep_until(state.log.started + (plan.first_look or inf))
+        self.poll = PollLoop(self, sends_notices="still_working" in self.observers.kinds)
         self.announce("started")
         context = self.context.copy()
-        context.run(CURRENT.set, Tracker(state.log))
+        context.run(CURRENT.set, Tracker(log))
         if ROLE in context:
             context.run(ROLE.set, Role.AGENT)
         worker.start(self, context)
         return True
 
     def send_notices(self, assessment: Assessment, reading: Reading, now: float) -> None:
-        if not any("still_working" in observer.kinds for observer in self.observers):
+        if assessment.sent is None:
             return
         if assessment.warn:
             coming = None if self.plan.limits.observe_only else assessment.coming
@@ -188,7 +190,7 @@ class Execution:
         state = self.state
         with state.lock:
             worker, sink = self.worker, self.sink
-            cut = cut_behind(worker.error) if reason is Reason.ERROR and worker else None
+            cut = cut_behind(worker.error) if reason and worker and reason is Reason.ERROR else None
             if not (state.claim_for(cut) if cut else state.claim(reason, verdict)):
                 return False
             if sink is None or worker is None:  # It never started.
@@ -214,10 +216,11 @@ class Execution:
             self.poll = None
         if self.sink is not None and self.sink.cutter is not None:
             self.sink.cutter.release()
+        worker = self.worker
         if self.state.started is None:
+            worker = None
             self.launcher.stop_waiting()
         self.announce("stopping")
-        worker = None if self.state.started is None else self.worker
         if self.stop is None and worker is not None and (self._children or not worker.stopped):
             self.stop = Stop(self, worker, ())
         if self.stop is None:
@@ -253,7 +256,8 @@ class Execution:
         outcome = self.outcome = outcome_of(
             self, self.liveness, self.stop.stack if self.stop else ""
         )
-        if outcome.message or outcome.liveness is not Liveness.EXITED:
+        is_gone = outcome.liveness is Liveness.EXITED
+        if outcome.message or not is_gone:
             self.announce("went_wrong")
         self.announce("finished", outcome.message)
         for waiter in self._waiters:
@@ -261,7 +265,7 @@ class Execution:
                 waiter.set_result(None)
         if self.state.started is not None:
             self.services.monitor.release(self.plan.shortest_limit)
-        if outcome.liveness is Liveness.EXITED:
+        if is_gone:
             self._forget()
         launcher.delivered()
         if link is not None and link.parent._children is not None:
@@ -277,7 +281,7 @@ class Execution:
         if self.sink is not None:
             self.sink.adopted = self.sink.jobs = self.sink.cutter = None
         self.worker = self.stop = self.sink = None
-        self.context, self.observers = _NO_CONTEXT, ()
+        self.context, self.observers = _NO_CONTEXT, NOBODY
         self.state.forget_agent()
 
     async def wait(self, *, owns: bool = False) -> Outcome[Any]:
@@ -300,7 +304,7 @@ class Execution:
         elif owns:
             await asyncio.sleep(0)  # Or a loop that retries rejections would never yield.
         assert self.outcome is not None
-        if not self.outcome.ok or self.stop:
+        if self.outcome.reason or self.stop:
             wait_for_the_log()
         return self.outcome
 
@@ -328,15 +332,12 @@ class Execution:
     def announce(self, kind: str, message: str = "") -> None:
         if self._unannounced:
             self._catch_up()
-        snapshot = None
-        for observer in self.observers:
-            if kind in observer.kinds:
-                snapshot = snapshot or self.snapshot()
-                observer.observe(kind, snapshot, message)
+        if kind in self.observers.kinds:
+            self.observers.observe(kind, self.snapshot(), message)
 
     def announce_soon(self, kind: str, message: str = "", cut: Cut | None = None) -> None:
         """From any thread. It is told as things stand now, and before anything later is."""
-        if any(kind in observer.kinds for observer in self.observers):
+        if kind in self.observers.kinds:
             with self.state.lock:
                 news = (kind, self.snapshot(cut), message)
                 if self._unannounced is None:
@@ -347,10 +348,8 @@ class Execution:
     def _catch_up(self) -> None:
         with self.state.lock:
             unannounced, self._unannounced = self._unannounced or [], None
-        for kind, snapshot, message in unannounced:
-            for observer in self.observers:
-                if kind in observer.kinds:
-                    observer.observe(kind, snapshot, message)
+        for news in unannounced:
+            self.observers.observe(*news)
 
 
 def execution_of(tracker: Tracker) -> Execution | None:

@@ -1,7 +1,8 @@
 """How the rest of stallwatch learns what happens to a run, without the run knowing of it."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Mapping
 from contextvars import Context
+from functools import cache
 from typing import Any, NamedTuple, Protocol
 
 from stallwatch._core.activity import Activity
@@ -39,10 +40,36 @@ class Snapshot(NamedTuple):
 
 class Observer(Protocol):
     @property
-    def kinds(self) -> Container[str]:
+    def kinds(self) -> Collection[str]:
         """What it wants to hear of. Besides the kinds of `Event` there are `stopping`, when a final
         state has been claimed, and `went_wrong`, for any outcome but a clean completion.
         """
 
     def observe(self, kind: str, run: Snapshot, message: str) -> None:
         """Called on the loop in the middle of a change, so it must neither block nor raise."""
+
+
+class Observers:
+    """Several as one. It never changes, so runs share it."""
+
+    __slots__ = ("_each", "kinds")
+
+    def __init__(self, *each: Observer) -> None:
+        self._each = each
+        self.kinds = _union(*(observer.kinds for observer in each))
+
+    def plus(self, observer: Observer) -> "Observers":
+        return Observers(*self._each, observer)
+
+    def observe(self, kind: str, run: Snapshot, message: str) -> None:
+        for observer in self._each:
+            if kind in observer.kinds:
+                observer.observe(kind, run, message)
+
+
+@cache
+def _union(*kinds: Collection[str]) -> frozenset[str]:
+    return frozenset().union(*kinds)
+
+
+NOBODY = Observers()

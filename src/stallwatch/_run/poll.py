@@ -31,12 +31,13 @@ class Watched(Host, Protocol):
 class PollLoop:
     __slots__ = ("_due", "_run", "_saw_wait", "_sent", "_timer")
 
-    def __init__(self, run: Watched) -> None:
+    def __init__(self, run: Watched, *, sends_notices: bool) -> None:
         self._run = run
-        self._timer: Timer | SummaryRead | None = None
-        self._due = inf
-        self._sent = _NONE_SENT
+        self._sent = _NONE_SENT if sends_notices else None
         self._saw_wait = False
+        self._timer: Timer | SummaryRead | None = None
+        first = run.plan.first_look if sends_notices else run.plan.first_judging
+        self.sleep_until(run.state.log.started + (first or inf))
 
     def _look(self) -> None:
         run, state = self._run, self._run.state

@@ -19,9 +19,6 @@ from stallwatch._tracking.activity_log import ActivityLog
 from stallwatch._tracking.probe import Probe
 from stallwatch._workers.base import Host
 
-NO_WARNINGS = NoticesSent(warned_at=inf)
-"""For a judge that gives only verdicts."""
-
 _LONGEST_STEP = 5.0
 _SHORTEST_PATIENCE = 10.0
 _ASK_EVERY = 1.0
@@ -34,7 +31,7 @@ def confirmed(
     activity: ActivityLog,
     reading: Reading,
     pauses: Credit,
-    sent: NoticesSent,
+    sent: NoticesSent | None,
     now: float,
 ) -> Reading:
     """The reading to judge the run by. The caller holds the run's lock, in any thread."""

@@ -18,6 +18,9 @@ from stallwatch._tracking.interrupt import Interrupt
 from stallwatch._tracking.tracker import NO_TRACKER, log_of
 
 _INTERRUPTED = (State.TIMED_OUT, State.CANCELLED)
+# Every run reads these, and before Python 3.12 an enum's member is slow to look up.
+_QUEUED, _STARTING = State.QUEUED, State.STARTING
+_LAUNCH, _READY, _COMPLETE = Step.LAUNCH, Step.READY, Step.COMPLETE
 _NO_LOG = log_of(NO_TRACKER)
 
 
@@ -46,15 +49,15 @@ class RunState:
         """When the stop that followed its ending was over."""
         self.in_review = False
         """The agent has ended by itself, and nothing may be claimed until that is confirmed."""
-        self._state = State.QUEUED
+        self._state = _QUEUED
         self._handshake = handshake
 
     @property
     def value(self) -> State:
         # `touch` makes an agent ready without taking the lock, so that step is derived when read.
         state = self._state
-        if state is State.STARTING and self.log.is_ready(self._handshake):
-            return transition(state, Step.READY) or state
+        if state is _STARTING and self.log.is_ready(self._handshake):
+            return transition(state, _READY) or state
         return state
 
     @property
@@ -64,24 +67,21 @@ class RunState:
     def launch(self, *, ready: bool) -> bool:
         """False if the run has ended in the queue."""
         with self.lock:
-            if (state := transition(self._state, Step.LAUNCH)) is None:
+            if (state := transition(self._state, _LAUNCH)) is None:
                 return False
-            self._state = (ready and transition(state, Step.READY)) or state
+            self._state = (ready and transition(state, _READY)) or state
             self.started = self.log.started = self.log.now()
             return True
 
     def claim(self, reason: Reason | None, verdict: Deadline | None) -> bool:
         """Take the final state that `reason` leads to. False if it does not apply now."""
         with self.lock:
-            state = transition(self.value, reason or Step.COMPLETE)
+            state = transition(self.value, reason or _COMPLETE)
             if state is None or self.in_review:
                 return False
             self._state = state
-            log = self.log
-            log.measure(now := log.now())
-            self.ending = Ending(
-                reason, verdict, now, log.snapshot(now), log.longest.without_progress
-            )
+            log, activity = self.log, self.log.snapshot(is_last=True)
+            self.ending = Ending(reason, verdict, log.now(), activity, log.longest[1])
             return True
 
     def claim_for(self, cut: Cut) -> bool:
@@ -97,7 +97,7 @@ class RunState:
     def read(self, *, excused: bool = True) -> Reading:
         """What the run's deadlines depend on."""
         with self.lock:
-            return self.log.read(self.value is not State.STARTING, excused)
+            return self.log.read(self.value is not _STARTING, excused)
 
     def forget_agent(self) -> None:
         """The run is over, and a handle that someone keeps must not keep the agent alive."""

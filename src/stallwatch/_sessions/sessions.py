@@ -76,7 +76,7 @@ class Sessions:
             run.end(Reason.CLOSED)
         elif parent and parent is not NO_TRACKER and (above is None or above.state.ending):
             run.end(Reason.PARENT)
-        elif self.roster.has_too_many_abandoned(self._settings.max_abandoned):
+        elif self.roster.live and self.roster.has_too_many_abandoned(self._settings.max_abandoned):
             run.end(Reason.OVERLOADED)
         else:
             turn.lock, turn.record = lock, self._shared.record_for(turn) if self._shared else None

@@ -58,7 +58,7 @@ class RunRecord:
 
     def enter(self, waiter: Waiter) -> bool:
         self._fixed = self._recorder.identity | self._describe()
-        self._turn.run.observers += (self,)
+        self._turn.run.add_observer(self)
         self._recorder.active[self.id] = self
         self._tick()
         if self._program() is None:

@@ -18,7 +18,7 @@ from stallwatch._run.blocked_loop import BlockedLoopJudge
 from stallwatch._run.events import FOR_NOTIFY, FOR_NOTIFY_WHILE_OBSERVING, FOR_ON_EVENT, EventSender
 from stallwatch._run.execution import Execution, execution_of
 from stallwatch._run.log_lines import LogLines
-from stallwatch._run.observers import Observer
+from stallwatch._run.observers import Observers
 from stallwatch._run.state import RunState
 from stallwatch._sessions.lock import Lease, SessionLock, lock_of
 from stallwatch._sessions.sessions import Sessions
@@ -51,9 +51,9 @@ class Engine:
         self.templates: Templates = ()
         self.pid = os.getpid()
         self.name = os.urandom(6).hex()
-        self.observers: tuple[Observer, ...] = (LogLines(services.clock),)
+        self.observers = Observers(LogLines(services.clock))
         if on_event is not None:
-            self.observers += (EventSender(services, on_event, FOR_ON_EVENT),)
+            self.observers = self.observers.plus(EventSender(services, on_event, FOR_ON_EVENT))
         self.sharing: Sharing | None = None
         if store is not None:
             from stallwatch._sharing import sharing
@@ -89,11 +89,13 @@ class Engine:
             self.sessions.refuse_deadlock(name, lock)
 
         overrides = () if limits is None else tuple(chosen(limits).items())
-        templates = self.templates + read_templates(messages)
+        templates = (
+            self.templates if messages is None else self.templates + read_templates(messages)
+        )
         plan, observers = self._plan(overrides, worker.handshake, templates), self.observers
         if notify is not None:
             kinds = FOR_NOTIFY_WHILE_OBSERVING if plan.limits.observe_only else FOR_NOTIFY
-            observers += (EventSender(self.services, notify, kinds),)
+            observers = observers.plus(EventSender(self.services, notify, kinds))
         run_id = f"{self.name}-{next(self._numbers)}"
         state = RunState(self.services.clock.now, plan.limits.max_iterations, worker.handshake)
         pauses = self.services.monitor.pauses

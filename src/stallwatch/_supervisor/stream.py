@@ -53,7 +53,7 @@ class Stream(Generic[T_co]):
         turn = submit()
         self._submit, self._run, self._handle = None, turn.run, handle(turn)
         if turn.run.outcome is None:
-            turn.run.observers += (_CloseAtOutcome(self._buffer),)
+            turn.run.add_observer(_CloseAtOutcome(self._buffer))
         else:
             self._buffer.close()
         self._entered_in = asyncio.current_task()

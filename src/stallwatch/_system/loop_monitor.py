@@ -20,6 +20,8 @@ from stallwatch._system.stacks import format_frames, thread_frames
 from stallwatch._system.threads import start_thread
 
 _JITTER = 0.02
+_LINGER = 0.002
+"""How long the beats go on after the last limit, as another run often follows at once."""
 _REPEAT_AFTER = 60.0
 _WHILE_BLOCKED = 0.1
 """How often the thread looks at a loop that it has found blocked."""
@@ -44,6 +46,7 @@ class LoopMonitor:
         self._clock = clock
         self._holds: dict[float, int] = {}
         self._timer: Timer | None = None
+        self._linger: Timer | None = None
         self._period = inf
         self._watcher = _Watcher(loop)
 
@@ -74,8 +77,8 @@ class LoopMonitor:
     def hold(self, limit: float | None) -> None:
         """Beat often enough for a silence of `limit`, until the matching `release`."""
         if limit is not None:
-            self._holds[limit] = self._holds.get(limit, 0) + 1
-            if _period_for(limit) < self._period:
+            count = self._holds[limit] = self._holds.get(limit, 0) + 1
+            if count == 1 and _period_for(limit) < self._period:
                 self._beat()
 
     def release(self, limit: float | None) -> None:
@@ -84,14 +87,25 @@ class LoopMonitor:
         self.now()
         if (left := self._holds.pop(limit) - 1) > 0:
             self._holds[limit] = left
-        elif not self._holds and self._timer is not None:
+        elif not self._holds and self._linger is None:
+            self._linger = self._clock.call_later(_LINGER, self._rest)
+
+    def _rest(self) -> None:
+        if self._linger is not None:
+            self._linger.cancel()
+            self._linger = None
+        if not self._holds and self._timer is not None:
             self._timer.cancel()
             self._timer, self._period, self._watcher.patience = None, inf, inf
 
     def close(self) -> None:
+        self._rest()
         self._watcher.close()
 
     def _beat(self) -> None:
+        if not self._holds:
+            self._rest()
+            return
         now, limit = self.now(), min(self._holds)
         if self._timer is not None:
             self._timer.cancel()

@@ -125,7 +125,7 @@ class ActivityLog(Signs):
             self._excuse_ended()
 
     def _excuse_ended(self) -> None:
-        self.harmless_gap = min(self.harmless_gap, self.longest.without_life)
+        self.harmless_gap = min(self.harmless_gap, self.longest[0])
 
     def tell_resumed(self) -> None:
         if (sink := self.sink) is not None:
@@ -282,33 +282,43 @@ class ActivityLog(Signs):
         return Reading._make((self.started, alive_at, progress_at, ready, *held, *rest))
 
     def longest_until(self, now: float) -> tuple[Silences, float]:
-        longest, sink, free_at = self.longest, self.sink, self._let_go_at
+        return self._longest_of(now, *self.latest()[:2])
+
+    def _longest_of(
+        self, now: float, alive_at: float, progress_at: float
+    ) -> tuple[Silences, float]:
+        sink, free_at = self.sink, self._let_go_at
         if sink is None or self.open_waits or self.open_children or free_at == inf:
-            return longest, inf
-        alive_at, progress_at, _ = self.latest()
-        alive_at, progress_at = max(alive_at, free_at), max(progress_at, free_at)
-        if now - progress_at < _TOO_SHORT_FOR_A_PAUSE and not self.spans and not self._replies:
-            idle, stalled, allowed = now - alive_at, now - progress_at, 0.0
-        else:
+            return self.longest, inf
+        if free_at > progress_at:
+            alive_at, progress_at = max(alive_at, free_at), free_at
+        idle, stalled, allowed = now - alive_at, now - progress_at, 0.0
+        if stalled > _TOO_SHORT_FOR_A_PAUSE or self.spans or self._replies:
             reading = self.read(True, False)._replace(alive_at=alive_at, progress_at=progress_at)
             (idle, stalled), allowed = (
                 silences_until(now, reading, sink.pauses()),
                 reading.quiet_for,
             )
-        return Silences(max(longest[0], idle), max(longest[1], stalled)), allowed
+        life, progress = self.longest
+        return (idle if idle > life else life, stalled if stalled > progress else progress), allowed
 
     def read_steps(self, retry_at: float) -> dict[Step, StepReading]:
         """A followed agent's progress has no context, so it counts for all the steps."""
         times = (followed.seen.active_at for followed in self.followed if followed.is_progress)
         return self.steps.read(retry_at, max(times, default=-inf)) if self.steps else {}
 
-    def snapshot(self, now: float | None = None) -> Activity:
+    def snapshot(self, *, is_last: bool = False) -> Activity:
+        """With `is_last`, the silences that are under way end here."""
         with self.lock:
-            now = self.now() if now is None else now
+            now = self.now()
             alive_at, progress_at, said = self.latest()
-            description, longest = as_text(said), self.longest.without_life
-            if now - alive_at > longest:
-                longest = self.longest_until(now)[0].without_life
+            idle = now - alive_at if now > alive_at else 0.0
+            stalled = now - progress_at if now > progress_at else 0.0
+            longest = self.longest
+            if idle > longest[0] or stalled > longest[1]:
+                longest = self._longest_of(now, alive_at, progress_at)[0]
+                self.longest = longest if is_last else self.longest
+            description = as_text(said)
             count, most, tool = self._api_calls, self.max_iterations, None
             trail: tuple[str, ...] = ()
             if self.spans or self._trail:
@@ -321,6 +331,5 @@ class ActivityLog(Signs):
                 seen = followed.seen
                 count, most = max(count, seen.api_call_count), seen.max_iterations or most
                 tool, description = tool or seen.tool, description or seen.description
-        idle, stalled = max(now - alive_at, 0.0), max(now - progress_at, 0.0)
         repeats = self.step_counter.repeats.length if self.step_counter else 0
-        return Activity(idle, stalled, description, tool, count, most, trail, repeats, longest)
+        return Activity(idle, stalled, description, tool, count, most, trail, repeats, longest[0])

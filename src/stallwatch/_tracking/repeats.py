@@ -3,16 +3,13 @@
 import threading
 from collections.abc import Sequence
 from enum import Enum, auto
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from stallwatch._core.activity import Repeats
 from stallwatch._core.fingerprints import fingerprint
 from stallwatch._core.repetition import RecentSteps, warning_length
 from stallwatch._core.text import as_text
 from stallwatch._formats.model.history import History
-
-if TYPE_CHECKING:
-    from stallwatch._core.limits import Limits
 
 _LONGEST_NAME = 1000
 _MOST_TOOLS = 1000
@@ -46,10 +43,6 @@ class StepCounter:
         self._sources: dict[str, Source] = {}
         self._reported = 0  # The reported steps that no request has shown yet.
         self._spared = 0  # The streak that goes on past the limit.
-
-    @classmethod
-    def under(cls, limits: "Limits") -> "StepCounter | None":
-        return cls(limits.repeat_limit, limits.repeat_exempt) if limits.repeat_limit else None
 
     @property
     def repeats(self) -> Repeats:

@@ -16,7 +16,6 @@ from stallwatch._tracking.followed import FollowedAgent, Seen
 from stallwatch._tracking.probe import Probe
 
 NEVER = (-inf, "")
-_NO_SILENCES = Silences()
 _NOT_WARNED = (inf, inf)
 
 
@@ -33,7 +32,7 @@ class Signs(ABC):
     """The last sign of life. Its third item is the progress that it followed, which orders them."""
     followed: tuple[FollowedAgent, ...] = ()
     probes: tuple[Probe, ...] = ()
-    longest: Silences = _NO_SILENCES
+    longest: Silences = (0.0, 0.0)
     """Of the silences that are over."""
     harmless_gap: float = 0.0
     """A sign this soon after the last of its kind ends no silence that matters."""
@@ -89,7 +88,7 @@ class Signs(ABC):
         """Call this under the lock, before anything that ends a silence or begins to excuse it."""
         self.longest, allowed = self.longest_until(now)
         is_warned = self._warned_at != _NOT_WARNED
-        self.harmless_gap = -inf if is_warned else max(self.longest.without_life, allowed)
+        self.harmless_gap = -inf if is_warned else max(self.longest[0], allowed)
 
     def warned(self, now: float, *, of_progress: bool) -> None:
         """Have the end of this silence told. The caller holds the lock."""

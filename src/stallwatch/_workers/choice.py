@@ -17,10 +17,15 @@ from stallwatch._workers.process.worker import ProcessWorker
 from stallwatch._workers.task import TaskWorker
 from stallwatch._workers.thread import ThreadWorker
 
+_GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+
 
 def worker_for(agent: object, args: tuple[Any, ...]) -> Worker:
-    if type(agent) is FunctionType and agent.__code__.co_flags & inspect.CO_COROUTINE:
-        return TaskWorker(agent, args)  # The usual case, without the cost of all that follows.
+    if type(agent) is FunctionType:  # The usual cases, without the cost of all that follows.
+        if (flags := agent.__code__.co_flags) & inspect.CO_COROUTINE:
+            return TaskWorker(agent, args)
+        if not flags & _GENERATOR and not vars(agent):  # An attribute may mark it as async.
+            return ThreadWorker(agent, args)
     if isinstance(agent, Isolated):
         return IsolatedWorker(agent, args)
     _check(agent, args, "run")

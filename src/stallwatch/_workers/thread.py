@@ -10,6 +10,9 @@ from stallwatch._system.stacks import format_frames, thread_frames
 from stallwatch._workers.base import Host
 from stallwatch._workers.task import TaskWorker
 
+_PLAIN = (str, type(None), dict)
+"""What most agents return, and `isawaitable` takes long to rule out."""
+
 
 class ThreadWorker(TaskWorker):
     __slots__ = ("_context", "thread_id")
@@ -47,7 +50,7 @@ class ThreadWorker(TaskWorker):
         self.thread_id = 0
 
     def _report(self) -> None:
-        if inspect.isawaitable(self.value):
+        if type(self.value) not in _PLAIN and inspect.isawaitable(self.value):
             awaitable, self.value = self.value, None
             if not self.host.services.post(self._await, awaitable):
                 discard(awaitable)

@@ -28,7 +28,7 @@ async def main(mode, *argv):
         tell = lambda *_: print(json.dumps([worker.agent, worker.keeper]), flush=True)
         worker = ProcessWorker(Command(argv), tap=tell)
     engine = Engine(Services(), Settings(), None, None)
-    engine.observers = ()  # The log would join the program's output.
+    engine.observers = type(engine.observers)()  # The log would join the program's output.
     return (await engine.submit(worker).run.wait()).partial.exit_code
 
 sys.exit(asyncio.run(main(*sys.argv[1:])))
