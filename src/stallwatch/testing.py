@@ -145,7 +145,7 @@ class _TestServices(Services):
 class _TestEngine(Engine):
     """Tells the clock of the work that goes on in real time, which it would otherwise outrun."""
 
-    kinds = ("started", "stopping")
+    kinds = frozenset({"started", "stopping"})
 
     def __init__(self, time: _ManualTime, *parts: Any) -> None:
         super().__init__(_TestServices(time), *parts)

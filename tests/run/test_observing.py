@@ -93,7 +93,7 @@ async def test_a_withheld_verdict_has_the_message_and_the_stack(make, clock, eve
     assert event.message.startswith("The agent timed out after 30 min with no activity.")
     assert "in hang_in_tool" in event.stack
     assert event.outcome is None
-    assert line["diagnosis"].startswith("The agent timed out after 30 min with no activity.")
+    assert line["diagnosis"].endswith(event.message.splitlines()[-1])
     assert (line["run_id"], line["reason"], line["limit"]) == (run.id, "idle", 1800)
     assert line["stack"] == event.stack
     assert set(kinds(notices)) == {"still_working"}

@@ -189,6 +189,8 @@ class Execution:
         """The half of `end` that is done under the lock. If it is true, `begin_stop` is owed."""
         state = self.state
         with state.lock:
+            if state.ending is not None:
+                return False
             worker, sink = self.worker, self.sink
             cut = cut_behind(worker.error) if reason and worker and reason is Reason.ERROR else None
             if not (state.claim_for(cut) if cut else state.claim(reason, verdict)):

@@ -1,6 +1,6 @@
 """How the rest of stallwatch learns what happens to a run, without the run knowing of it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextvars import Context
 from functools import cache
 from typing import Any, NamedTuple, Protocol
@@ -40,7 +40,7 @@ class Snapshot(NamedTuple):
 
 class Observer(Protocol):
     @property
-    def kinds(self) -> Collection[str]:
+    def kinds(self) -> frozenset[str]:
         """What it wants to hear of. Besides the kinds of `Event` there are `stopping`, when a final
         state has been claimed, and `went_wrong`, for any outcome but a clean completion.
         """
@@ -68,7 +68,7 @@ class Observers:
 
 
 @cache
-def _union(*kinds: Collection[str]) -> frozenset[str]:
+def _union(*kinds: frozenset[str]) -> frozenset[str]:
     return frozenset().union(*kinds)
 
 

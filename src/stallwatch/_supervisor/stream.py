@@ -116,7 +116,7 @@ class Stream(Generic[T_co]):
 
 
 class _CloseAtOutcome:
-    kinds = ("finished",)
+    kinds = frozenset({"finished"})
 
     def __init__(self, buffer: ItemBuffer) -> None:
         self._buffer = buffer

@@ -35,7 +35,7 @@ def log(level: str, event: str, wait: bool = True, /, **fields: object) -> None:
         error = fields.pop("error", None)
         for key, value in fields.items():
             if isinstance(value, str) and key != "stack":
-                fields[key] = one_line(value)
+                fields[key] = one_line(value, 2000) if key == "diagnosis" else one_line(value)
         if isinstance(error, BaseException):
             # Text rather than `exc_info`, from which some renderers print local variables.
             fields["error_type"] = type(error).__name__
