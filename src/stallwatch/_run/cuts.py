@@ -13,7 +13,8 @@ from stallwatch._core.lifecycle import Reason
 from stallwatch._core.pauses import Credit
 from stallwatch._core.steps import Cut, Stalled, stalled, step_deadline
 from stallwatch._run.hooks import ThreadHook, call_hook
-from stallwatch._run.withholding import Announcing, withhold
+from stallwatch._run.observers import Announcing
+from stallwatch._run.withholding import withhold
 from stallwatch._system.stacks import awaited_frames, format_frames, task_frames, thread_frames
 from stallwatch._system.threads import on_loop, post
 from stallwatch._tracking.interrupt import Hook

@@ -11,9 +11,8 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Any, Protocol
 
-from stallwatch._core import messages
-from stallwatch._core.activity import Activity, Reading
-from stallwatch._core.deadlines import Assessment, Deadline
+from stallwatch._core.activity import Activity
+from stallwatch._core.deadlines import Deadline
 from stallwatch._core.lifecycle import Liveness, Reason
 from stallwatch._core.limits import Plan
 from stallwatch._core.outcome import Outcome
@@ -127,25 +126,6 @@ class Execution:
             context.run(ROLE.set, Role.AGENT)
         worker.start(self, context)
         return True
-
-    def send_notices(self, assessment: Assessment, reading: Reading, now: float) -> None:
-        if assessment.sent is None:
-            return
-        if assessment.warn:
-            coming = None if self.plan.limits.observe_only else assessment.coming
-            text = messages.idle_warning(
-                self.plan.words, assessment.warn, self.activity, coming, now
-            )
-            self.announce("idle_warning", text)
-        if assessment.warn_of_repeats:
-            length, tools, _ = reading.repeats
-            self.announce("repeat_warning", messages.repeating(self.plan.words, length, tools))
-        if assessment.notice:
-            silent = assessment.sent.has_warned(reading)
-            text = messages.still_working(
-                self.plan.words, now - reading.started, self.activity, silent
-            )
-            self.announce("still_working", text)
 
     # 3. Stop.
 

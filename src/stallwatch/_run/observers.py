@@ -10,7 +10,8 @@ from stallwatch._core.lifecycle import Liveness, State
 from stallwatch._core.limits import Plan
 from stallwatch._core.outcome import Outcome
 from stallwatch._core.steps import Cut
-from stallwatch._run.state import Ending
+from stallwatch._run.state import Ending, RunState
+from stallwatch._workers.base import Host
 
 
 class Snapshot(NamedTuple):
@@ -36,6 +37,15 @@ class Snapshot(NamedTuple):
     @property
     def longest_without_progress(self) -> float | None:
         return self.ending and self.ending.longest_without_progress
+
+
+class Announcing(Host, Protocol):
+    """A run, to those of its parts that have something to tell."""
+
+    state: RunState
+
+    def announce(self, kind: str, message: str = "") -> None: ...
+    def announce_soon(self, kind: str, message: str = "", cut: Cut | None = None) -> None: ...
 
 
 class Observer(Protocol):

@@ -6,26 +6,23 @@ Each turn of the loop is a timer's callback, so a run that waits costs one timer
 from math import inf
 from typing import Protocol
 
-from stallwatch._core.activity import Reading
-from stallwatch._core.deadlines import Assessment, Deadline, NoticesSent, assess
+from stallwatch._core.deadlines import Deadline, NoticesSent, assess
 from stallwatch._core.lifecycle import Reason
 from stallwatch._core.pauses import Credit
+from stallwatch._run.notices import send_notices
+from stallwatch._run.observers import Announcing
 from stallwatch._run.probes import confirmed
-from stallwatch._run.state import RunState
 from stallwatch._run.summaries import SummaryRead, sample_period
 from stallwatch._system.clock import Timer
-from stallwatch._workers.base import Host
 
 _NONE_SENT = NoticesSent()
 
 
-class Watched(Host, Protocol):
-    state: RunState
+class Watched(Announcing, Protocol):
     pauses: Credit
 
     def time_out(self, verdict: Deadline) -> bool: ...
     def begin_stop(self) -> None: ...
-    def send_notices(self, assessment: Assessment, reading: Reading, now: float) -> None: ...
 
 
 class PollLoop:
@@ -61,7 +58,7 @@ class PollLoop:
             self._sent, self._saw_wait = assessment.sent, bool(reading.waits)
             sample_at = now + sample_period(run.plan) if state.log.followed else inf
             self.sleep_until(min(assessment.again_at, sample_at))
-            run.send_notices(assessment, reading, now)
+            send_notices(run, assessment, reading, now)
 
     def look_by(self, when: float) -> None:
         """Make sure of a look at `when`, or before. The cost does not grow with the open spans."""

@@ -10,9 +10,9 @@ from stallwatch._core.pauses import Credit, PausesOfOthers
 from stallwatch._run.cuts import StepCutter
 from stallwatch._run.hooks import ThreadHook, call_hook, interrupt_text
 from stallwatch._run.jobs import RunningJobs
+from stallwatch._run.observers import Announcing
 from stallwatch._run.poll import PollLoop
 from stallwatch._run.stop import Stop
-from stallwatch._run.withholding import Announcing
 from stallwatch._tracking.followed import FollowedAgent
 from stallwatch._tracking.interrupt import Interrupt
 from stallwatch._tracking.spans import Span

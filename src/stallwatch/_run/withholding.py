@@ -1,19 +1,11 @@
 """Under `observe_only`: telling of a verdict or a cut, in place of acting on it."""
 
-from typing import Protocol
 
 from stallwatch._core import messages
 from stallwatch._core.deadlines import Deadline, withheld_after
 from stallwatch._core.lifecycle import Liveness, Reason, State
 from stallwatch._core.steps import Cut
-from stallwatch._run.state import RunState
-from stallwatch._workers.base import Host
-
-
-class Announcing(Host, Protocol):
-    state: RunState
-
-    def announce_soon(self, kind: str, message: str = "", cut: Cut | None = None) -> None: ...
+from stallwatch._run.observers import Announcing
 
 
 def withhold(run: Announcing, verdict: Deadline, cut: Cut) -> None:
