@@ -1,3 +1,4 @@
+import json
 import re
 import signal
 from pathlib import Path
@@ -25,6 +26,16 @@ def test_the_line_names_the_tool_and_ctrl_c_still_stops_it(cli):
     assert next(lines).endswith("no activity (--quiet-tools), in the tool bash." + RUNS_ON)
     owner.send_signal(signal.SIGINT)
     assert owner.wait(30) == 130
+
+
+def test_a_withheld_verdict_on_repeats_gives_their_count(cli):
+    part = {"tool": "ls", "state": {"status": "completed", "input": {}, "output": "x"}}
+    steps = "\n".join(
+        json.dumps({"type": "tool_use", "part": part | {"callID": id}}) for id in "abc"
+    )
+    flags = ["--observe-only", "--repeat-limit", "2", "--protocol", "opencode", "--prompt", "p"]
+    result = cli("run", *flags, *sh(f"echo '{steps}'; sleep 0.5"))
+    assert "after 2 repeated steps in a row (--repeat-limit)." + RUNS_ON in result.err
 
 
 def test_continue_observes_as_the_last_run_did_unless_told_otherwise(cli):
