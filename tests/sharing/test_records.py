@@ -11,6 +11,7 @@ import pytest
 from stallwatch import Command, Limits, Settings, Supervisor, current
 from stallwatch._store import StoreError, open_store
 from stallwatch._store.sqlite.records import SqliteRecords
+from tests.store.support import overview
 from tests.support import Puppet, answer, hang, logged, run_script, until
 from tests.trials import trial
 
@@ -313,7 +314,7 @@ async def test_after_many_kills_every_outcome_that_was_returned_is_in_the_store(
     path = tmp_path / "store.db"
     returned = run_script(source, path, 6, kills).split()
     records = open_store(str(path), "").records
-    completed = {row.session for row in await records.overview() if row.state == "completed"}
+    completed = {row.session for row in await overview(records) if row.state == "completed"}
     await records.close()
     assert len(returned) >= kills * 3 / 4
     assert set(returned) <= completed

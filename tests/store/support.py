@@ -169,3 +169,7 @@ class RedisBackend(Backend):
 def query(path, sql):
     with closing(sqlite3.connect(path, isolation_level=None)) as db:
         return db.execute(sql).fetchall()
+
+
+async def overview(records):
+    return [row async for page in records.pages("overview") for row in page]

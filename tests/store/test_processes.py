@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.store.child import TURNS
-from tests.store.support import Owner, query, ticket
+from tests.store.support import Owner, overview, query, ticket
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ async def test_a_write_that_returned_survives_sigkill(spawn, connect, tmp_path):
         returned |= {child.stdout.readline().strip() for _ in range(writes)}
         child.kill()
         returned |= set(child.stdout.read().split("\n")[:-1])
-    assert returned <= {row.run_id for row in await connect(path).records.overview()}
+    assert returned <= {row.run_id for row in await overview(connect(path).records)}
     assert query(path, "PRAGMA integrity_check") == [("ok",)]
 
 

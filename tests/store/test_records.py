@@ -6,8 +6,8 @@ from types import MappingProxyType
 
 import pytest
 
-from stallwatch._store.base import PAGE, latest_only
-from tests.store.support import AWKWARD_TEXTS, row
+from stallwatch._store.base import PAGE
+from tests.store.support import AWKWARD_TEXTS, overview, row
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def records(store):
 
 async def test_a_fresh_store_has_no_rows(records):
     assert await records.latest("chat") is None
-    assert await records.overview() == await records.active() == await records.write([]) == []
+    assert await overview(records) == await records.active() == await records.write([]) == []
     assert await records.prune(0) == 0
     assert not await records.finish(row(), "lost", None, "exited")
 
@@ -33,7 +33,7 @@ async def test_any_text_is_a_session_of_its_own_and_survives_in_details(records)
     rows = [row(f"run{n}", text, details={text: text}) for n, text in enumerate(AWKWARD_TEXTS)]
     await records.write(rows)
     assert [await records.latest(text) for text in AWKWARD_TEXTS] == rows
-    assert await records.overview() == rows
+    assert await overview(records) == rows
 
 
 async def test_a_write_replaces_a_row_unless_its_revision_is_lower(records):
@@ -47,7 +47,7 @@ async def test_a_final_row_takes_only_liveness_from_an_active_one(records):
     await records.write([final])
     stored = replace(final, liveness="live")
     assert await records.write([row(revision=2, details={"a": 2})]) == [stored]
-    assert await records.overview() == [stored]
+    assert await overview(records) == [stored]
     assert await records.active() == []
 
 
@@ -97,14 +97,14 @@ async def test_the_overview_has_each_sessions_latest_and_the_active_rows_without
         row("loose too", None),
     ]
     await records.write(rows)
-    assert await records.overview() == [rows[1], *rows[3:]]
+    assert await overview(records) == [rows[1], *rows[3:]]
     assert await records.active() == [rows[0], rows[1], rows[5]]
 
 
 async def test_lists_longer_than_a_page_are_read_and_pruned_whole(backend, records):
     rows = [row(f"run{n}", f"chat{n}") for n in range(2 * PAGE + 1)]
     await records.write(rows)
-    assert await records.overview() == await records.active() == rows
+    assert await overview(records) == await records.active() == rows
     await records.write([replace(each, state="completed") for each in rows])
     backend.advance(100)
     assert await records.prune(50) == len(rows)
@@ -149,11 +149,6 @@ async def test_pruning_between_two_pages_hides_no_completed_row_that_stays(backe
     assert sorted(await flattened(pages)) == [[n] for n in range(max(old, PAGE), len(rows))]
 
 
-def test_a_session_that_moved_on_between_two_pages_is_listed_once():
-    rows = [row("old"), row("loose", None), row("loose too", None), row("new")]
-    assert latest_only(rows) == rows[1:]
-
-
 async def test_age_counts_from_the_last_write(backend, records):
     await records.write([row()])
     backend.advance(500)
@@ -168,7 +163,7 @@ async def test_pruning_goes_by_when_a_run_ended_and_spares_active_ones(backend, 
     await records.write([row("long", state="completed"), row("short", state="completed")])
     assert await records.prune(2000) == 0
     assert await records.prune(500) == 1
-    assert await records.overview() == [row("long", state="completed"), row("going", None)]
+    assert await overview(records) == [row("long", state="completed"), row("going", None)]
 
 
 async def test_a_store_can_be_closed_twice_and_used_again(records):

@@ -8,7 +8,7 @@ import pytest
 
 from stallwatch._store import StoreError
 from tests.store.redis_server import RedisServer
-from tests.store.support import Owner, row, ticket
+from tests.store.support import Owner, overview, row, ticket
 
 PASSWORD = "hunter2/@#?% x"
 
@@ -121,7 +121,7 @@ async def test_a_user_confined_to_the_prefix_and_denied_scans_can_do_everything(
     assert await store.leases.cancel("chat") == ["a", "b"]
     assert len(await store.leases.held()) == await store.records.prune(-1) == 1
     await store.leases.drop("ann")
-    assert await store.records.overview() == [row("loose", None)]
+    assert await overview(store.records) == [row("loose", None)]
 
 
 async def test_two_prefixes_share_nothing(backend, store, connect):
@@ -129,7 +129,7 @@ async def test_two_prefixes_share_nothing(backend, store, connect):
     await store.records.write([row()])
     for each in (store, other):
         assert await Owner(each, "ann").exchange(ticket("a", "leases")) == [("a", "granted")]
-    assert await other.records.overview() == []
+    assert await overview(other.records) == []
 
 
 async def test_a_unix_socket_works(tmp_path, connect):

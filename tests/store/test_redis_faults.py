@@ -8,7 +8,7 @@ from structlog.testing import capture_logs
 
 from stallwatch._store.base import PAGE
 from tests.store.redis_server import RedisServer
-from tests.store.support import TTL, Owner, row, ticket
+from tests.store.support import TTL, Owner, overview, row, ticket
 from tests.support import until
 
 LEASE_KEYS = ["leases", "owners", "dormant", "owner:*", "tickets:*", "news:*", "line:*", "ticket:*"]
@@ -187,7 +187,7 @@ async def test_without_a_key_runs_that_are_written_afterwards_are_all_found(
     await records.write(rows)
     await records.prune(-1)
     assert await records.active() == rows
-    assert (await records.overview())[-2:] == rows
+    assert (await overview(records))[-2:] == rows
     assert [await records.latest(each.session) for each in rows] == rows
 
 

@@ -15,7 +15,7 @@ from stallwatch._store import Held, StoreError
 from stallwatch._store.sqlite import connection, database
 from stallwatch._system import machine
 from tests.store.fixtures import version_1
-from tests.store.support import TTL, Owner, query, row, ticket
+from tests.store.support import TTL, Owner, overview, query, row, ticket
 
 
 @pytest.fixture
@@ -225,7 +225,7 @@ async def test_version_1_files_open_whole(backend, store, monkeypatch):
     shutil.copy(version_1.PATH, backend.path)
     shutil.copy(f"{version_1.PATH}-leases", backend.leases_path)
     monkeypatch.setattr(machine, "now", lambda: version_1.WRITTEN)
-    assert await store.records.overview() == version_1.ROWS[1:]
+    assert await overview(store.records) == version_1.ROWS[1:]
     assert await store.records.write([row("run-1")]) == version_1.ROWS[:1]
     assert await store.leases.held() == [Held("chat", True, version_1.WRITTEN.wall)]
     assert await Owner(store, "owner").exchange(leave=["first"]) == [

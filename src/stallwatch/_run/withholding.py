@@ -1,6 +1,5 @@
 """Under `observe_only`: telling of a verdict or a cut, in place of acting on it."""
 
-
 from stallwatch._core import messages
 from stallwatch._core.deadlines import Deadline, withheld_after
 from stallwatch._core.lifecycle import Liveness, Reason, State

@@ -2,7 +2,7 @@
 
 The two halves fail apart, so that records which cannot be written keep nobody from a session.
 Every method can be repeated after a lost reply, never blocks the event loop, and is atomic, except
-that `overview`, `active`, `completed` and `prune` work a page at a time. Each raises `StoreError`
+that `pages`, `active`, `completed` and `prune` work a page at a time. Each raises `StoreError`
 within a few seconds if it cannot do its work, and tries afresh when next called, even once closed.
 A call that raised, or was cancelled, may still have taken effect.
 """
@@ -79,20 +79,14 @@ class Records(Protocol):
     async def prune_page(self, age: float) -> int:
         """As `prune`, for at most `PAGE` rows."""
 
-    async def overview(self) -> list[Row]:
-        """The latest row of each session, and the active rows with no session, oldest first."""
-        return latest_only(await self._read("overview"))
-
     async def active(self) -> list[Row]:
         """Every active row, oldest first."""
-        return await self._read("active")
-
-    async def _read(self, index: Literal["overview", "active"]) -> list[Row]:
-        return [row async for page in self.pages(index) for row in page]
+        return [row async for page in self.pages("active") for row in page]
 
     async def pages(self, index: Literal["overview", "active"]) -> AsyncIterator[list[Row]]:
         """All of a long list, in steps short enough to hold up neither the loop nor the store.
 
+        "overview" has the latest row of each session, and the active rows with no session.
         A session comes again in a later page if it has had a new run meanwhile.
         """
         page = await self.page(index, 0)
@@ -109,12 +103,6 @@ class Records(Protocol):
         return total + count
 
     async def close(self) -> None: ...
-
-
-def latest_only(rows: Sequence[Row]) -> list[Row]:
-    """Without the rows of a session that had a newer one by the time a later page was read."""
-    latest = {row.session: row for row in rows}
-    return [row for row in rows if row.session is None or latest[row.session] is row]
 
 
 @dataclass(frozen=True)
