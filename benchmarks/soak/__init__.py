@@ -1,0 +1,1 @@
+"""The soak. Isolated functions import `agents`, so this file imports nothing."""

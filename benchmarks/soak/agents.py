@@ -1,0 +1,116 @@
+"""The soak's agents. Each behaviour is written once for a task, and once for a thread.
+
+Both are generators of numbered lines, so that a behaviour can be streamed as well as run.
+"""
+
+import asyncio
+import ctypes
+import os
+import threading
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
+
+from stallwatch import Interrupted, Stalled, current
+
+LIMIT = 3.0
+"""The idle limit: ten ticks, so that a busy machine does not make a healthy agent silent."""
+STEP_LIMIT = 1.0
+TICK = 0.3
+FOREVER = 120
+
+SLOW_LINES = 20
+"""A tick apart, so a slow agent lasts for two limits."""
+FLOOD_LINES = 100
+"""More than a stream's buffer holds."""
+
+SCRIPTS = {
+    "quick": "echo 0",
+    "slow": f"for i in $(seq 0 {SLOW_LINES - 1}); do sleep {TICK}; echo $i; done",
+    "error": "echo 0; exit 3",
+    "hang": f"echo 0; (setsid sleep {FOREVER} &); sleep {FOREVER}",
+    "deaf": f"trap '' TERM; echo 0; sleep {FOREVER}",
+}
+_LINES = {"slow": SLOW_LINES, "slow step": SLOW_LINES, "flood": FLOOD_LINES}
+_STEP_LIMITS = {"slow step": LIMIT, "cut": STEP_LIMIT, "cut and go on": STEP_LIMIT}
+
+
+def lines_of(behaviour: str) -> list[str]:
+    """What an agent gives before it ends, fails or hangs."""
+    return [f"{number}\n" for number in range(_LINES.get(behaviour, 1))]
+
+
+async def stream_in_task(behaviour: str, released: threading.Event | None) -> AsyncIterator[str]:
+    """A deaf agent ignores its interrupt until it is `released`."""
+    tracker = current()
+    try:
+        with tracker.tool(behaviour, idle_timeout=_STEP_LIMITS.get(behaviour)):
+            for line in lines_of(behaviour):
+                await asyncio.sleep(TICK if behaviour.startswith("slow") else 0)
+                yield line
+            match behaviour:
+                case "error":
+                    raise KeyError
+                case "hang" | "cut" | "cut and go on":
+                    await asyncio.sleep(FOREVER)
+                case "pings":
+                    for _ in range(int(FOREVER / TICK)):
+                        await asyncio.sleep(TICK)
+                        tracker.keepalive()
+                case "deaf":
+                    while released and not released.is_set():
+                        with suppress(asyncio.CancelledError):
+                            await asyncio.sleep(TICK)
+                case "block the loop":
+                    tracker.sleep_blocking(FOREVER)
+    except Stalled:
+        if behaviour != "cut and go on":
+            raise
+        with tracker.tool("the next step"):
+            await asyncio.sleep(0)
+
+
+def stream_in_thread(behaviour: str, released: threading.Event | None) -> Iterator[str]:
+    tracker = current()
+    try:
+        with tracker.tool(behaviour, idle_timeout=_STEP_LIMITS.get(behaviour)):
+            for line in lines_of(behaviour):
+                tracker.sleep_blocking(TICK if behaviour.startswith("slow") else 0)
+                yield line
+            match behaviour:
+                case "error":
+                    raise KeyError
+                case "hang" | "cut" | "cut and go on":
+                    tracker.sleep_blocking(FOREVER)
+                case "pings":
+                    for _ in range(int(FOREVER / TICK)):
+                        tracker.sleep_blocking(TICK)
+                        tracker.keepalive()
+                case "deaf":
+                    with suppress(Interrupted):
+                        tracker.sleep_blocking(FOREVER)
+                    (released or threading.Event()).wait(FOREVER)
+                case "hold the GIL":
+                    ctypes.PyDLL(None).sleep(FOREVER)
+                case "crash":
+                    os._exit(3)
+    except Stalled:
+        if behaviour != "cut and go on":
+            raise
+        with tracker.tool("the next step"):
+            tracker.checkpoint()
+
+
+async def in_task(behaviour: str, released: threading.Event | None) -> str:
+    text = ""
+    async for line in stream_in_task(behaviour, released):
+        current().touch()
+        text += line
+    return text
+
+
+def in_thread(behaviour: str, released: threading.Event | None) -> str:
+    text = ""
+    for line in stream_in_thread(behaviour, released):
+        current().touch()
+        text += line
+    return text

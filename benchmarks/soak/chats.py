@@ -1,0 +1,102 @@
+"""The gateway's side of the soak: each job is carried out by a chat's task."""
+
+import asyncio
+import threading
+from collections.abc import Iterator
+from contextlib import AsyncExitStack
+from typing import Any
+
+from stallwatch import Command, Isolated, Lease, Limits, Outcome, Run, Supervisor
+
+from . import agents
+from .jobs import BLOCK, Job
+from .referee import Referee
+
+CHATS = 1200
+ARRIVALS_IN_A_TURN = 10
+"""If all the chats began in one turn of the loop, it would last seconds on a busy machine."""
+
+Gateways = dict[str, list[Supervisor]]
+"""The supervisors that share each store."""
+
+# Only an agent that ignores its interrupt has short graces. Any other must exit within its own.
+_LIMITS = {
+    "deaf": Limits(interrupt_grace=0.3, terminate_grace=0.3),
+    "hold the GIL": Limits(interrupt_grace=0.3, terminate_grace=0.3),
+    "block the loop": Limits(idle_timeout=BLOCK),
+}
+
+
+async def serve(jobs: Iterator[Job], gateways: Gateways, referee: Referee) -> None:
+    """Takes jobs as fast as the machine allows, with up to `CHATS` under way."""
+    room = asyncio.Semaphore(CHATS)
+    async with asyncio.TaskGroup() as chats:
+        for number, job in enumerate(jobs):
+            await room.acquire()
+            chat = chats.create_task(_chat(job, gateways, referee))
+            chat.add_done_callback(lambda _: room.release())
+            if number % ARRIVALS_IN_A_TURN == 0:
+                await asyncio.sleep(0)
+
+
+async def _chat(job: Job, gateways: Gateways, referee: Referee) -> None:
+    sharing = gateways[job.store]
+    supervisor = sharing[job.gateway % len(sharing)]
+    async with AsyncExitStack() as stack:
+        lease = None
+        if job.is_locked:
+            lease = await stack.enter_async_context(supervisor.lock(job.session))
+            stack.enter_context(referee.holding(lease))
+        released = threading.Event() if job.behaviour == "deaf" else None
+        await _carry_out(job, supervisor, lease, released, referee)
+        if released:
+            released.set()
+
+
+def _agent(job: Job, released: threading.Event | None) -> tuple[Any, ...]:
+    """The agent, and its arguments."""
+    if job.worker == "command":
+        return (Command(["sh", "-c", agents.SCRIPTS[job.behaviour]]),)
+    if job.worker == "isolated":
+        return Isolated(agents.in_thread), job.behaviour, None
+    if job.worker == "task":
+        return agents.stream_in_task if job.reader else agents.in_task, job.behaviour, released
+    return agents.stream_in_thread if job.reader else agents.in_thread, job.behaviour, released
+
+
+async def _carry_out(
+    job: Job,
+    supervisor: Supervisor,
+    lease: Lease | None,
+    released: threading.Event | None,
+    referee: Referee,
+) -> None:
+    options = {"session": lease or job.session, "limits": _LIMITS.get(job.behaviour)}
+    text: str | None = None
+    outcome: Outcome[Any]
+    if job.reader is None:
+        run = supervisor.start(*_agent(job, released), **options)
+        referee.expect(run, job, lease)
+        is_cancelled = await _race_a_cancel(job, run)
+        outcome = await run.wait()
+    else:
+        async with supervisor.stream(*_agent(job, released), **options) as stream:
+            referee.expect(stream.run, job, lease)
+            is_cancelled, text = await _race_a_cancel(job, stream.run), ""
+            if job.reader == "none":
+                await stream.run.wait()
+            async for item in stream:
+                text += item
+                if job.reader == "one":
+                    break
+        outcome = stream.outcome
+    await asyncio.sleep(0)  # The `finished` event may be a turn behind the outcome.
+    referee.judge(outcome, text, is_cancelled)
+
+
+async def _race_a_cancel(job: Job, run: Run[Any]) -> bool:
+    """Whether a cancel was sent, and ended the run."""
+    if job.cancel_after is None:
+        return False
+    await asyncio.sleep(job.cancel_after)
+    return run.cancel()
