@@ -1,17 +1,20 @@
-"""`python -m benchmarks [--plot FILE] [PART ...]` prints Markdown tables."""
+"""`python -m benchmarks [--plot FILE] [--fault TEXT] [PART ...]` prints Markdown tables."""
 
 import argparse
 import asyncio
 import os
 import platform
+import shutil
 import time
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from . import costs, crowds, faults, hearing, isolated, streaming
+from . import costs, crowds, hearing, isolated, stores, streaming
+from .faults.matrix import matrix
+from .faults.rows import COLUMNS, FAULTS
 from .peers import PEERS, filter_logging
 
-PARTS = ("costs", "crowds", "faults", "hearing", "isolated", "streaming")
+PARTS = ("costs", "crowds", "hearing", "isolated", "streaming", "stores", "faults")
 BASELINE = "the fixed poll loop"
 UNITS = {"ns": 1e9, "µs": 1e6, "ms": 1e3, "% of a core": 100, "KB": 1e-3}
 
@@ -37,6 +40,11 @@ def digits(number: float) -> str:
     return f"{number:.0f}" if number >= 100 else f"{number:.3g}" if number >= 1 else f"{number:.2g}"
 
 
+def heading(title: str) -> None:
+    """The section of docs/benchmarks.md that the next tables belong in."""
+    print(f"\n## {title}")
+
+
 def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     print()
     for row in (head, ["---"] * len(head), *rows):
@@ -44,12 +52,14 @@ def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def cost_ratios() -> list[Ratio]:
-    touch, task = asyncio.run(costs.touch()), asyncio.run(costs.task_run())
+    touch, in_step, reschedule = asyncio.run(costs.touch())
+    task, rival = asyncio.run(costs.task_run()), "`Timeout.reschedule()`"
     thread, stream = asyncio.run(costs.thread_run()), asyncio.run(costs.stream())
     return [
-        Ratio("`touch()`", "`Timeout.reschedule()`", 0.1, "ns", touch),
-        Ratio("CPU of a no-op task run", "`wait_for(create_task())`", 3, "µs", task),
-        Ratio("CPU of a no-op thread run", BASELINE, 1.25, "µs", thread),
+        Ratio("`touch()`", rival, 0.1, "ns", [touch, reschedule]),
+        Ratio("`touch()` with step limits on", rival, 0.1, "ns", [in_step, reschedule]),
+        Ratio("CPU of a no-op task run", "`wait_for(create_task())`", 2, "µs", task),
+        Ratio("CPU of a no-op thread run", BASELINE, 1, "µs", thread),
         Ratio("CPU for each delta of an openai stream", "uninstrumented", 1.1, "µs", stream),
     ]
 
@@ -61,10 +71,10 @@ def crowd_ratios() -> list[Ratio]:
         got |= crowds.measure(scenario)
     idle = [quiet + looks for quiet, looks in zip(got["idle"], got["looks"], strict=True)]
     return [
-        Ratio("Idle CPU, 10,000 waiting runs", BASELINE, 0.02, "% of a core", idle),
-        Ratio("Memory for each waiting run", BASELINE, 1.75, "KB", got["memory"]),
+        Ratio("Idle CPU, 10,000 waiting runs", BASELINE, 0.015, "% of a core", idle),
+        Ratio("Memory for each waiting run", BASELINE, 1.1, "KB", got["memory"]),
         Ratio("p99 verdict lateness among 10,000 runs", BASELINE, 0.01, "ms", got["lateness"]),
-        Ratio("p99 lateness, 10,000 verdicts due together", BASELINE, 0.2, "ms", got["burst"]),
+        Ratio("p99 lateness, 10,000 verdicts due together", BASELINE, 0.12, "ms", got["burst"]),
         Ratio("CPU for each run at 100,000 runs", "10,000 runs", 1.5, "µs", got["scale"]),
     ]
 
@@ -108,10 +118,15 @@ def streaming_ratios() -> list[Ratio]:
     ]
 
 
+def store_rows() -> list[list[str]]:
+    rates = asyncio.run(stores.runs_each_second())
+    return [[store, *(f"{rate:,.0f}" for rate in each)] for store, each in rates.items()]
+
+
 def plot(ratios: list[Ratio], path: str) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 4), layout="constrained")
+    figure = Figure(figsize=(9, 4.5), layout="constrained")
     axes = figure.subplots()
     labels = [f"{each.measure}\nagainst {each.against}".replace("`", "") for each in ratios]
     axes.axvline(1, color="0.75", linewidth=1)
@@ -130,9 +145,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; default: all")
     parser.add_argument("--plot", help="write the ratios to this image file")
+    parser.add_argument("--fault", default="", help="only the faults with this text in their name")
     options, began = parser.parse_args(), time.monotonic()
     if not set(parts := options.parts or PARTS) <= set(PARTS):
         parser.error(f"the parts are {', '.join(PARTS)}")
+    if not (faults := [name for name in FAULTS if options.fault.lower() in name.lower()]):
+        parser.error(f"the faults are: {'; '.join(FAULTS)}")
+    if options.plot and not {"costs", "crowds"} & set(parts):
+        parser.error("--plot draws the parts costs and crowds")
+    if "stores" in parts and not shutil.which("redis-server"):
+        parser.error("the part stores needs redis-server")
     filter_logging()
     print(f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores")
 
@@ -140,6 +162,7 @@ def main() -> None:
     ratios += crowd_ratios() if "crowds" in parts else []
     head = ["Measure", "stallwatch", "Against", "Its figure", "Ratio", "Target"]
     if ratios:
+        heading("Costs")
         table(head, [ratio.cells() for ratio in ratios])
         if options.plot:
             plot(ratios, options.plot)
@@ -147,14 +170,20 @@ def main() -> None:
         times = asyncio.run(costs.each_peer()).values()
         table(["", *PEERS], [["A no-op run", *(f"{digits(each * 1e6)} µs" for each in times)]])
     if "hearing" in parts:
+        heading("Hearing")
         table(["CPU with `instrument()`", *hearing.STACKS, "Target"], hearing_rows())
     if "isolated" in parts:
+        heading("Isolated functions")
         table(head, [ratio.cells() for ratio in isolated_ratios()])
     if "streaming" in parts:
+        heading("Streaming")
         table(head, [ratio.cells() for ratio in streaming_ratios()])
+    if "stores" in parts:
+        heading("Stores")
+        table(["Runs each second", "One at a time", f"{stores.MANY} at once"], store_rows())
     if "faults" in parts:
-        matrix = asyncio.run(faults.matrix())
-        table(["Fault", *PEERS], [[fault, *cells] for fault, cells in matrix.items()])
+        heading("Faults")
+        table(["Fault", *COLUMNS], asyncio.run(matrix(faults)))
     print(f"\nMeasured in {time.monotonic() - began:.0f} s.")
 
 

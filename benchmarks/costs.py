@@ -10,7 +10,7 @@ import timeit
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from stallwatch import Supervisor, current
+from stallwatch import Limits, Supervisor, current
 
 from . import poll_loop
 from .peers import PEERS
@@ -49,20 +49,30 @@ def nothing_in_thread(*_: object) -> None:
 
 
 async def touch() -> list[float]:
+    """With no step limits, inside a tool with all of them on, and then the rival."""
+
     def cpu(statement: str, count: int, **names: object) -> float:
         timer = timeit.Timer(statement, timer=time.process_time, globals=names)
         return timer.timeit(count) / count
 
-    async def ours() -> float:
-        return cpu("tracker.touch('delta')", 50_000, tracker=current())
+    async def agent() -> float:
+        with current().tool("work"):
+            return cpu("tracker.touch('delta')", 50_000, tracker=current())
+
+    def ours(limits: Limits | None) -> Trial:
+        async def trial() -> float:
+            return (await supervisor.run(agent, limits=limits)).value
+
+        return trial
 
     async def theirs() -> float:
         loop = asyncio.get_running_loop()
         async with asyncio.timeout(1800) as timeout:
             return cpu("t.reschedule(loop.time() + 1800)", 2000, t=timeout, loop=loop)
 
+    step_limits = Limits(first_token_timeout=300, call_idle_timeout=60, tool_idle_timeout=600)
     async with Supervisor() as supervisor:
-        return (await supervisor.run(medians, ours, theirs)).value
+        return await medians(ours(None), ours(step_limits), theirs)
 
 
 async def task_run() -> list[float]:
@@ -87,7 +97,7 @@ async def each_peer() -> dict[str, float]:
     def wall(name: str) -> Trial:
         peer = PEERS[name]
         supervise = peer.make(1800)
-        work = nothing if "async" in peer.kinds else nothing_in_thread
+        work = nothing if peer.has_tasks else nothing_in_thread
 
         async def trial() -> float:
             began = time.perf_counter()

@@ -2,7 +2,7 @@
 
 `await supervise(work)` returns, or raises TimeoutError. `work(touch)` is a plain function
 or a coroutine function, and calls `touch()` when it makes progress. A peer that counts wall-clock
-time ignores that.
+time ignores that. Each takes its limit, and perhaps options that suit it to one fault.
 """
 
 import asyncio
@@ -17,8 +17,8 @@ import structlog
 import stallwatch
 
 from . import poll_loop
+from .faults.agents import Touch
 
-Touch = Callable[[], None]
 Work = Callable[[Touch], Any]
 Supervise = Callable[[Any], Awaitable[object]]
 
@@ -35,8 +35,13 @@ def _awaitable(work: Work, touch: Touch) -> Awaitable[object]:
     return work(touch) if inspect.iscoroutinefunction(work) else asyncio.to_thread(work, touch)
 
 
-def with_stallwatch(limit: float) -> Supervise:
-    supervisor = stallwatch.Supervisor(stallwatch.Settings(idle_timeout=limit))
+def _to_its_end(work: Work, touch: Touch) -> object:
+    """For a peer with no event loop. A coroutine gets one of its own."""
+    return asyncio.run(work(touch)) if inspect.iscoroutinefunction(work) else work(touch)
+
+
+def with_stallwatch(limit: float, *, isolated: bool = False, **settings: Any) -> Supervise:
+    supervisor = stallwatch.Supervisor(stallwatch.Settings(idle_timeout=limit, **settings))
 
     def touch() -> None:
         stallwatch.current().touch()
@@ -45,7 +50,7 @@ def with_stallwatch(limit: float) -> Supervise:
         if isinstance(work, stallwatch.Command):
             outcome = await supervisor.run(work)
         else:
-            outcome = await supervisor.run(work, touch)
+            outcome = await supervisor.run(stallwatch.Isolated(work) if isolated else work, touch)
         if outcome.state == "timed_out":
             raise TimeoutError
         return outcome.value
@@ -73,24 +78,32 @@ def with_wait_for(limit: float) -> Supervise:
 
 class _GraphState(TypedDict):
     work: Any
+    goes_on: bool
 
 
-def with_langgraph(limit: float) -> Supervise:
-    from langgraph.errors import NodeTimeoutError
-    from langgraph.graph import START, StateGraph
+def with_langgraph(limit: float, *, attempts: int = 1, recursion_limit: int = 0) -> Supervise:
+    """With a `recursion_limit`, the graph runs `work` again for as long as that gives True."""
+    from langgraph.errors import GraphRecursionError, NodeTimeoutError
+    from langgraph.graph import END, START, StateGraph
     from langgraph.runtime import Runtime
-    from langgraph.types import TimeoutPolicy
+    from langgraph.types import RetryPolicy, TimeoutPolicy
 
-    async def node(state: _GraphState, runtime: Runtime) -> None:
-        await _awaitable(state["work"], runtime.heartbeat)
+    async def node(state: _GraphState, runtime: Runtime) -> dict[str, object]:
+        return {"goes_on": await _awaitable(state["work"], runtime.heartbeat)}
 
-    builder = StateGraph(_GraphState).add_node(node, timeout=TimeoutPolicy(idle_timeout=limit))
+    retry = RetryPolicy(initial_interval=0, jitter=False, max_attempts=attempts)
+    builder = StateGraph(_GraphState).add_node(
+        node, timeout=TimeoutPolicy(idle_timeout=limit), retry_policy=retry
+    )
+    if recursion_limit:
+        builder.add_conditional_edges("node", lambda state: "node" if state["goes_on"] else END)
     graph = builder.add_edge(START, "node").compile()
+    config: Any = {"recursion_limit": recursion_limit} if recursion_limit else None
 
     async def supervise(work: Work) -> object:
         try:
-            return await graph.ainvoke({"work": work})
-        except NodeTimeoutError:
+            return await graph.ainvoke({"work": work}, config)
+        except (NodeTimeoutError, GraphRecursionError):
             raise TimeoutError from None
 
     return supervise
@@ -102,7 +115,7 @@ def with_pebble(limit: float) -> Supervise:
     from pebble import concurrent
 
     in_process = concurrent.process(timeout=limit, context=multiprocessing.get_context("fork"))
-    return lambda work: asyncio.wrap_future(in_process(work)(_ignore))
+    return lambda work: asyncio.wrap_future(in_process(_to_its_end)(work, _ignore))
 
 
 def with_func_timeout(limit: float) -> Supervise:
@@ -112,7 +125,7 @@ def with_func_timeout(limit: float) -> Supervise:
 
     def call(work: Work) -> object:
         try:
-            return func_timeout(limit, work, (_ignore,))
+            return func_timeout(limit, _to_its_end, (work, _ignore))
         except FunctionTimedOut:
             raise TimeoutError from None
 
@@ -120,16 +133,17 @@ def with_func_timeout(limit: float) -> Supervise:
 
 
 class Peer(NamedTuple):
-    make: Callable[[float], Supervise]
+    make: Callable[..., Supervise]
     kinds: tuple[str, ...]
-    """The kinds of agent that it can run, the one that the fault matrix prefers first."""
+    """The forms of agent that it can run, the one that suits it best first."""
+    has_tasks: bool = True
 
 
 PEERS = {
     "stallwatch": Peer(with_stallwatch, ("command", "sync", "async")),
     "poll loop": Peer(with_poll_loop, ("async", "sync")),
     "wait_for": Peer(with_wait_for, ("async", "sync")),
-    "LangGraph": Peer(with_langgraph, ("async", "sync")),
-    "Pebble": Peer(with_pebble, ("sync",)),
-    "func-timeout": Peer(with_func_timeout, ("sync",)),
+    "LangGraph": Peer(with_langgraph, ("step", "langchain", "async", "sync")),
+    "Pebble": Peer(with_pebble, ("sync", "async"), has_tasks=False),
+    "func-timeout": Peer(with_func_timeout, ("sync", "async"), has_tasks=False),
 }

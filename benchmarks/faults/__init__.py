@@ -1,0 +1,1 @@
+"""The fault matrix. Isolated functions import `agents`, so this file imports nothing."""
