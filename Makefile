@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 6 --dist loadgroup
 TEST_REQUIREMENTS := tests/requirements.txt $(wildcard tests/*/requirements.txt)
 
-.PHONY: demo gateway test test-uvloop test-agents lint format docs bench soak clean
+.PHONY: demo gateway test test-core test-uvloop test-agents lint format docs bench soak clean
 
 demo: $(VENV)/.demo
 	@$(BIN)/python examples/demo.py
@@ -17,6 +17,11 @@ gateway: $(VENV)/.gateway
 
 test: $(VENV)/.tests
 	$(PYTEST) --ignore tests/agents
+
+# Leaves out the groups that import the SDKs, the examples, and what mostly waits for leases.
+test-core: $(VENV)/.tests
+	$(PYTEST) -m 'not soak and not xdist_group' \
+		$(addprefix --ignore tests/,agents examples sharing test_package.py)
 
 test-uvloop: $(VENV)/.tests
 	$(PYTEST) --ignore tests/agents --uvloop
