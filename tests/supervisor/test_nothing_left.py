@@ -116,7 +116,9 @@ def test_memory_is_flat_over_many_runs_and_no_timer_is_left(runs):
         async def main():
             supervisor = Supervisor()
             before = await batch(supervisor, 0, 2000)
-            after = await batch(supervisor, 2000, int(sys.argv[1]))
+            # Both counts follow a batch of one size: a free-threaded build frees some blocks late.
+            await batch(supervisor, 2000, int(sys.argv[1]) - 2000)
+            after = await batch(supervisor, int(sys.argv[1]), 2000)
             timers = [t for t in asyncio.get_running_loop()._scheduled if not t.cancelled()]
             print(json.dumps([after - before, len(timers), len(asyncio.all_tasks())]))
         asyncio.run(main())
