@@ -40,8 +40,13 @@ async def in_a_group():
         group.create_task(read_the_socket())
 
 
+async def beside_watchers():
+    await asyncio.gather(asyncio.Event().wait(), directly(), asyncio.Event().wait())
+
+
 @pytest.mark.parametrize(
-    "agent", [directly, in_a_stream, in_a_task, in_a_gather, in_a_wait_for, in_a_group]
+    "agent",
+    [directly, in_a_stream, in_a_task, in_a_gather, in_a_wait_for, in_a_group, beside_watchers],
 )
 async def test_the_stack_leads_from_the_agent_to_what_it_awaits(supervisor, agent):
     run = supervisor.start(agent)

@@ -4,16 +4,18 @@ import asyncio
 import gc
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextvars import Context
 from functools import lru_cache
+from itertools import islice
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import Any
 
 from stallwatch._core.text import indented
 
 _SHOWN = 40
-_DEEPEST = 1000
+_MOST_FUTURES = 1000
+_MOST_BRANCHES = 8
 _WAITERS = {"wait_for", "_wait", "TaskGroup.__aexit__", "TaskGroup._aexit"}
 
 
@@ -31,18 +33,25 @@ def running_context(loop: asyncio.AbstractEventLoop) -> Context:
 
 
 def task_frames(task: asyncio.Future[Any]) -> list[FrameType]:
-    """The frames of a task, outermost first, going on into a task that it awaits."""
-    frames: list[FrameType] = []
-    future: object = task
-    for _ in range(_DEEPEST):  # Two tasks can await each other.
+    """The frames of a task, outermost first, going on into a task that it awaits.
+
+    Of several it takes the deepest, as the others are often a library's watchers of a queue.
+    """
+    deepest: list[FrameType] = []
+    ahead: list[tuple[list[FrameType], object]] = [([], task)]
+    seen: set[int] = set()  # Two tasks can await each other.
+    while ahead and len(seen) < _MOST_FUTURES:
+        frames, future = ahead.pop()
+        seen.add(id(future))
         if isinstance(future, asyncio.Task):
-            frames += awaited_frames(future.get_coro())
-            future = _first_pending(_waited_for(frames)) or getattr(future, "_fut_waiter", None)
-        elif children := getattr(future, "_children", None):  # The future of `gather`.
-            future = _first_pending(children)
+            frames = [*frames, *awaited_frames(future.get_coro())]
+            awaited = _waited_for(frames) or [getattr(future, "_fut_waiter", None)]
         else:
-            break
-    return frames
+            awaited = getattr(future, "_children", [])  # The future of `gather` has some.
+        deepest = frames if len(frames) > len(deepest) else deepest
+        pending = (f for f in awaited if asyncio.isfuture(f) and not f.done() and id(f) not in seen)
+        ahead += [(frames, each) for each in islice(pending, _MOST_BRANCHES)][::-1]
+    return deepest
 
 
 def _waited_for(frames: list[FrameType]) -> list[object]:
@@ -53,11 +62,7 @@ def _waited_for(frames: list[FrameType]) -> list[object]:
         return []
     names = frames[-1].f_locals
     group = getattr(names.get("self"), "_tasks", ())
-    return [names.get("fut"), *names.get("fs", ()), *group]
-
-
-def _first_pending(futures: Iterable[object]) -> object:
-    return next((each for each in futures if asyncio.isfuture(each) and not each.done()), None)
+    return [each for each in (names.get("fut"), *names.get("fs", ()), *group) if each is not None]
 
 
 def awaited_frames(awaitable: object) -> Iterator[FrameType]:
