@@ -62,3 +62,16 @@ def test_the_histogram_spans_the_silences_that_there_are():
     assert histogram(runs(2, 4.9, 10)) == [(2, 5, 2), (5, 10, 0), (10, 30, 1)]
     assert histogram(runs(0)) == [(0, 1, 1)]
     assert histogram(runs(1e6)) == [(7200, inf, 1)]
+
+
+@pytest.mark.parametrize(
+    ("present", "progress"),
+    [
+        ({"first_token_timeout": 180}, 360),
+        ({"tool_idle_timeout": 100, "progress_timeout": 150}, 200),
+        ({"call_idle_timeout": 30}, None),
+        ({"first_token_timeout": 180, "progress_timeout": 0}, None),
+    ],
+)
+def test_the_progress_limit_leaves_room_for_a_retry_after_a_cut(present, progress):
+    assert changes(runs(10) * 20, **present).get("progress_timeout") == progress

@@ -43,7 +43,10 @@ def suggest(runs: Sequence[Gaps], present: Limits) -> Suggestion | None:
     progress = _whole_seconds(MARGIN * usual.without_progress)
     kept = chosen(present)
     changes: dict[str, Any] = {}
-    if (kept.get("progress_timeout") or inf) < progress:
+    # A cut is no progress, so the run must outlast a stalled step and then its retry.
+    steps = (present.first_token_timeout, present.call_idle_timeout, present.tool_idle_timeout)
+    progress = max(progress, _whole_seconds(2 * max(limit or 0 for limit in steps)))
+    if (kept.get("progress_timeout", 2 * idle) or inf) < progress:
         changes["progress_timeout"] = progress
     if (kept.get("idle_warning") or 0) >= idle:
         changes["idle_warning"] = idle // 2

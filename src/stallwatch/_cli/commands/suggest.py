@@ -33,7 +33,7 @@ EXAMPLES = """
 
 _LONGEST_BAR = 40
 _WHY_CHANGED = {
-    "progress_timeout": "leaves too little room for these runs",
+    "progress_timeout": "leaves too little room for these runs, or for a retry after a cut",
     "idle_warning": "would come too late to warn",
 }
 
