@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import threading
 
 import pytest
@@ -147,3 +148,32 @@ async def test_a_callback_that_raises_or_blocks_holds_up_no_other(supervisor, cl
     assert [entry["error_type"] for entry in logged(logs, "callback_failed")] == [
         "ZeroDivisionError"
     ]
+
+
+@pytest.mark.parametrize(("error", "logged_as"), [(None, []), (KeyError, [KeyError])])
+async def test_a_spawned_task_that_ends_of_the_interrupt_is_no_error_to_log(
+    supervisor, error, logged_as
+):
+    async def spawned():
+        await go_on.wait()
+        try:
+            current().checkpoint()
+        finally:
+            if error:
+                raise error
+
+    async def agent():
+        tasks.append(asyncio.create_task(spawned()))
+        await asyncio.Event().wait()
+
+    go_on, tasks, reports = asyncio.Event(), [], []
+    asyncio.get_running_loop().set_exception_handler(lambda _, report: reports.append(report))
+    run = supervisor.start(agent)
+    await turns()
+    run.cancel()
+    go_on.set()
+    await asyncio.wait(tasks)
+    tasks.clear()
+    await turns()
+    gc.collect()
+    assert [type(report["exception"]) for report in reports] == logged_as

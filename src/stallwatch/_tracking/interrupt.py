@@ -42,6 +42,7 @@ class Interrupt:
 
     def check(self) -> None:
         if self.error is not None:
+            expect_interrupted()
             raise self.error
 
     def sleep(self, seconds: float) -> None:
@@ -104,3 +105,18 @@ class Interrupt:
                 self._waiting.pop(key, None)
                 if self._has_ended:
                     self.end()
+
+
+def expect_interrupted() -> None:
+    """Keep asyncio from logging that nobody took the `Interrupted` which ends the caller's task.
+
+    A task that an agent has spawned can meet the interrupt after its spawner was cancelled.
+    """
+    if asyncio._get_running_loop() is not None and (task := asyncio.current_task()):
+        task.remove_done_callback(_take_interrupted)
+        task.add_done_callback(_take_interrupted)
+
+
+def _take_interrupted(task: "asyncio.Task[object]") -> None:
+    if isinstance(getattr(task, "_exception", None), Interrupted):  # Any other is still logged.
+        task.exception()

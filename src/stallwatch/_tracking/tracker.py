@@ -85,8 +85,8 @@ class Tracker:
     def checkpoint(self) -> None:
         """Raise `Interrupted` if the run has been interrupted, or `Stalled` in a cut span."""
         log = self._log
-        if error := (log.interrupt if log.steps is None else current_scope(log)).error:
-            raise error
+        if (scope := log.interrupt if log.steps is None else current_scope(log)).error:
+            scope.check()
 
     def sleep_blocking(self, seconds: float) -> None:
         """Like `time.sleep`, but raises `Interrupted` as soon as the run is interrupted."""

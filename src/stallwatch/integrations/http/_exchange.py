@@ -15,6 +15,7 @@ from stallwatch._formats.model.providers.base import Event
 from stallwatch._formats.model.rate_limits import RATE_LIMITS
 from stallwatch._formats.model.runaway import RunawayWatch
 from stallwatch._system.hook_faults import contain_faults, log_hook_fault
+from stallwatch._tracking.interrupt import expect_interrupted
 from stallwatch._tracking.role import Role, current_role
 from stallwatch._tracking.steps import INNERMOST, Form, Step
 from stallwatch._tracking.tracker import (
@@ -203,7 +204,10 @@ class Exchange:
             error = self._wire.timeout_error(str(cause))
             error.__cause__ = cause
             return error
-        return Interrupted() if self._raises_interrupted else self._wire.cut_error()
+        if not self._raises_interrupted:
+            return self._wire.cut_error()
+        expect_interrupted()
+        return Interrupted()
 
     def check(self) -> None:
         """Raise if the request has been cut. To its reader, a cut can look like the body's end."""
