@@ -5,9 +5,10 @@ import asyncio
 import pytest
 
 from examples.model_server import REPLY
+from stallwatch import Interrupted
 from tests.instrument.clients import chat, close_litellm, in_sdk_group
 from tests.instrument.test_cuts import stall
-from tests.support import until
+from tests.support import turns, until
 
 pytestmark = [in_sdk_group, pytest.mark.usefixtures("instrumented")]
 
@@ -68,8 +69,33 @@ async def test_the_model_is_told_of_a_cut_tool(supervisor, clock, server, client
         run = supervisor.start(lambda: agents.Runner.run(agent, prompt, run_config=config))
     await until(lambda: entered)
     await clock.advance(10)
-    assert (await asyncio.wait_for(run.wait(), 30)).ok
+    outcome = await asyncio.wait_for(run.wait(), 30)
+    assert outcome.ok
     assert "search stalled" in str(server.requests[-1].body["messages"][-1])
+    assert "tool search: failed after 10 s" in outcome.activity.trail
+
+
+async def test_an_interrupted_tool_is_no_fatal_error_to_openai_agents(make, clock, client):
+    import agents
+
+    entered, errors = [], []
+
+    async def search() -> str:
+        """Search."""
+        entered.append(waiting := asyncio.Future())
+        await waiting
+
+    model = agents.OpenAIChatCompletionsModel("m", client)
+    agent = agents.Agent("a", model=model, tools=[agents.function_tool(search)])
+    config = agents.RunConfig(tracing_disabled=True)
+    asyncio.get_running_loop().set_exception_handler(lambda _, details: errors.append(details))
+    run = make().start(lambda: agents.Runner.run(agent, "model:tool=search", run_config=config))
+    await until(lambda: entered)
+    entered[0].set_exception(Interrupted())  # As when a tool's thread beats the cancellation.
+    run.cancel()
+    await run.wait()
+    await turns()
+    assert errors == []
 
 
 @pytest.mark.parametrize("retry", ["with_fallbacks", "FallbackModel", "stamina", "Router"])

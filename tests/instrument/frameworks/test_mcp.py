@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -169,3 +170,12 @@ async def test_a_call_that_is_repeated_ends_the_run(bench, session):
 
     outcome = await bench.outcome(bench.start(agent, limits=Limits(repeat_limit=3)))
     assert '"hello" (3 in a row)' in outcome.message
+
+
+async def test_the_old_name_of_is_error_is_left_alone(bench, session, monkeypatch):
+    """FastMCP adds it, with a warning for whoever reads it."""
+    from mcp.types import CallToolResult
+
+    deprecated = property(lambda _: warnings.warn("isError", DeprecationWarning, stacklevel=1))
+    monkeypatch.setattr(CallToolResult, "isError", deprecated, raising=False)
+    assert (await bench.run(session.call_tool, "hello")).ok

@@ -90,4 +90,5 @@ async def _reported(
 
 
 def _is_error(result: object) -> bool:
-    return bool(getattr(result, "is_error", None) or getattr(result, "isError", None))  # mcp 1
+    # The second name is mcp 1's. FastMCP adds it to mcp 2, with a warning for whoever reads it.
+    return bool(getattr(result, "is_error" if hasattr(result, "is_error") else "isError", None))
