@@ -8,7 +8,7 @@ import pytest
 
 from stallwatch._store.base import DORMANT_LIFE
 from tests.store.model import ModelLeases, ModelRecords
-from tests.store.support import TTL, Owner, row, ticket
+from tests.store.support import TTL, Owner, overview, row, ticket
 
 SEEDS = range(int(os.environ.get("STORE_MODEL_SEEDS", "2")))
 SESSIONS = ["", "a\0", "a", "\udc80*"]
@@ -52,7 +52,9 @@ async def test_records_behave_as_the_model_does(backend, store, seed):
                 ("prune", rng.choice([0.5, 2.5]) * STEP),
             ]
         )
-        assert await getattr(store.records, name)(*args) == getattr(model, name)(*args), step
+        records = store.records
+        answer = overview(records) if name == "overview" else getattr(records, name)(*args)
+        assert await answer == getattr(model, name)(*args), step
 
 
 class Runtime(Owner):
