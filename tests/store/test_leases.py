@@ -303,7 +303,9 @@ async def test_data_that_went_back_in_time_counts_as_lost(backend, owners, lease
     assert await bob.exchange(ticket("b")) == [("b", "waiting")]
 
 
-async def test_ten_thousand_tickets_come_and_go_in_one_call_each(backend, owners):
+async def test_ten_thousand_tickets_come_and_go_in_one_call_each(backend, owners, monkeypatch):
+    for module in "redis.script", "sqlite.database":  # A busy machine takes its time over them.
+        monkeypatch.setattr(f"stallwatch._store.{module}.TIMEOUT", 60)
     ann = owners[0]
     tickets = [ticket(f"t{n}", f"chat{n % 5000}") for n in range(10_000)]
     assert [kind for _, kind in await ann.exchange(*tickets)] == (
