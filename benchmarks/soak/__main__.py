@@ -23,7 +23,8 @@ from .chats import serve
 from .jobs import Job, deal
 from .referee import Referee
 
-SLOTS = 700
+SLOTS, SLOTS_WITH_A_STORE = 550, 10
+"""So few that runs often have to queue for one."""
 GRACE = 10.0
 MOST_DESCRIPTORS_OF_STORES = 40
 MOST_NEW_BLOCKS = 200_000
@@ -43,7 +44,11 @@ class Soak:
         graces = {"interrupt_grace": GRACE, "terminate_grace": GRACE, "kill_wait": GRACE}
         # The lease outlasts two stops, as docs/store.md asks.
         settings = Settings(
-            idle_timeout=LIMIT, max_concurrent=SLOTS, store=store, lease_timeout=6 * GRACE, **graces
+            idle_timeout=LIMIT,
+            max_concurrent=SLOTS_WITH_A_STORE if store else SLOTS,
+            store=store,
+            lease_timeout=6 * GRACE,
+            **graces,
         )
         return Supervisor(settings, on_event=self.referee.on_event)
 
