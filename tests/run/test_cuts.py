@@ -256,3 +256,18 @@ async def test_a_streamed_item_is_progress_of_the_span_that_yields_it(make, cloc
     async with supervisor.stream(agent) as stream:
         outcome = await after(clock, stream.run, 100)
     assert outcome.elapsed == 5 * 8 + 15
+
+
+async def test_the_time_for_which_a_slow_reader_holds_a_span_back_is_not_its_silence(make, clock):
+    async def agent():
+        with current().tool("search"):
+            for _ in range(64):  # As many as the buffer holds.
+                yield "hit"
+            await hang()
+
+    async with make(tool_idle_timeout=10).stream(agent) as stream:
+        await clock.advance(17)
+        for _ in range(64):
+            await anext(stream)
+        outcome = await after(clock, stream.run, 100)
+    assert outcome.elapsed == 17 + 10

@@ -98,6 +98,7 @@ class GeneratorWorker(ThreadWorker):
                 while self._buffer.is_holding and not self.stopping:
                     room.wait()
                     room.clear()
+                    self._held_until_now(item)
                 if self._log.interrupt.error:
                     break
         return self._joined()
@@ -120,6 +121,7 @@ class GeneratorWorker(ThreadWorker):
                 if buffer.is_holding and not self.stopping:
                     room.clear()
                     await room.wait()
+                    self._held_until_now(item)
                 if interrupt.error:
                     break
 
@@ -143,6 +145,11 @@ class GeneratorWorker(ThreadWorker):
         else:
             log.note_life(STREAMING, now)
         self._buffer.put(item, size, now)
+
+    def _held_until_now(self, item: object) -> None:
+        """The agent has waited for its reader, so the silence of its steps begins only now."""
+        if (steps := self._log.steps) is not None and is_progress(item):
+            _report_to_steps(steps, self._log.now())
 
     def _keep_recent(self) -> None:
         self._text.add("".join(self._recent).encode("utf-8", "replace"))
