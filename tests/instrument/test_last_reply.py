@@ -171,6 +171,28 @@ async def test_a_wait_that_the_server_asked_for_is_not_the_longest_silence(
     assert outcome.activity.longest_silence == 7
 
 
+async def test_the_idle_limit_counts_from_the_last_of_two_quick_deltas(make, clock):
+    import httpx2
+
+    async def deltas():
+        for _ in range(2):
+            await clock.sleep(0.03125)
+            yield b'data: {"choices": [{"delta": {"content": "hm"}}]}\n\n'
+        await hang()
+
+    async def agent():
+        headers = {"content-type": "text/event-stream"}
+        transport = httpx2.MockTransport(
+            lambda _: httpx2.Response(200, headers=headers, content=deltas())
+        )
+        async with httpx2.AsyncClient(transport=transport) as client:
+            await client.post("http://127.0.0.1/v1/chat/completions")
+
+    run = make(idle_timeout=60).start(agent)
+    await clock.advance("1h")
+    assert (await run.wait()).elapsed == 60.0625
+
+
 async def test_an_early_retry_that_hangs_is_an_ordinary_hang(model, outcome_of, clock):
     async def agent():
         await model.ask(refusal(retry_after=3600))

@@ -1,8 +1,8 @@
 """Reporting a response's body to its run, piece by piece, at little cost for each.
 
-What arrives just after progress cannot move a deadline by much, whatever it is. So it is only put
-aside, and read in one go with its neighbours, for the failures and the tools that it may name. It
-is never reported: by the time it is read, it may be old.
+What arrives just after progress is a sign of life, and cannot move another deadline by much,
+whatever it is. So it is put aside, and read in one go with its neighbours, for the failures and the
+tools that it may name. It is not progress then: by the time it is read, it may be old.
 """
 
 from collections.abc import Callable, Iterable
@@ -50,8 +50,9 @@ class Hearing:
 
     def hear(self, data: bytes | memoryview) -> None:
         """Take the next piece. Never raises."""
-        if self.now() < self.fresh_until and len(self._aside) < _MOST_PUT_ASIDE:
+        if (now := self.now()) < self.fresh_until and len(self._aside) < _MOST_PUT_ASIDE:
             self._aside += data
+            self._log.note_life(STREAMING, now)
         else:
             self.judge(bytes(data))
 
