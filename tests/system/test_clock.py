@@ -1,4 +1,5 @@
 import asyncio
+import time
 
 from stallwatch._system.clock import LoopClock
 from tests.support import until
@@ -24,6 +25,17 @@ async def test_the_loop_gets_turns_among_thousands_that_fall_due_together():
         await asyncio.sleep(0)
     assert len(fired) < 200
     await until(lambda: fired == list(range(2000)))
+
+
+async def test_a_slow_loop_does_not_need_a_turn_for_every_few_timers():
+    clock, fired, turns = LoopClock(asyncio.get_running_loop()), [], 0
+    for index in range(2000):
+        clock.call_at(0, lambda index=index: fired.append(index))
+    while len(fired) < 2000:
+        time.sleep(0.06)
+        turns += 1
+        await asyncio.sleep(0)
+    assert turns < 20
 
 
 async def test_a_timer_that_raises_stops_no_other():

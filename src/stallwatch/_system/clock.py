@@ -9,6 +9,8 @@ from contextvars import Context
 from math import inf
 
 _AT_ONCE = 50
+_SLOW_TURN = 0.05
+_LONGEST_RING = 0.1
 
 
 class Timer:
@@ -97,6 +99,8 @@ class LoopClock(Clock):
         self._context = Context()
         self._alarm: TimerHandle | None = None
         self._alarm_at = inf
+        self._broke_off = inf
+        """When the last ring ended, if it left timers that were due."""
 
     def wake_by(self, when: float) -> None:
         if when < self._alarm_at:
@@ -117,11 +121,17 @@ class LoopClock(Clock):
     def _ring(self) -> None:
         self._alarm, self._alarm_at = None, -inf  # So that the callbacks' timers set no alarm.
         now = self.now()
+        # On a slow loop the next ring is far off, so this one takes up to half a turn's time.
+        turn, self._broke_off = now - self._broke_off, inf
+        until = now + min(turn / 2, _LONGEST_RING) if turn > _SLOW_TURN else -inf
         try:
             # A few at a time: when thousands fall due, the loop still serves its sockets, and
             # each verdict is delivered without waiting for all the others.
-            for _ in range(_AT_ONCE):
+            for count in itertools.count():
                 if self.next_due() > now:
+                    break
+                if count >= _AT_ONCE and (later := self.now()) > until:
+                    self._broke_off = later
                     break
                 self.fire_next()
         finally:
