@@ -2,9 +2,10 @@
 
 from types import SimpleNamespace
 
-from stallwatch._run import poll
+from stallwatch._run import poll, sink
 from stallwatch._sharing import batch_writer, reaper, run_record, sharing
 from stallwatch._system import clock, machine, pool, process_table
+from stallwatch._tracking.activity_log import ActivityLog
 from stallwatch._workers.process import child, launch, pipes
 
 STORE_PATIENCE = batch_writer.PATIENCE
@@ -46,6 +47,32 @@ class Inside:
             return assessment
 
         self._patch(poll, "assess", assess)
+
+    def before_notices(self, callback):
+        """Call back between a look and the sending of the warning that it found due."""
+
+        def send_notices(run, due, *args, real=poll.send_notices):
+            if due.warn:
+                callback()
+            real(run, due, *args)
+
+        self._patch(poll, "send_notices", send_notices)
+
+    def when_a_span_has_changed(self, callback):
+        """Call back once, as soon as the run's lock is free after the next such change."""
+        waiting = [callback]
+        self._patch(sink.RunSink, "span_changed", lambda *_: waiting and waiting.pop()())
+
+    def count_readings(self):
+        """Gives a list that grows whenever all the open spans of a run are gone through."""
+        readings = []
+
+        def read(*args, real=ActivityLog.read):
+            readings.append(None)
+            return real(*args)
+
+        self._patch(ActivityLog, "read", read)
+        return readings
 
     def ask_for_a_look(self, run):
         run._run.sink.look_by(0)

@@ -1,4 +1,5 @@
 import asyncio
+import threading
 
 import pytest
 
@@ -196,6 +197,24 @@ async def test_waits_that_overlap_are_one_waiting_and_one_resumed(supervisor, ev
     assert kinds(events) == ["started", "waiting", "resumed", "finished"]
     assert events[1].activity.last_activity_desc == "wait for approval"
     assert notices == []
+
+
+async def test_a_wait_that_begins_as_another_ends_is_told_after_it(supervisor, events, inside):
+    _, agent = await started(supervisor)
+    with agent.tracker.waiting("approval"):
+        inside.when_a_span_has_changed(agent.tracker.waiting("a second opinion").__enter__)
+    await turns()
+    assert kinds(events) == ["started", "waiting", "resumed", "waiting"]
+
+
+async def test_resumed_never_overtakes_its_warning(make, clock, events, inside):
+    _, agent = await started(make(notify_interval=0))
+    thread = threading.Thread(target=agent.tracker.touch)
+    inside.before_notices(lambda: (thread.start(), thread.join(0.1)))
+    await clock.advance(900)
+    thread.join()
+    await turns()
+    assert kinds(events) == ["started", "idle_warning", "resumed"]
 
 
 async def test_every_event_has_the_metadata_and_the_parent(supervisor, events):

@@ -9,7 +9,7 @@ from contextvars import Context
 import pytest
 
 from stallwatch import Command, Isolated, current
-from tests.support import answer, hang, started, turns, until
+from tests.support import answer, hang, hang_in_tool, started, turns, until
 
 
 def reference(timeline):
@@ -148,6 +148,41 @@ async def test_an_agent_that_blocks_the_loop_itself_is_silent(make):
 
     outcome = await make(real_time=True, idle_timeout=1, observe_only=True).run(agent)
     assert outcome.activity.longest_silence > 1
+
+
+async def test_a_span_that_was_entered_twice_excuses_nothing_once_it_is_left(supervisor, clock):
+    run, agent = await started(supervisor)
+    for span in (agent.tracker.waiting("approval"), agent.tracker.tool("build", quiet_for=600)):
+        with span, span:
+            await clock.advance(100)
+    await clock.advance(50)
+    agent.tracker.touch()
+    assert run.activity.longest_silence == 50
+
+
+@pytest.mark.parametrize("quiet_tools", ["build=1h", "another=1h"])
+async def test_measuring_does_not_go_through_all_tools_for_each(make, clock, inside, quiet_tools):
+    _, agent = await started(make(quiet_tools=quiet_tools))
+    tools, readings = [agent.tracker.tool("build") for _ in range(100)], inside.count_readings()
+    for tool in tools:
+        inside.skip(clock, 1 / 64)
+        tool.__enter__()
+    for tool in tools:
+        inside.skip(clock, 1 / 32)
+        tool.__exit__(None, None, None)
+    assert len(readings) < 10
+
+
+@pytest.mark.parametrize("observe_only", [False, True])
+async def test_tools_that_stall_together_are_read_together(make, clock, inside, logs, observe_only):
+    async def agent():
+        await asyncio.gather(*(hang_in_tool() for _ in range(100)), return_exceptions=True)
+
+    make(tool_idle_timeout=10, observe_only=observe_only).start(agent)
+    await clock.advance(9)
+    readings = inside.count_readings()
+    await clock.advance(1)
+    assert 0 < len(readings) < 10
 
 
 def pause_once():

@@ -63,6 +63,7 @@ class StepCutter:
         with state.lock:
             if state.ending is not None or state.in_review:
                 return
+            activity = None
             # Innermost first, and each is stopped only after all have been judged.
             for step, reading in state.log.read_steps(state.read().retry_at).items():
                 if reading.limit is None or step_deadline(reading, pauses) > now:
@@ -72,14 +73,15 @@ class StepCutter:
                 if _is_at_yield(step):
                     step.counts_from = now
                     continue
-                activity = replace(state.log.snapshot(), current_tool=step.tool)
+                activity = replace(activity or state.log.snapshot(), current_tool=step.tool)
                 cut = Cut(Reason.STALLED, *reading.limit, activity, _stack(step))
                 due.append((step, cut))
-            fired = []
+            fired, is_withheld = [], False
             for step, cut in due:
-                step.error = self.announce(cut, step.label)
+                # After one cut that is withheld, the next is told only if progress comes between.
+                step.error = None if is_withheld else self.announce(cut, step.label)
                 if step.error is None:
-                    step.spared_at = now
+                    step.spared_at, is_withheld = now, True
                 else:
                     fired.append((step, step.scope.fire(step.error)))
         for step, hooks in fired:

@@ -3,12 +3,15 @@
 from stallwatch._core import messages
 from stallwatch._core.activity import Reading
 from stallwatch._core.deadlines import Assessment
+from stallwatch._core.lifecycle import Reason
 from stallwatch._run.observers import Announcing
 
 
 def send_notices(run: Announcing, due: Assessment, reading: Reading, now: float) -> None:
+    """The caller holds the run's lock, so that no `resumed` comes before its warning."""
     words, log = run.plan.words, run.state.log
     if due.warn:
+        log.warned(now, of_progress=due.warn is Reason.PROGRESS)
         coming = None if run.plan.limits.observe_only else due.coming
         text = messages.idle_warning(words, due.warn, log.snapshot(), coming, now)
         run.announce("idle_warning", text)

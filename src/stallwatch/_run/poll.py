@@ -7,7 +7,6 @@ from math import inf
 from typing import Protocol
 
 from stallwatch._core.deadlines import Deadline, NoticesSent, assess
-from stallwatch._core.lifecycle import Reason
 from stallwatch._core.pauses import Credit
 from stallwatch._run.notices import send_notices
 from stallwatch._run.observers import Announcing
@@ -46,8 +45,8 @@ class PollLoop:
             assessment = assess(run.plan.limits, reading, run.pauses, self._sent, now)
             verdict = assessment.verdict
             timed_out = verdict is not None and run.time_out(verdict)
-            if assessment.warn is not None:
-                state.log.warned(now, of_progress=assessment.warn is Reason.PROGRESS)
+            if verdict is None and state.ending is None and not state.in_review:
+                send_notices(run, assessment, reading, now)
         if timed_out:
             run.begin_stop()
         elif state.ending is not None or state.in_review:
@@ -58,7 +57,6 @@ class PollLoop:
             self._sent, self._saw_wait = assessment.sent, bool(reading.waits)
             sample_at = now + sample_period(run.plan) if state.log.followed else inf
             self.sleep_until(min(assessment.again_at, sample_at))
-            send_notices(run, assessment, reading, now)
 
     def look_by(self, when: float) -> None:
         """Make sure of a look at `when`, or before. The cost does not grow with the open spans."""

@@ -56,6 +56,9 @@ class ActivityLog(Signs):
     withheld: Withheld = _NONE_WITHHELD
     _let_go_at: float = -inf
     """When the agent was last free to go on. It is infinite while the agent is held back."""
+    _open_quiet: int = 0
+    _least_quiet: float = 0.0
+    """Each of the `_open_quiet` spans allows at least this silence. It is 0 if there is none."""
     _replies: ModelReplies | None = None
     _said_ready: bool = False
     _api_calls: int = 0
@@ -82,7 +85,7 @@ class ActivityLog(Signs):
             self._excuse_ended()
 
     def _excuse_ended(self) -> None:
-        self.harmless_gap = min(self.harmless_gap, self.longest[0])
+        self.harmless_gap = min(self.harmless_gap, max(self.longest[0], self._least_quiet))
 
     def tell_resumed(self) -> None:
         if (sink := self.sink) is not None:
@@ -101,28 +104,29 @@ class ActivityLog(Signs):
             elif span.is_hidden:
                 span.seconds = self.hidden_quiet_for
             # It is no progress, but it may excuse the lack of it from here on.
-            last = self.progress if span.holds_deadlines_back or self.quiet_tools else self.alive
-            has_resumed = now - last[0] > self.harmless_gap and self.end_silence(
+            may_end_quiet = self.quiet_tools and self._replies and self._replies.tools
+            last = self.progress if span.holds_deadlines_back or may_end_quiet else self.alive
+            has_resumed = now - max(last[0], self.started) > self.harmless_gap and self.end_silence(
                 now, is_progress=span.kind in (Kind.WAIT, Kind.CHILD)
             )
             was_quiet = self._replies is not None and self._leave_requested(self._replies, span)
             is_first_wait = span.kind is Kind.WAIT and not self.open_waits
             self._wait_began = now if is_first_wait else self._wait_began
             self._api_calls += span.kind is Kind.API_CALL
-            self.open_waits += span.kind is Kind.WAIT
-            self.open_children += span.kind is Kind.CHILD
+            if span.holds_deadlines_back and span not in self.spans:
+                self._count_open(span, 1)
             if not is_async and not sink.on_loop() and not in_own_thread():
                 span.frame = holding_frame(frame)
             if (self.steps is not None or span.idle_timeout) and (steps := sink.watch_steps()):
                 span.begin_step(steps, frame, self._listed(span.name))
             self.spans[span] = None
             self.alive = (now, span.label, self.progress)
+            if has_resumed:
+                sink.announce("resumed")
+            if is_first_wait:
+                sink.announce("waiting")
         if span.kind is Kind.WAIT or was_quiet:
             sink.span_changed(span)
-        if has_resumed:
-            sink.announce("resumed")
-        if is_first_wait:
-            sink.announce("waiting")
 
     def exit(self, span: Span, failed: bool) -> None:
         with self.lock:
@@ -139,23 +143,32 @@ class ActivityLog(Signs):
             span.frame = None
             status = "failed after" if failed else "done in"
             self._trail = (*self._trail[1 - _TRAIL :], (span.label, status, now - span.since))
-            self.open_waits -= span.kind is Kind.WAIT
-            self.open_children -= span.kind is Kind.CHILD
+            if span.holds_deadlines_back:
+                self._count_open(span, -1)
+                self._excuse_ended()
             if span.kind is Kind.WAIT and not self.open_waits:
                 self._waited, has_resumed = self._waited + now - self._wait_began, True
-            if span.holds_deadlines_back:
-                self._excuse_ended()
             description = f"{span.label} {'failed' if failed else 'finished'}"
             if is_progress:
                 self.progress = (now, description)
             else:
                 self.alive = (now, description, self.progress)
+            if has_resumed:
+                self.tell_resumed()
         if span.on_exit is not None:
             span.on_exit(span)
         elif sink is not None and span.holds_deadlines_back:
             sink.span_changed(span)
-        if has_resumed:
-            self.tell_resumed()
+
+    def _count_open(self, span: Span, change: int) -> None:
+        if span.kind is Kind.WAIT:
+            self.open_waits += change
+        elif span.kind is Kind.CHILD:
+            self.open_children += change
+        elif span.seconds is not None:
+            least = min(self._least_quiet if self._open_quiet else inf, span.seconds)
+            self._open_quiet += change
+            self._least_quiet = least if self._open_quiet else 0.0
 
     def model_asked(self) -> None:
         """A model request is being sent, which may be a retry within one API call."""
@@ -272,7 +285,7 @@ class ActivityLog(Signs):
             idle = now - alive_at if now > alive_at else 0.0
             stalled = now - progress_at if now > progress_at else 0.0
             longest = self.longest
-            if idle > longest[0] or stalled > longest[1]:
+            if idle > longest[0] or (is_last and stalled > longest[1]):
                 longest = self._longest_of(now, alive_at, progress_at)[0]
                 self.longest = longest if is_last else self.longest
             description = as_text(said)

@@ -33,7 +33,10 @@ class ActivitySink(Protocol):
         """Those of the supervisor, up to this moment. This one is called under the lock."""
 
     def announce(self, kind: Literal["waiting", "resumed"]) -> None:
-        """The first wait has begun; or the last has ended, or a silence that had its warning."""
+        """The first wait has begun; or the last has ended, or a silence that had its warning.
+
+        This one is called under the lock, so that the events of several threads keep their order.
+        """
 
     def follow(self, followed: FollowedAgent) -> None: ...
 

@@ -35,7 +35,10 @@ class Signs(ABC):
     longest: Silences = (0.0, 0.0)
     """Of the silences that are over."""
     harmless_gap: float = 0.0
-    """A sign this soon after the last of its kind ends no silence that matters."""
+    """A sign this soon after the last of its kind can set no record, so it is not measured.
+
+    It is -inf after a warning, so that the next sign is seen to end that silence.
+    """
     _warned_at: tuple[float, float] = _NOT_WARNED
     """When the present lack of life, and that of progress, had a warning."""
 
@@ -44,7 +47,8 @@ class Signs(ABC):
         """`longest` if the present silences ended now, and the silence that is allowed anyway."""
 
     @abstractmethod
-    def tell_resumed(self) -> None: ...
+    def tell_resumed(self) -> None:
+        """Called under the lock, once the sign is written."""
 
     def note_progress(self, description: str, now: float) -> None:
         if now - self.progress[0] > self.harmless_gap:
@@ -71,11 +75,11 @@ class Signs(ABC):
         with self.lock:
             has_resumed = self.end_silence(at, is_progress=is_progress)
             yield
-        if has_resumed:
-            self.tell_resumed()
+            if has_resumed:
+                self.tell_resumed()
 
     def end_silence(self, at: float, *, is_progress: bool) -> bool:
-        """Call this under the lock, before the sign is written. True if it had had a warning."""
+        """Call this under the lock, before the sign is written. True if a warned silence ends."""
         life, progress = before = self._warned_at
         self._warned_at = (
             inf if at >= life else life,
