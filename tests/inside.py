@@ -80,6 +80,10 @@ class Inside:
     def time_out(self, run, reason):
         run._turn.record.overrule(reason)
 
+    def activity_log(self, run):
+        """For what only the hook of an HTTP library reports."""
+        return run._run.state.log
+
     def has_withheld(self, run):
         return run._run.state.log.withheld.at > 0
 

@@ -187,6 +187,24 @@ async def test_resumed_follows_a_warning_as_soon_as_that_silence_ends(make, cloc
     assert kinds(events)[4:] == ["resumed", "finished"]
 
 
+async def test_a_wait_ends_a_lack_of_progress_that_had_its_warning(make, clock, events):
+    _, agent = await started(make(notify_interval=0))
+    await ping(agent.tracker, clock, 1860)
+    with agent.tracker.waiting("approval"):
+        await turns()
+        assert kinds(events) == ["started", "idle_warning", "resumed", "waiting"]
+
+
+async def test_a_wait_that_is_interrupted_has_not_resumed(supervisor, clock, events):
+    async def agent():
+        with current().waiting("approval", 60):
+            await hang()
+
+    supervisor.start(agent)
+    await clock.advance(60)
+    assert kinds(events) == ["started", "waiting", "finished"]
+
+
 async def test_waits_that_overlap_are_one_waiting_and_one_resumed(supervisor, events):
     def agent():
         with current().waiting("approval"), current().waiting("a second opinion"):

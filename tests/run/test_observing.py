@@ -10,6 +10,9 @@ from contextlib import suppress
 import pytest
 
 from stallwatch import ConfigError, Limits, Settings, Stalled, Supervisor, current
+from stallwatch._core.activity import Reading
+from stallwatch._core.deadlines import next_deadline, withheld_after
+from stallwatch._core.pauses import Pauses
 from stallwatch.testing import ManualClock
 from tests.support import answer, ending, hang, hang_in_tool, kinds, logged, started, turns, until
 
@@ -131,6 +134,22 @@ async def test_the_total_limit_and_one_wait_are_told_once(make, clock, events):
         await work()
     await work()
     assert reasons(events) == ["total", "wait"]
+
+
+def test_the_startup_limit_is_told_once_to_a_program_that_makes_progress_but_is_not_ready():
+    limits, reading = Limits(idle_timeout=0, startup_timeout=60), Reading(0, 0, 0, ready=False)
+    told = withheld_after(next_deadline(limits, reading, Pauses()), reading, 60)
+    later = reading._replace(alive_at=70, progress_at=70, withheld=told)
+    assert next_deadline(limits, later, Pauses()) is None
+
+
+async def test_retries_that_stall_with_no_progress_between_are_told_once(make, clock, events):
+    _, agent = await started(make(observe_only=True, first_token_timeout=10))
+    for _ in range(3):
+        with suppress(OSError), agent.tracker.api_call():
+            await clock.advance(30)
+            raise OSError
+    assert reasons(events) == ["stalled"]
 
 
 async def test_each_streak_of_repeats_is_told_once(make, clock, events):

@@ -37,6 +37,22 @@ async def test_it_is_not_accepting_while_the_slots_and_the_queue_are_full(make):
     assert not supervisor.stats().accepting
 
 
+async def test_a_queue_that_is_full_of_one_chat_leaves_the_others_accepted(make):
+    supervisor = make(max_concurrent=2, max_queued=1)
+    for _ in range(2):
+        supervisor.start(hang, session="a")
+    assert supervisor.stats() == Stats(running=1, queued=1, accepting=True)
+
+
+async def test_a_run_that_a_thread_cancels_as_its_turn_comes_is_never_running(supervisor):
+    async with supervisor.lock("a"):
+        run = supervisor.start(hang, session="a")
+        (thread := threading.Thread(target=run.cancel)).start()
+        thread.join()
+    await run.wait()
+    assert supervisor.stats() == Stats()
+
+
 async def test_it_is_not_accepting_after_a_shutdown(supervisor):
     supervisor.start(hang)
     await supervisor.shutdown()

@@ -9,7 +9,7 @@ from contextvars import Context
 import pytest
 
 from stallwatch import Command, Isolated, current
-from tests.support import answer, hang, hang_in_tool, started, turns, until
+from tests.support import Puppet, answer, hang, hang_in_tool, started, turns, until
 
 
 def reference(timeline):
@@ -95,6 +95,48 @@ async def test_the_record_has_it_and_the_longest_time_without_progress(
     assert (await run.wait()).ok
     assert (await supervisor.record("a")).longest_silence == 20
     assert (await inside.row(supervisor, "a")).details["longest_without_progress"] == 120
+
+
+async def test_a_lack_of_progress_that_lasts_to_the_end_is_recorded(make, clock, inside, tmp_path):
+    supervisor = make(store=tmp_path / "store")
+    run = supervisor.start(agent := Puppet(), session="a")
+    await until(lambda: agent.tracker)
+    for _ in range(6):
+        await clock.advance(20)
+        agent.tracker.keepalive()
+    await clock.advance(5)
+    agent.finish()
+    await run.wait()
+    assert (await inside.row(supervisor, "a")).details["longest_without_progress"] == 125
+
+
+async def test_only_the_silence_after_retry_after_counts(supervisor, clock, inside):
+    run, agent = await started(supervisor)
+    inside.activity_log(run).model_answered(429, 90)
+    await clock.advance(100)
+    agent.tracker.touch()
+    assert run.activity.longest_silence == 10
+
+
+async def test_a_requested_tool_excuses_nothing_after_the_next_call_begins(make, clock, inside):
+    run, agent = await started(make(quiet_tools="build=600"))
+    inside.activity_log(run).model_requested(("build",))
+    await clock.advance(500)
+    with agent.tracker.api_call():
+        await clock.advance(40)
+    assert run.activity.longest_silence == 40
+
+
+async def test_a_run_that_ends_of_a_cut_has_the_silence_after_it_too(make, clock):
+    async def agent():
+        try:
+            await hang_in_tool()
+        finally:
+            await clock.sleep(25)
+
+    run = make(tool_idle_timeout=10).start(agent)
+    await clock.advance(35)
+    assert (await run.wait()).activity.longest_silence == 25
 
 
 async def test_a_slow_reader_is_no_silence_of_the_agents_but_its_own_is(supervisor, clock):
