@@ -39,8 +39,9 @@ def measure(body):
     ],
     ids=["stdout", "stderr", "protocol"],
 )
-def test_400_megabytes_of_output_grow_the_gateway_by_under_100(protocol, line, redirect):
-    script = f'yes "$0" | head -c 400000000 {redirect}'
+@trial("size", short=150_000_000, long=400_000_000)
+def test_a_flood_of_output_grows_the_gateway_by_under_100_megabytes(protocol, line, redirect, size):
+    script = f'yes "$0" | head -c {size} {redirect}'
     grown, seen, exit_code = measure(f"""
         def peak():  # `ru_maxrss` would start at that of the process that ran this one.
             with open("/proc/self/status") as status:
@@ -56,7 +57,7 @@ def test_400_megabytes_of_output_grow_the_gateway_by_under_100(protocol, line, r
     """)
     print(f"grew by {grown / 1e6:.0f} MB")
     assert exit_code == 0
-    assert redirect or seen > 390e6
+    assert redirect or seen > 0.975 * size
     assert grown < 100e6
 
 
