@@ -43,7 +43,7 @@ class ItemBuffer:
         self.thread_lock: AbstractContextManager[object] | None = None
         """The run's lock, from before a thread puts its first item."""
         self._reader: asyncio.Future[None] | None = None
-        self._untaken_since = self._held_since = 0.0
+        self._untaken_since = self._held_until = 0.0
         self._timer: Timer | None = None
         self._closed = False
 
@@ -69,7 +69,9 @@ class ItemBuffer:
         self.text_size += size
         count = len(items)
         if count >= MOST_ITEMS or self.text_size >= MOST_TEXT:
-            self.is_holding, self._held_since = True, now
+            # It may itself be the reader of a stream, so a slow pace must not hold it for long.
+            longest = (self._host.plan.limits.idle_timeout or inf) / 10
+            self.is_holding, self._held_until = True, now + longest
             self._log.hold_back()
         if count == 1:
             self._untaken_since = now
@@ -90,10 +92,10 @@ class ItemBuffer:
                 log.note_progress(STREAMING, now)
             else:
                 log.note_life(STREAMING, now)
-            # It may itself be the reader of a stream, so a slow pace must not hold it for long.
-            is_slow = now - self._held_since > (self._host.plan.limits.idle_timeout or inf) / 10
-            fullness = max(len(self.items) / MOST_ITEMS, self.text_size / MOST_TEXT)
-            if fullness <= 0.5 or (is_slow and fullness < 1):
+            count, text = len(self.items), self.text_size
+            has_room = count < MOST_ITEMS and text < MOST_TEXT
+            is_half_empty = 2 * count <= MOST_ITEMS and 2 * text <= MOST_TEXT
+            if is_half_empty or (has_room and now > self._held_until):
                 self.is_holding = False
                 log.let_go()
                 self._release()
