@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import functools
+import inspect
 import socket
 import threading
 import weakref
@@ -46,7 +47,7 @@ def in_role(role, agent, *args):
             future.set_result(error)
 
     context = contextvars.copy_context()
-    if asyncio.iscoroutinefunction(agent):
+    if inspect.iscoroutinefunction(agent):
         future.task = asyncio.create_task(work_async())
     else:
         threading.Thread(target=context.run, args=(work,), daemon=True).start()

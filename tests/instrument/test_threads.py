@@ -270,7 +270,7 @@ def test_other_instrumentation_works_beside_it_and_after_its_undo(other, order):
         async def main():
             async with Supervisor() as supervisor:
                 print(*(await supervisor.run(agent)).value)
-                limits = Limits(idle_timeout=0.2)
+                limits = Limits(idle_timeout=1.5)  # The program must have begun by then.
                 stuck = await supervisor.run(subprocess.run, ["sleep", "20"], limits=limits)
                 print(stuck.liveness, saw_a_process())
                 undo()
@@ -278,14 +278,16 @@ def test_other_instrumentation_works_beside_it_and_after_its_undo(other, order):
 
         run(main())
     """
+    python_passes_it_on = bool(getattr(sys.flags, "thread_inherit_context", 0))
     assert run_script(source, order).splitlines() == [
         "3 {('kept', True)}",
         "exited True",
-        "3 {('kept', False)}",
+        f"3 {{('kept', {python_passes_it_on})}}",
     ]
 
 
-def test_the_undo_of_opentelemetry_removes_its_hooks_and_not_ours():
+def test_the_undo_of_opentelemetry_removes_its_hooks_and_not_ours(monkeypatch):
+    monkeypatch.setenv("PYTHON_THREAD_INHERIT_CONTEXT", "0")  # Or Python would pass the mark on.
     source = f"""
         import concurrent.futures, structlog
         structlog.configure(logger_factory=structlog.ReturnLoggerFactory())

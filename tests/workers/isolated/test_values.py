@@ -90,7 +90,9 @@ def test_main_travels_and_is_not_run_again_and_prints_are_kept(tmp_path):
     assert done.stderr == "complained\n"
 
 
-async def test_it_is_instrumented_while_the_gateway_is(supervisor):
+async def test_it_is_instrumented_while_the_gateway_is(supervisor, monkeypatch):
+    monkeypatch.setenv("PYTHON_THREAD_INHERIT_CONTEXT", "0")  # Or Python would pass the tracker on.
+
     def from_a_pool():
         from concurrent.futures import ThreadPoolExecutor
 
