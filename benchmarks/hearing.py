@@ -7,11 +7,11 @@ These deltas come so quickly that most are put aside and read together. A slow m
 so one measure turns that off.
 """
 
-import asyncio
 import contextlib
 import functools
 import gc
 import http.client
+import inspect
 import itertools
 import json
 import multiprocessing
@@ -217,7 +217,7 @@ def _delta(supervisor: Supervisor, read: Callable[[str], Any], pace: str) -> Tri
         return ends
 
     async def trial() -> float:
-        outcome = await supervisor.run(async_agent if asyncio.iscoroutinefunction(read) else agent)
+        outcome = await supervisor.run(async_agent if inspect.iscoroutinefunction(read) else agent)
         single, whole = (end - start for start, end in itertools.pairwise(outcome.value))
         return (whole - single) / (DELTAS[pace] - 1)
 

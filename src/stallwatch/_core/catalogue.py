@@ -5,6 +5,7 @@ agent's text stay text.
 """
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import TypeAlias
 
 from stallwatch._core.activity import Activity
@@ -63,6 +64,7 @@ class Catalogue:
             return self.quoted(text)
         return self("quoted", text=self(key, name=inert(name)))
 
+    @lru_cache(maxsize=256)  # noqa: B019 - In an outage, thousands of messages have the same few.
     def _with_units(self, english: str) -> str:
         parts, mark = english.split(), self("decimal_mark")
         return " ".join(

@@ -56,7 +56,10 @@ def whereabouts(
     worker: Worker, spans: Iterable[Span], in_jobs: Mapping[int, str]
 ) -> tuple[str, list[_InSpans]]:
     """The stacks of all that works for a run, and the threads among them that are no job's."""
-    threads = _threads_in([span for span in spans if span.thread_id not in in_jobs])
+    held = [span for span in spans if span.frame is not None and span.thread_id not in in_jobs]
+    if not held and not in_jobs:
+        return worker.stack(), []
+    threads = _threads_in(held)
     others = [f"  In another thread:\n{format_frames(frames)}" for _, frames in threads]
     return "\n".join([worker.stack(), *dict.fromkeys(in_jobs.values()), *others]), threads
 
@@ -65,8 +68,7 @@ def _threads_in(spans: Iterable[Span]) -> list[_InSpans]:
     """Each thread that is still in the call from which it entered a span."""
     threads: dict[int, list[Span]] = {}
     for span in spans:
-        if span.frame is not None:
-            threads.setdefault(span.thread_id, []).append(span)
+        threads.setdefault(span.thread_id, []).append(span)
     found = []
     for thread_id, entered in threads.items():
         running = thread_frames(thread_id)

@@ -38,7 +38,9 @@ class Stop:
         """Note where the agent is, and then fire its interrupt. The caller holds the lock."""
         host, log = self._host, state.log
         self.stack, threads = whereabouts(self._worker, list(log.spans), jobs.stacks())
-        self.parts += [*(AgentThread(host, *thread) for thread in threads), jobs]
+        for thread in threads:
+            self.parts.append(AgentThread(host, *thread))
+        self.parts.append(jobs)
         for hook in log.interrupt.fire():
             if hook.is_quick:
                 self._quick_hooks.append(hook.callback)
@@ -115,15 +117,15 @@ class Stop:
     def liveness(self) -> Liveness:
         found = Liveness.EXITED
         for part in self.parts + self._late:
-            if part.liveness is Liveness.LIVE:
-                return Liveness.LIVE
-            if part.liveness is Liveness.UNVERIFIABLE:
-                found = Liveness.UNVERIFIABLE
+            if (liveness := part.liveness) is Liveness.LIVE:
+                return liveness
+            if liveness is Liveness.UNVERIFIABLE:
+                found = liveness
         return found
 
     def _call_quick_hooks(self) -> None:
-        with suppress(IndexError):  # Two threads may be at it, and a list's pop is atomic.
-            while True:
+        while self._quick_hooks:
+            with suppress(IndexError):  # Two threads may be at it, and a list's pop is atomic.
                 call_hook(self._host, self._quick_hooks.pop())
 
     def _stop_worker(self) -> None:

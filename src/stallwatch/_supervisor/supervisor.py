@@ -111,6 +111,7 @@ class Supervisor:
         """
         options = (session, limits, notify, if_busy, parent, metadata, messages)
         turn = self._bind().submit(worker_for(agent, args), *options, caller_waits=True)
+        del options  # This frame lives as long as the run.
         return await turn.run.wait(owns=True)
 
     @overload

@@ -49,8 +49,11 @@ def task_frames(task: asyncio.Future[Any]) -> list[FrameType]:
         else:
             awaited = getattr(future, "_children", [])  # The future of `gather` has some.
         deepest = frames if len(frames) > len(deepest) else deepest
-        pending = (f for f in awaited if asyncio.isfuture(f) and not f.done() and id(f) not in seen)
-        ahead += [(frames, each) for each in islice(pending, _MOST_BRANCHES)][::-1]
+        if len(awaited) != 1 or type(awaited[0]) is not asyncio.Future:  # That leads nowhere.
+            left = (
+                f for f in awaited if asyncio.isfuture(f) and not f.done() and id(f) not in seen
+            )
+            ahead += [(frames, each) for each in islice(left, _MOST_BRANCHES)][::-1]
     return deepest
 
 

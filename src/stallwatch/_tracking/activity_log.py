@@ -19,7 +19,7 @@ from stallwatch._core.activity import (
     Wait,
     Withheld,
 )
-from stallwatch._core.silences import Silences, silences_until
+from stallwatch._core.silences import Silences, silence_length
 from stallwatch._core.text import as_text
 from stallwatch._system.threads import in_own_thread
 from stallwatch._tracking.activity_sink import ActivitySink
@@ -32,6 +32,7 @@ from stallwatch._tracking.steps import Step, Steps
 
 _TRAIL = 8
 _NO_REPEATS, _NONE_WITHHELD = Repeats(), Withheld()
+_NO_CLUES, _REPORTED_NOTHING = Clues(), Clues(reported_nothing=True)
 _TOO_SHORT_FOR_A_PAUSE = 0.01
 
 
@@ -236,7 +237,7 @@ class ActivityLog(Signs):
         if (replies := self._replies) is None:
             nothing = self.progress is NEVER and self.alive[0] == -inf and not self.followed
             nothing = nothing and progress_at <= self.started
-            retry_at, clues = -inf, Clues(reported_nothing=nothing)
+            retry_at, clues = -inf, _REPORTED_NOTHING if nothing else _NO_CLUES
         else:
             for seconds in filter(None, map(self._listed, replies.tools)):
                 quiet.append(Quiet(replies.requested_at, seconds, is_listed=True))
@@ -263,12 +264,17 @@ class ActivityLog(Signs):
         if free_at > progress_at:
             alive_at, progress_at = max(alive_at, free_at), free_at
         idle, stalled, allowed = now - alive_at, now - progress_at, 0.0
-        if stalled > _TOO_SHORT_FOR_A_PAUSE or self.spans or self._replies:
-            reading = self.read(True, False)._replace(alive_at=alive_at, progress_at=progress_at)
-            (idle, stalled), allowed = (
-                silences_until(now, reading, sink.pauses()),
+        quiet: tuple[Quiet, ...] = ()
+        if self._open_quiet or self._replies:
+            reading = self.read(True, False)
+            quiet, allowed, alive_at = (
+                reading.quiet,
                 reading.quiet_for,
+                max(alive_at, reading.retry_at),
             )
+        if stalled > _TOO_SHORT_FOR_A_PAUSE or quiet or self._replies:
+            idle = silence_length(alive_at, now, quiet, pauses := sink.pauses())
+            stalled = silence_length(progress_at, now, quiet, pauses)
         life, progress = self.longest
         return (idle if idle > life else life, stalled if stalled > progress else progress), allowed
 
