@@ -93,7 +93,7 @@ async def waiting(ours: bool) -> Figures:
 
 
 async def looks(ours: bool) -> Figures:
-    """What `waiting` is too short to see: stallwatch's looks, for two notices and a warning.
+    """What `waiting` is too short to see: any looks that stallwatch takes before the verdict.
 
     They are made to come 200 times as soon, and their CPU is spread over the real limit.
     """
