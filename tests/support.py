@@ -5,11 +5,12 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
 import time
-import traceback
 from pathlib import Path
 
 from stallwatch import current
+from stallwatch._system.stacks import thread_frames
 
 ROOT = Path(__file__).parent.parent
 
@@ -92,8 +93,8 @@ def a_thread_is_in(function):
     """Whether some thread has got as far as this function, so that its stack can be tested."""
     return any(
         frame.f_code.co_name == function
-        for top in sys._current_frames().values()
-        for frame, _ in traceback.walk_stack(top)
+        for thread in threading.enumerate()
+        for frame in thread_frames(thread.ident)
     )
 
 

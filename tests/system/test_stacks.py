@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from tests.support import turns
+from tests.support import run_script, turns
 
 
 async def read_the_socket():
@@ -54,3 +54,34 @@ async def test_the_stack_leads_from_the_agent_to_what_it_awaits(supervisor, agen
     run.cancel()
     stack = (await run.wait()).stack
     assert stack.index(f"in {agent.__name__}") < stack.index("await asyncio.sleep(999)")
+
+
+def test_reading_a_stack_while_threads_start_and_garbage_is_collected_freezes_nothing():
+    source = """
+        import faulthandler, gc
+        from stallwatch._system.stacks import thread_frames
+
+        def start_threads():
+            while not done:
+                (thread := threading.Thread(target=time.sleep, args=[0.0001])).start()
+                thread.join()
+
+        def yield_to_them(phase, info):
+            if threading.current_thread() is threading.main_thread():
+                time.sleep(0.001)
+
+        def read():  # A new frame each time, for which the interpreter has to allocate.
+            return thread_frames(threading.get_ident())
+
+        faulthandler.dump_traceback_later(60, exit=True)
+        done = False
+        (starter := threading.Thread(target=start_threads)).start()
+        gc.callbacks.append(yield_to_them)
+        gc.set_threshold(1)
+        names = {read()[-2].f_code.co_name for _ in range(40)}
+        gc.callbacks.clear()
+        done = True
+        starter.join()
+        print(names, gc.isenabled())
+    """
+    assert run_script(source) == "{'read'} True\n"

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import operator
 import sys
 import traceback
 from collections.abc import Iterator
@@ -21,7 +22,18 @@ _WAITERS = {"wait_for", "_wait", "TaskGroup.__aexit__", "TaskGroup._aexit"}
 
 def thread_frames(thread_id: int) -> list[FrameType]:
     """The frames of a thread, outermost first."""
-    innermost = sys._current_frames().get(thread_id)
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        innermost = sys._current_frames().get(thread_id)
+    else:
+        # On Python 3.11 the collector can run inside `_current_frames`, which holds the lock on the
+        # list of threads. If a thread starts or ends just then, the process freezes for good.
+        # No bytecode runs between these three calls, so no other thread finds the collector off.
+        calls: Any = (gc.disable, sys._current_frames, gc.enable)
+        try:
+            innermost = list(map(operator.call, calls))[1].get(thread_id)
+        except BaseException:
+            gc.enable()
+            raise
     return [frame for frame, _ in traceback.walk_stack(innermost)][::-1] if innermost else []
 
 
