@@ -80,3 +80,20 @@ async def test_time_with_nothing_to_supervise_is_no_pause(make, logs):
     time.sleep(0.7)
     await supervisor.run(answer)
     assert [entry for entry in logs if entry.get("seconds", 0) >= 0.7] == []
+
+
+async def test_a_loop_that_is_blocked_between_two_runs_is_not_logged(make, logs):
+    supervisor = make(real_time=True, idle_timeout=0.5)
+    await supervisor.run(answer)
+    time.sleep(1)  # As `input()` does in a terminal chat.
+    await supervisor.run(answer)
+    assert not [line for line in logged(logs, "loop_blocked") if "time.sleep(1)" in line["stack"]]
+
+
+async def test_a_run_that_follows_another_at_once_is_watched_too(make):
+    async def block_the_loop():
+        current().sleep_blocking(30)
+
+    supervisor = make(real_time=True, idle_timeout=0.5)
+    await supervisor.run(answer)
+    assert (await supervisor.run(block_the_loop)).state == "timed_out"

@@ -80,6 +80,9 @@ class LoopMonitor:
             count = self._holds[limit] = self._holds.get(limit, 0) + 1
             if count == 1 and _period_for(limit) < self._period:
                 self._beat()
+            elif self._watcher.patience == inf:  # The beats have lingered, unwatched.
+                self.now()
+                self._watcher.watch(_patience_for(limit))
 
     def release(self, limit: float | None) -> None:
         if limit is None:
@@ -87,8 +90,9 @@ class LoopMonitor:
         self.now()
         if (left := self._holds.pop(limit) - 1) > 0:
             self._holds[limit] = left
-        elif not self._holds and self._linger is None:
-            self._linger = self._clock.call_later(_LINGER, self._rest)
+        elif not self._holds:
+            self._watcher.patience = inf
+            self._linger = self._linger or self._clock.call_later(_LINGER, self._rest)
 
     def _rest(self) -> None:
         if self._linger is not None:
@@ -96,7 +100,7 @@ class LoopMonitor:
             self._linger = None
         if not self._holds and self._timer is not None:
             self._timer.cancel()
-            self._timer, self._period, self._watcher.patience = None, inf, inf
+            self._timer, self._period = None, inf
 
     def close(self) -> None:
         self._rest()
@@ -111,11 +115,15 @@ class LoopMonitor:
             self._timer.cancel()
         self._period = _period_for(limit)
         self._timer = self._clock.call_at(now + self._period, self._beat)
-        self._watcher.watch(1.0 if limit > 2 else max(limit / 2, 0.25))
+        self._watcher.watch(_patience_for(limit))
 
 
 def _period_for(limit: float) -> float:
     return 0.5 if limit > 5 else max(limit / 10, 0.005)
+
+
+def _patience_for(limit: float) -> float:
+    return 1.0 if limit > 2 else max(limit / 2, 0.25)
 
 
 class _Watcher:
