@@ -56,6 +56,27 @@ async def test_the_stack_leads_from_the_agent_to_what_it_awaits(supervisor, agen
     assert stack.index(f"in {agent.__name__}") < stack.index("await asyncio.sleep(999)")
 
 
+async def keep_typing():
+    await directly()
+
+
+async def hung_tool():
+    await asyncio.Event().wait()
+
+
+async def test_each_awaited_task_is_shown_once_as_any_of_them_may_be_the_hung_one(supervisor):
+    async def agent():
+        await asyncio.gather(hung_tool(), keep_typing(), hung_tool(), asyncio.Event().wait())
+
+    run = supervisor.start(agent)
+    await turns()
+    run.cancel()
+    first, second = (await run.wait()).stack.split("In another task:")
+    assert first.index("in agent") < first.index("in keep_typing")
+    assert "in hung_tool" in second
+    assert "in agent" not in second
+
+
 def test_reading_a_stack_while_threads_start_and_garbage_is_collected_freezes_nothing():
     source = """
         import faulthandler, gc

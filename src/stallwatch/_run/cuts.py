@@ -15,7 +15,7 @@ from stallwatch._core.steps import Cut, Stalled, stalled, step_deadline
 from stallwatch._run.hooks import ThreadHook, call_hook
 from stallwatch._run.observers import Announcing
 from stallwatch._run.withholding import withhold
-from stallwatch._system.stacks import awaited_frames, format_frames, task_frames, thread_frames
+from stallwatch._system.stacks import awaited_frames, format_frames, task_stack, thread_frames
 from stallwatch._system.threads import on_loop, post
 from stallwatch._tracking.interrupt import Hook
 from stallwatch._tracking.steps import Step, Steps
@@ -149,4 +149,4 @@ def _stack(step: Step) -> str:
     task = _task_inside(step) or step.reader
     if task is None or asyncio.current_task(task.get_loop()) is task:
         return format_frames(thread_frames(step.thread_id))
-    return format_frames(task_frames(task))
+    return task_stack(task)

@@ -16,7 +16,7 @@ from stallwatch._sessions.waiter import Waiter, WaitingRoom
 from stallwatch._system.callbacks import Callback
 from stallwatch._system.clock import Timer
 from stallwatch._system.log import log
-from stallwatch._system.stacks import format_frames, task_frames
+from stallwatch._system.stacks import task_stack
 from stallwatch._tracking.tracker import caller_context
 
 
@@ -156,7 +156,7 @@ class SessionLock(Waiter):
         event = Event("evicted", None, self.session, Activity(idle, idle, doing))
         facts: dict[str, Any] = {"age": round(age, 3), "seconds_since_activity": round(idle, 3)}
         if is_withheld:  # The next is told only after another run.
-            stack = format_frames(task_frames(self.task)) if self.task else ""
+            stack = task_stack(self.task) if self.task else ""
             text, why = self.plan.words("ended_evicted"), Reason.EVICTED
             event = replace(event, kind="would_time_out", message=text, reason=why, stack=stack)
             facts |= {"reason": why.value, "diagnosis": text, "stack": stack}

@@ -17,6 +17,7 @@ from stallwatch._core.text import indented
 _SHOWN = 40
 _MOST_FUTURES = 1000
 _MOST_BRANCHES = 8
+_MOST_OTHER_TASKS = 4
 _WAITERS = {"wait_for", "_wait", "TaskGroup.__aexit__", "TaskGroup._aexit"}
 
 
@@ -44,15 +45,27 @@ def running_context(loop: asyncio.AbstractEventLoop) -> Context:
     return next((each for each in held if isinstance(each, Context)), Context())
 
 
-def task_frames(task: asyncio.Future[Any]) -> list[FrameType]:
-    """The frames of a task, outermost first, going on into a task that it awaits.
+def task_stack(task: asyncio.Future[Any], skip: int = 0) -> str:
+    """Where a task is, without its first `skip` frames, going on into the tasks that it awaits.
 
-    Of several it takes the deepest, as the others are often a library's watchers of a queue.
+    The deepest of those comes first. Any may be the one that hangs, so a few others follow.
     """
-    deepest: list[FrameType] = []
+    first, *others = sorted(_branches(task), key=len, reverse=True)
+    stack = format_frames(first[skip:])
+    if not others:
+        return stack
+    apart = ([frame for frame in branch if frame not in first] for branch in others)
+    texts = (format_frames(frames) for frames in apart if not all(map(_is_asyncios, frames)))
+    shown = list(dict.fromkeys(texts))[:_MOST_OTHER_TASKS]
+    return "\n  In another task:\n".join([stack, *shown])
+
+
+def _branches(task: asyncio.Future[Any]) -> list[list[FrameType]]:
+    """The frames, outermost first, from a task to each place at which it is held up."""
+    found: list[list[FrameType]] = []
     ahead: list[tuple[list[FrameType], object]] = [([], task)]
     seen: set[int] = set()  # Two tasks can await each other.
-    while ahead and len(seen) < _MOST_FUTURES:
+    while ahead:
         frames, future = ahead.pop()
         seen.add(id(future))
         if isinstance(future, asyncio.Task):
@@ -60,20 +73,25 @@ def task_frames(task: asyncio.Future[Any]) -> list[FrameType]:
             awaited = _waited_for(frames) or [getattr(future, "_fut_waiter", None)]
         else:
             awaited = getattr(future, "_children", [])  # The future of `gather` has some.
-        deepest = frames if len(frames) > len(deepest) else deepest
-        if len(awaited) != 1 or type(awaited[0]) is not asyncio.Future:  # That leads nowhere.
+        before = len(ahead)
+        leads_nowhere = len(awaited) == 1 and type(awaited[0]) is asyncio.Future
+        if not leads_nowhere and len(seen) < _MOST_FUTURES:
             left = (
                 f for f in awaited if asyncio.isfuture(f) and not f.done() and id(f) not in seen
             )
             ahead += [(frames, each) for each in islice(left, _MOST_BRANCHES)][::-1]
-    return deepest
+        if len(ahead) == before:
+            found.append(frames)
+    return found
+
+
+def _is_asyncios(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("asyncio.")
 
 
 def _waited_for(frames: list[FrameType]) -> list[object]:
     """The tasks behind `wait_for`, `wait` or a `TaskGroup`, which await a bare future."""
-    if not frames or frames[-1].f_code.co_qualname not in _WAITERS:
-        return []
-    if not frames[-1].f_globals.get("__name__", "").startswith("asyncio."):
+    if not frames or frames[-1].f_code.co_qualname not in _WAITERS or not _is_asyncios(frames[-1]):
         return []
     names = frames[-1].f_locals
     group = getattr(names.get("self"), "_tasks", ())

@@ -10,7 +10,7 @@ from typing import Any
 
 from stallwatch._core.lifecycle import Liveness, Reason
 from stallwatch._system.log import log
-from stallwatch._system.stacks import format_frames, task_frames
+from stallwatch._system.stacks import task_stack
 from stallwatch._workers.base import Host, Worker
 
 _GENERATORS = (GeneratorType, AsyncGeneratorType)
@@ -42,7 +42,7 @@ class TaskWorker(Worker):
 
     def stack(self) -> str:
         task = self.task
-        return "" if task is None else format_frames(task_frames(task)[1:])
+        return "" if task is None else task_stack(task, skip=1)
 
     def stop(self) -> None:
         self.stopping = True

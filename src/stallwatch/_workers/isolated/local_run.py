@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
@@ -15,7 +15,7 @@ from stallwatch._core.errors import Interrupted
 from stallwatch._core.pauses import Pauses
 from stallwatch._system.log import log
 from stallwatch._system.process_table import pid_of, was_reaped
-from stallwatch._system.stacks import format_frames, task_frames, thread_frames
+from stallwatch._system.stacks import awaited_frames, format_frames, task_stack, thread_frames
 from stallwatch._system.threads import OwnThread, on_loop, post, start_thread
 from stallwatch._tracking.followed import FollowedAgent, Seen
 from stallwatch._tracking.interrupt import Interrupt
@@ -101,10 +101,11 @@ class LocalRun:
 
     def _stack(self) -> str:
         main, task = threading.main_thread(), self._task
-        is_suspended = task is not None and asyncio.current_task(task.get_loop()) is None
-        frames = task_frames(task) if task and is_suspended else thread_frames(main.ident or 0)
-        ours = [i for i, frame in enumerate(frames) if frame.f_code.co_filename == __file__]
-        stacks = [format_frames(frames[ours[-1] + 1 :] if ours else frames)]
+        if task is not None and asyncio.current_task(task.get_loop()) is None:
+            stacks = [task_stack(task, _count_ours(awaited_frames(task.get_coro())))]
+        else:
+            frames = thread_frames(main.ident or 0)
+            stacks = [format_frames(frames[_count_ours(frames) :])]
         others = [
             t for t in threading.enumerate() if t is not main and not isinstance(t, OwnThread)
         ]
@@ -229,3 +230,9 @@ def _terminate(process: object) -> None:
         for each in [] if was_reaped(process) else [root, *root.children(recursive=True)]:
             with suppress(psutil.Error):
                 each.terminate()
+
+
+def _count_ours(frames: Iterable[FrameType]) -> int:
+    """How many frames of a stack come before the function's own."""
+    ours = (n for n, frame in enumerate(frames, 1) if frame.f_code.co_filename == __file__)
+    return max(ours, default=0)
