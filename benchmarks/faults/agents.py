@@ -101,14 +101,14 @@ def swallower(scene: Scene) -> Forms:
 
 
 def program(scene: Scene) -> Forms:
-    """Where a peer lets the agent clean up, it kills its child, as `subprocess.run` does."""
+    """Under a peer, the agent kills its child: when it is cancelled, or just before the limit."""
     from stallwatch import Command
 
     argv = [sys.executable, "-S", "-c", ESCAPE, scene.folder]
 
     def sync(touch: Touch) -> None:
         with at_work(scene.folder):
-            subprocess.run(argv, stdout=subprocess.DEVNULL)
+            subprocess.run(argv, stdout=subprocess.DEVNULL, timeout=0.9 * LIMIT)
 
     async def in_task(touch: Touch) -> None:
         child = await asyncio.create_subprocess_exec(*argv, stdout=subprocess.DEVNULL)

@@ -10,6 +10,7 @@ import asyncio
 import json
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import stallwatch
@@ -42,6 +43,8 @@ def verdict_of(error: Exception) -> str:
 
 async def serve(fault: Fault, supervise: Supervise, work: Any, scene: Scene) -> None:
     pulse = Pulse()
+    # In asyncio's own, which is small, the peers' hung threads would leave no room for another run.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(100))
 
     async def report(work: Any) -> None:
         began, verdict = time.monotonic(), "completed"

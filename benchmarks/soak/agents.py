@@ -8,7 +8,7 @@ import ctypes
 import os
 import threading
 from collections.abc import AsyncIterator, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from stallwatch import Interrupted, Stalled, current
 
@@ -20,8 +20,9 @@ FOREVER = 120
 
 SLOW_LINES = 20
 """A tick apart, so a slow agent lasts for two limits."""
+BUFFERED = 64
+"""How many items a stream holds for its reader."""
 FLOOD_LINES = 100
-"""More than a stream's buffer holds."""
 
 SCRIPTS = {
     "quick": "echo 0",
@@ -39,11 +40,27 @@ def lines_of(behaviour: str) -> list[str]:
     return [f"{number}\n" for number in range(_LINES.get(behaviour, 1))]
 
 
-async def stream_in_task(behaviour: str, released: threading.Event | None) -> AsyncIterator[str]:
-    """A deaf agent ignores its interrupt until it is `released`."""
+class Witness:
+    """Knows whether an agent is at work, without asking stallwatch."""
+
+    def __init__(self, behaviour: str) -> None:
+        self.is_at_work = False
+        self.released = threading.Event() if behaviour == "deaf" else None
+        """A deaf agent ignores its interrupt until this is set."""
+
+    @contextmanager
+    def at_work(self) -> Iterator[None]:
+        self.is_at_work = True
+        try:
+            yield
+        finally:
+            self.is_at_work = False
+
+
+async def stream_in_task(behaviour: str, witness: Witness) -> AsyncIterator[str]:
     tracker = current()
     try:
-        with tracker.tool(behaviour, idle_timeout=_STEP_LIMITS.get(behaviour)):
+        with witness.at_work(), tracker.tool(behaviour, idle_timeout=_STEP_LIMITS.get(behaviour)):
             for line in lines_of(behaviour):
                 await asyncio.sleep(TICK if behaviour.startswith("slow") else 0)
                 yield line
@@ -57,7 +74,7 @@ async def stream_in_task(behaviour: str, released: threading.Event | None) -> As
                         await asyncio.sleep(TICK)
                         tracker.keepalive()
                 case "deaf":
-                    while released and not released.is_set():
+                    while witness.released and not witness.released.is_set():
                         with suppress(asyncio.CancelledError):
                             await asyncio.sleep(TICK)
                 case "block the loop":
@@ -69,10 +86,10 @@ async def stream_in_task(behaviour: str, released: threading.Event | None) -> As
             await asyncio.sleep(0)
 
 
-def stream_in_thread(behaviour: str, released: threading.Event | None) -> Iterator[str]:
+def stream_in_thread(behaviour: str, witness: Witness) -> Iterator[str]:
     tracker = current()
     try:
-        with tracker.tool(behaviour, idle_timeout=_STEP_LIMITS.get(behaviour)):
+        with witness.at_work(), tracker.tool(behaviour, idle_timeout=_STEP_LIMITS.get(behaviour)):
             for line in lines_of(behaviour):
                 tracker.sleep_blocking(TICK if behaviour.startswith("slow") else 0)
                 yield line
@@ -88,7 +105,7 @@ def stream_in_thread(behaviour: str, released: threading.Event | None) -> Iterat
                 case "deaf":
                     with suppress(Interrupted):
                         tracker.sleep_blocking(FOREVER)
-                    (released or threading.Event()).wait(FOREVER)
+                    (witness.released or threading.Event()).wait(FOREVER)
                 case "hold the GIL":
                     ctypes.PyDLL(None).sleep(FOREVER)
                 case "crash":
@@ -100,17 +117,21 @@ def stream_in_thread(behaviour: str, released: threading.Event | None) -> Iterat
             tracker.checkpoint()
 
 
-async def in_task(behaviour: str, released: threading.Event | None) -> str:
+async def in_task(behaviour: str, witness: Witness) -> str:
     text = ""
-    async for line in stream_in_task(behaviour, released):
+    async for line in stream_in_task(behaviour, witness):
         current().touch()
         text += line
     return text
 
 
-def in_thread(behaviour: str, released: threading.Event | None) -> str:
+def in_thread(behaviour: str, witness: Witness) -> str:
     text = ""
-    for line in stream_in_thread(behaviour, released):
+    for line in stream_in_thread(behaviour, witness):
         current().touch()
         text += line
     return text
+
+
+def in_process(behaviour: str) -> str:
+    return in_thread(behaviour, Witness(behaviour))

@@ -1,7 +1,6 @@
 """The gateway's side of the soak: each job is carried out by a chat's task."""
 
 import asyncio
-import threading
 from collections.abc import Iterator
 from contextlib import AsyncExitStack
 from typing import Any
@@ -47,41 +46,41 @@ async def _chat(job: Job, gateways: Gateways, referee: Referee) -> None:
         if job.is_locked:
             lease = await stack.enter_async_context(supervisor.lock(job.session))
             stack.enter_context(referee.holding(lease))
-        released = threading.Event() if job.behaviour == "deaf" else None
-        await _carry_out(job, supervisor, lease, released, referee)
-        if released:
-            released.set()
+        witness = agents.Witness(job.behaviour)
+        await _carry_out(job, supervisor, lease, witness, referee)
+        if witness.released:
+            witness.released.set()
 
 
-def _agent(job: Job, released: threading.Event | None) -> tuple[Any, ...]:
+def _agent(job: Job, witness: agents.Witness) -> tuple[Any, ...]:
     """The agent, and its arguments."""
     if job.worker == "command":
         return (Command(["sh", "-c", agents.SCRIPTS[job.behaviour]]),)
     if job.worker == "isolated":
-        return Isolated(agents.in_thread), job.behaviour, None
+        return Isolated(agents.in_process), job.behaviour
     if job.worker == "task":
-        return agents.stream_in_task if job.reader else agents.in_task, job.behaviour, released
-    return agents.stream_in_thread if job.reader else agents.in_thread, job.behaviour, released
+        return agents.stream_in_task if job.reader else agents.in_task, job.behaviour, witness
+    return agents.stream_in_thread if job.reader else agents.in_thread, job.behaviour, witness
 
 
 async def _carry_out(
     job: Job,
     supervisor: Supervisor,
     lease: Lease | None,
-    released: threading.Event | None,
+    witness: agents.Witness,
     referee: Referee,
 ) -> None:
     options = {"session": lease or job.session, "limits": _LIMITS.get(job.behaviour)}
     text: str | None = None
     outcome: Outcome[Any]
     if job.reader is None:
-        run = supervisor.start(*_agent(job, released), **options)
-        referee.expect(run, job, lease)
+        run = supervisor.start(*_agent(job, witness), **options)
+        referee.expect(run, job, lease, witness)
         is_cancelled = await _race_a_cancel(job, run)
         outcome = await run.wait()
     else:
-        async with supervisor.stream(*_agent(job, released), **options) as stream:
-            referee.expect(stream.run, job, lease)
+        async with supervisor.stream(*_agent(job, witness), **options) as stream:
+            referee.expect(stream.run, job, lease, witness)
             is_cancelled, text = await _race_a_cancel(job, stream.run), ""
             if job.reader == "none":
                 await stream.run.wait()

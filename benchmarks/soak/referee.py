@@ -11,7 +11,7 @@ import structlog
 
 from stallwatch import Event, Lease, Outcome, Run, Supervisor
 
-from .agents import lines_of
+from .agents import BUFFERED, Witness, lines_of
 from .jobs import CANCELLED, Job
 
 SLACK = 8.0
@@ -25,6 +25,7 @@ class _Watched:
     handle: Run[Any]
     job: Job
     lease: Lease | None
+    witness: Witness
     has_finished: bool = False
     cuts: int = 0
     blocked_before: float = 0.0
@@ -50,15 +51,16 @@ class Referee:
                 print(f"{time.strftime('%X')} Fault: {fault}", flush=True)
             self.faults[fault] += 1
 
-    def expect(self, run: Run[Any], job: Job, lease: Lease | None) -> None:
-        self._runs[run.id] = _Watched(run, job, lease)
+    def expect(self, run: Run[Any], job: Job, lease: Lease | None, witness: Witness) -> None:
+        self._runs[run.id] = _Watched(run, job, lease, witness)
 
     def _is_free(self, session: str) -> bool:
         """A session is freed before its run's `finished` event, so the run itself is asked."""
         if (run := self._executing.get(session)) is None:
             return True
         is_over = run.handle.state not in ("starting", "running")
-        return is_over and (run.handle.liveness == "exited" or run.job.behaviour == "deaf")
+        has_exited = run.handle.liveness == "exited" and not run.witness.is_at_work
+        return is_over and (has_exited or run.job.behaviour == "deaf")
 
     @contextmanager
     def holding(self, lease: Lease) -> Iterator[None]:
@@ -85,6 +87,8 @@ class Referee:
             run.cuts += 1
         elif event.outcome is not None:
             run.has_finished = True
+            is_untrue = event.outcome.liveness == "exited" and run.witness.is_at_work
+            self.check(not is_untrue, "an agent that is still at work was called exited", job)
             if self._executing.get(job.session) is run:
                 del self._executing[job.session]
                 state = event.outcome.state.value
@@ -118,7 +122,7 @@ class Referee:
             self.check(run.cuts == job.behaviour.startswith("cut"), f"{run.cuts} cuts", job)
         if ending.limit:
             self._judge_time(run, outcome.elapsed, ending.limit)
-        self._judge_text(job, outcome, streamed, is_cancelled or job.reader == "none")
+        self._judge_text(job, outcome, streamed, is_cancelled)
 
     def _judge_time(self, run: _Watched, elapsed: float, limit: float) -> None:
         lateness = elapsed - limit - (self._blocked - run.blocked_before)
@@ -129,14 +133,16 @@ class Referee:
             self._blocked += elapsed
 
     def _judge_text(
-        self, job: Job, outcome: Outcome[Any], streamed: str | None, is_cut_short: bool
+        self, job: Job, outcome: Outcome[Any], streamed: str | None, is_cancelled: bool
     ) -> None:
-        whole = "".join(lines_of(job.behaviour))
+        lines = lines_of(job.behaviour)
+        whole = "".join(lines)
         if outcome.ok:
             value = outcome.value.text if job.worker == "command" else outcome.value
             self.check(value.strip() == whole.strip(), "a wrong value", job)
         if streamed is not None:
-            is_right = whole.startswith(streamed) if is_cut_short else streamed == whole
+            owed = 0 if is_cancelled else BUFFERED if job.reader == "none" else len(lines)
+            is_right = whole.startswith(streamed) and streamed.startswith("".join(lines[:owed]))
             self.check(is_right, "items were lost or out of order", job)
 
     async def judge_records(self, store: str, supervisor: Supervisor) -> None:
