@@ -16,6 +16,7 @@ UNKNOWN: Iterator[object] = iter(())
 
 _SIZE = 16
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=[>;,])")
+_BLOCK_ID = re.compile(r"lc_[0-9a-f-]{36}")  # LangChain makes one up for each block of content.
 _CALL_ID = "tool_call_id"
 
 
@@ -30,7 +31,8 @@ def fingerprint(*values: object) -> bytes:
 def _of(value: Any, met: dict[int, tuple[object, bytes]]) -> bytes:
     """`met` holds each value beside its hash, so that its id is not given to another."""
     if isinstance(value, str):
-        return _hash(b"text", [_ADDRESS.sub("", value).encode(errors="surrogatepass")])
+        text = "" if _BLOCK_ID.fullmatch(value) else _ADDRESS.sub("", value)
+        return _hash(b"text", [text.encode(errors="surrogatepass")])
     if value is None or isinstance(value, int | float):
         return _hash(b"number", [repr(value).encode()])
     if id(value) not in met:
