@@ -6,9 +6,10 @@ import httpx2
 import pytest
 
 from examples.model_server import REPLY
-from stallwatch import current
+from stallwatch import Limits, current
+from stallwatch.integrations import http
 from tests.instrument.clients import chat, in_sdk_group
-from tests.support import ending, kinds, turns
+from tests.support import ending, kinds, turns, until
 
 pytestmark = pytest.mark.usefixtures("instrumented")
 KINDS = ["httpx2", "requests", "urllib3", "httpx2-async", "aiohttp"]
@@ -74,6 +75,68 @@ async def test_an_sdk_retries_a_cut_call(supervisor, clock, server, sdk, monkeyp
             return await create(model="m", messages=chat("hello"), max_tokens=9)
 
     assert REPLY in str((await stall(supervisor.start(agent), clock, server)).value)
+
+
+@in_sdk_group
+async def test_an_sdk_that_stalls_on_every_try_ends_the_run(supervisor, clock, server):
+    import openai
+
+    async def agent():
+        async with openai.AsyncOpenAI(base_url=server.base_url, api_key="-", max_retries=1) as sdk:
+            await sdk.chat.completions.create(model="m", messages=chat("model:silent"))
+
+    outcome = await stall(supervisor.start(agent), clock, server)
+    assert (outcome.reason, len(server.requests)) == ("stalled", 2)
+    assert "first_token_timeout" in outcome.message
+
+
+@pytest.mark.parametrize("kind", ["httpx2-async", "requests", "aiohttp"])
+async def test_of_two_calls_only_the_silent_one_is_cut(bench, connect, kind):
+    client = connect(kind)
+
+    async def agent():
+        calls = (client.call(client.ask, each) for each in ("model:silent", "model:slow"))
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    run = bench.start(agent, limits=Limits(first_token_timeout=50, call_idle_timeout=50))
+    await bench.reach(run, lambda: len(bench.server.requests) == 2)
+    silent, slow = (await bench.work_slowly(run)).value
+    assert "timeout" in repr(silent).lower()
+    assert slow.endswith("done.")
+
+
+@pytest.mark.parametrize("kind", ["httpx2-async", "aiohttp"])
+@pytest.mark.parametrize("cut_is_first", [True, False])
+async def test_a_cut_request_does_not_swallow_a_cancel(
+    supervisor, clock, server, connect, inside, kind, cut_is_first
+):
+    asking = []
+
+    async def agent():
+        asking.append(task := asyncio.create_task(connect(kind).ask("model:silent")))
+        await asyncio.wait([task])
+        await turns(3)  # A cancellation that had leaked would arrive here.
+        return task.cancelled(), task.cancelling()
+
+    if not cut_is_first:
+        inside.at(clock, 10, lambda: asking[0].cancel())
+    run = supervisor.start(agent)
+    await until(lambda: server.stalls)
+    await clock.advance(9)
+    if cut_is_first:
+        inside.at(clock, 10, asking[0].cancel)
+    await clock.advance(1)
+    assert (await run.wait()).value == (True, 1)
+
+
+async def test_step_limits_need_only_the_integration(
+    supervisor, clock, server, connect, instrumented
+):
+    instrumented()
+    client = connect("httpx2")
+    http.instrument(client.client)
+    outcome = await stall(supervisor.start(client.ask, "model:hang"), clock, server)
+    assert ending(outcome) == ("timed_out", "stalled")
 
 
 @pytest.mark.parametrize("own_limit", [None, 5])

@@ -104,17 +104,30 @@ def test_sentry_works_beside_it_and_after_its_undo(server, first):
                 calls = [(await supervisor.run(each)).activity.api_call_count for each in agents]
             print(calls, crumbs.count("http"))
 
+        async def hang():
+            silent = {"messages": [{"role": "user", "content": "model:silent"}]}
+            async with Supervisor(Settings(idle_timeout=0.5, interrupt_grace=60)) as supervisor:
+                posts = (partial(each.post, url, json=silent) for each in (httpx, requests))
+                outcomes = await asyncio.gather(*map(supervisor.run, posts))
+            print({(each.reason.value, each.liveness.value) for each in outcomes})
+
         url, body, crumbs = sys.argv[1] + "/v1/messages", {"messages": []}, []
         if sys.argv[2] == "stallwatch":
             instrument()
         start_sentry()
         undo = instrument()
-        import aiohttp, httpx, requests
+        import aiohttp, httpx, requests, structlog
+        from functools import partial
+        structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
         run(main())
+        run(hang())
+        del crumbs[3:]
         undo()
         run(main())
     """
-    assert run_script(source, server.url, first) == "[1, 1, 1] 3\n[0, 0, 0] 6\n"
+    assert (
+        run_script(source, server.url, first) == "[1, 1, 1] 3\n{('idle', 'exited')}\n[0, 0, 0] 6\n"
+    )
 
 
 def test_undo_restores_every_class_of_the_libraries():

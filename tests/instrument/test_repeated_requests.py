@@ -4,6 +4,8 @@ import asyncio
 
 import pytest
 
+from stallwatch._formats.model.history import History
+from stallwatch._formats.model.runaway import RunawayWatch
 from tests.formats.model.test_history import chat
 
 STACKS = ["requests", "urllib3", "aiohttp", "httpx2", "httpx2-async", "httpx"]
@@ -52,3 +54,14 @@ async def test_a_reply_that_repeats_itself_is_cut(
 
         assert (await make(**limits).run(agent)).reason == reason
         assert [event.kind for event in events] == ["started", *told, "finished"]
+
+
+@pytest.mark.parametrize(("limits", "parsed"), [({}, False), ({"repeat_limit": 9}, True)])
+async def test_requests_and_deltas_are_parsed_only_for_the_limit(
+    make, instrumented, connect, monkeypatch, limits, parsed
+):
+    read, hear = [], []
+    monkeypatch.setattr(History, "new_steps", lambda _, body: read.append(body) or [])
+    monkeypatch.setattr(RunawayWatch, "hear", lambda _, event: hear.append(event))
+    assert (await make(**limits).run(connect("httpx2").ask, "hello")).ok
+    assert (bool(read), bool(hear)) == (parsed, parsed)

@@ -124,9 +124,9 @@ async def test_a_block_at_a_yield_is_not_cut_until_it_resumes(make, clock):
     assert (outcome.reason, outcome.elapsed) == ("stalled", 40)
 
 
-@pytest.mark.parametrize("cut_is_first", [True, False])
+@pytest.mark.parametrize("when", ["a turn before", "just before", "just after"])
 @pytest.mark.parametrize("rival", ["end", "cancel"])
-async def test_a_cut_that_races_leaks_no_cancellation(make, clock, rival, cut_is_first):
+async def test_a_cut_that_races_leaks_no_cancellation(make, clock, inside, rival, when):
     done = asyncio.get_running_loop().create_future()
 
     def act():
@@ -137,22 +137,24 @@ async def test_a_cut_that_races_leaks_no_cancellation(make, clock, rival, cut_is
 
     async def tool():
         with current().tool("slow"):
-            if cut_is_first:
+            if when == "just after":
                 current().on_interrupt(act)
             result = await done
         await turns(3)
         return result
 
+    if when == "just before":
+        inside.at(clock, 10, act)
     run = make(tool_idle_timeout=10).start(caught, tool())
-    if not cut_is_first:
-        await turns()
+    await turns()
+    if when == "a turn before":
         await clock.advance(9.999)
         act()
     outcome = await after(clock, run, 10)
     if rival == "cancel":
         assert (outcome.state, outcome.partial) == ("cancelled", None)
     else:
-        assert outcome.value == (("cut", 0) if cut_is_first else "done")
+        assert outcome.value == ("done" if when == "a turn before" else ("cut", 0))
 
 
 @pytest.mark.parametrize(("total", "cuts"), [(10, 1), (9.999, 0)])

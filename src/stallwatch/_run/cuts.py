@@ -83,7 +83,8 @@ class StepCutter:
                 if step.error is None:
                     step.spared_at, is_withheld = now, True
                 else:
-                    fired.append((step, step.scope.fire(step.error)))
+                    fired.append((step, hooks := step.scope.fire(step.error)))
+                    step.has_lost_work = bool(hooks)
         for step, hooks in fired:
             self._stop(step, hooks)
 

@@ -55,6 +55,8 @@ class ActivityLog(Signs):
     steps: Steps | None = None
     """None until a step limit is in use."""
     withheld: Withheld = _NONE_WITHHELD
+    cut_requests: frozenset[int] = frozenset()
+    """The hashes of the requests that a cut has failed with an error which invites a retry."""
     _let_go_at: float = -inf
     """When the agent was last free to go on. It is infinite while the agent is held back."""
     _open_quiet: int = 0

@@ -19,6 +19,7 @@ from stallwatch._core.activity import StepLimit, StepReading
 from stallwatch._core.pauses import Credit
 from stallwatch._core.steps import Cut, Stalled
 from stallwatch._tracking.interrupt import Interrupt
+from stallwatch._tracking.role import ROLE, Role
 
 INNERMOST: ContextVar["Step | None"] = ContextVar("stallwatch.step", default=None)
 """The step that was last entered in this context. It may have ended, or be another run's."""
@@ -59,6 +60,8 @@ class Step:
     unread_since: float | None = None
     error: Stalled | None = None
     """Set once it has itself been cut."""
+    has_lost_work: bool = False
+    """Whether that cut found a request, a process or a hook to stop."""
     spared_at: float = -inf
     """When `observe_only` withheld its cut. Its limit rests until it is heard from again."""
     token: "Token[Step | None] | None" = None
@@ -250,10 +253,13 @@ def _holds_up(step: Step, outer: Step) -> bool:
 def scope_of(step: Step | None, run: Interrupt) -> Interrupt:
     """The interrupt for code inside `step`: that of the nearest block, or else the run's.
 
-    A block that was cut still counts after its end, for the threads that it has left behind.
+    A block that was cut still counts after its end, for the jobs and tasks that it has left behind.
+    It does not for a plain thread, which may be a worker that goes on to serve other steps.
     """
     while step is not None and run.error is None:
-        is_live = step.owner is not None or (step.scope.error is not None and not step.has_moved)
+        is_live = step.owner is not None or (
+            step.scope.error is not None and not step.has_moved and ROLE.get() is not Role.THREAD
+        )
         if step.form is Form.BLOCK and is_live and step.scope.is_within(run):
             return step.scope
         step = step.outer

@@ -139,7 +139,9 @@ class ToolBlock:
             raise_if_cut(step, error)
         except Stalled as cut:
             error = cut
-        if step.error is not None and isinstance(error, Stalled):
+        # A tool whose process was stopped may return what it had, as if that were all.
+        is_cut_short = isinstance(error, Stalled) or (error is None and step.has_lost_work)
+        if step.error is not None and is_cut_short:
             self.error = str(step.error)
         return bool(self.error)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from stallwatch._formats.model.runaway import RunawayWatch
@@ -106,18 +107,20 @@ class Spans(AbstractCapability[Any]):
         handler: WrapToolExecuteHandler,
     ) -> Any:
         spans, key = OpenSpans.of(current()), object()
-        with ToolBlock(call.tool_name) as block:
-            spans.open_tool(key, call.tool_name)
-            with _closing(spans, key):
-                try:
+        report = partial(report_step, spans.tracker, Source.FRAMEWORK, call.tool_name, args)
+        try:
+            with ToolBlock(call.tool_name) as block:
+                spans.open_tool(key, call.tool_name)
+                with _closing(spans, key):
                     result = await handler(args)
-                except Exception as error:
-                    if not isinstance(error, _NOT_FAILURES):
-                        report_step(spans.tracker, Source.FRAMEWORK, call.tool_name, args, error)
-                    raise
-                report_step(spans.tracker, Source.FRAMEWORK, call.tool_name, args, result)
-                return result
-        raise ToolFailed(block.error)
+            if block.error:
+                raise ToolFailed(block.error)
+        except Exception as error:
+            if not isinstance(error, _NOT_FAILURES):
+                report(error)
+            raise
+        report(result)
+        return result
 
 
 @contextmanager

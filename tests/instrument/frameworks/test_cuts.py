@@ -1,14 +1,17 @@
 """In real frameworks, a turn goes on after a model call or a tool has been cut."""
 
 import asyncio
+import subprocess
+import threading
+from contextlib import nullcontext
 
 import pytest
 
 from examples.model_server import REPLY
-from stallwatch import Interrupted
+from stallwatch import Interrupted, Limits
 from tests.instrument.clients import chat, close_litellm, in_sdk_group
 from tests.instrument.test_cuts import stall
-from tests.support import turns, until
+from tests.support import kinds, turns, until
 
 pytestmark = [in_sdk_group, pytest.mark.usefixtures("instrumented")]
 
@@ -73,6 +76,31 @@ async def test_the_model_is_told_of_a_cut_tool(supervisor, clock, server, client
     assert outcome.ok
     assert "search stalled" in str(server.requests[-1].body["messages"][-1])
     assert "tool search: failed after 10 s" in outcome.activity.trail
+
+
+@pytest.mark.parametrize("stopped", [True, False], ids=["its process was stopped", "it was not"])
+async def test_a_langchain_tool_that_returns_after_a_cut(supervisor, clock, events, stopped):
+    from langchain_core.tools import tool
+
+    entered, may_end = [], threading.Event()
+
+    @tool
+    def export() -> str:
+        """Export the rows."""
+        with subprocess.Popen(["sleep", "60"]) if stopped else nullcontext():
+            entered.append(True)
+            may_end.wait(60)
+        return "3 rows"
+
+    call = {"type": "tool_call", "name": "export", "args": {}, "id": "1"}
+    run = supervisor.start(export.invoke, call, limits=Limits(interrupt_grace=0))
+    await until(lambda: entered)
+    await clock.advance(10)
+    may_end.set()
+    message = (await asyncio.wait_for(run.wait(), 30)).value
+    assert "stalled" in kinds(events)
+    assert message.status == ("error" if stopped else "success")
+    assert ("export stalled" if stopped else "3 rows") in message.content
 
 
 async def test_an_interrupted_tool_is_no_fatal_error_to_openai_agents(make, clock, client):

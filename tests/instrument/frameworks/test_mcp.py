@@ -172,6 +172,19 @@ async def test_a_call_that_is_repeated_ends_the_run(bench, session):
     assert '"hello" (3 in a row)' in outcome.message
 
 
+async def test_a_call_that_is_cut_each_time_is_repeating(bench, session):
+    async def agent():
+        for _ in range(3):
+            await session.call_tool("hang")
+
+    run = bench.start(agent, limits=Limits(tool_idle_timeout=10, repeat_limit=9))
+    await bench.clock.advance(10)
+    while run.state == "running":
+        await bench.reach(run, lambda: run.activity.current_tool)
+        await bench.clock.advance(10)
+    assert (await bench.outcome(run)).activity.repeats == 2
+
+
 async def test_the_old_name_of_is_error_is_left_alone(bench, session, monkeypatch):
     """FastMCP adds it, with a warning for whoever reads it."""
     from mcp.types import CallToolResult

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from stallwatch._instrument.patches import Patches
-from stallwatch._tracking.role import as_job
+from stallwatch._tracking.jobs import as_job
 from stallwatch._tracking.tracker import CURRENT, NO_TRACKER, caller_context, current
 
 _Args = tuple[Any, ...]

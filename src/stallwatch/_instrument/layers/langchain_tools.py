@@ -15,14 +15,14 @@ def install(module: ModuleType, patches: Patches) -> None:
         if not (cuts_tools() and kwargs.get("tool_call_id")):
             return wrapped(*args, **kwargs)
         with ToolBlock(tool.name) as block:
-            return wrapped(*args, **kwargs)
-        return failure(block, tool.name, kwargs["tool_call_id"])
+            result = wrapped(*args, **kwargs)
+        return failure(block, tool.name, kwargs["tool_call_id"]) if block.error else result
 
     def arun(wrapped: Any, tool: Any, args: Any, kwargs: Any) -> Any:
         async def cuttable() -> Any:
             with ToolBlock(tool.name) as block:
-                return await wrapped(*args, **kwargs)
-            return failure(block, tool.name, kwargs["tool_call_id"])
+                result = await wrapped(*args, **kwargs)
+            return failure(block, tool.name, kwargs["tool_call_id"]) if block.error else result
 
         is_cuttable = cuts_tools() and kwargs.get("tool_call_id")
         return cuttable() if is_cuttable else wrapped(*args, **kwargs)

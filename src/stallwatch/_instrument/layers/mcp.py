@@ -79,6 +79,7 @@ async def _reported(
         try:
             leave(span, None if asks_for_consent else error)
         except Stalled as cut:
+            report_step(tracker, Source.MCP, name, arguments, str(cut))
             failure = {"content": [{"type": "text", "text": str(cut)}], "isError": True}
             return importlib.import_module("mcp.types").CallToolResult.model_validate(failure)
         if isinstance(error, Exception):

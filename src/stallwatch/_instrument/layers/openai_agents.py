@@ -26,13 +26,15 @@ async def _invoke(invoke: Any, invoker: object, args: Any, kwargs: Any) -> Any:
         return await invoke(*args, **kwargs)
     try:
         with ToolBlock(getattr(args[0], "tool_name", "")) as block:
-            return await invoke(*args, **kwargs)
+            result = await invoke(*args, **kwargs)
     except Interrupted as error:
         # On the supervisor's loop the agent is being cancelled. A tool's thread can be quicker,
         # and the SDK would report that to the loop as a fatal error.
         if (sink := log_of(current()).sink) and sink.on_loop() and current().interrupted:
             raise asyncio.CancelledError from error
         raise
+    if not block.error:
+        return result
     # The tool was cut. Its end hook will see only a result, so its span is closed here.
     key = (id(args[0]), id(getattr(invoker, "_function_tool", None)))
     OpenSpans.close_current(key, CallFailed())

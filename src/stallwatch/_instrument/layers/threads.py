@@ -11,6 +11,7 @@ from typing import Any
 from stallwatch._instrument.patches import Patches
 from stallwatch._system.hook_faults import contain_faults
 from stallwatch._tracking.role import ROLE, Role
+from stallwatch._tracking.steps import INNERMOST
 from stallwatch._tracking.tracker import CURRENT, NO_TRACKER, InheritedTracker, current, log_of
 
 # A thread whose class or target is from one of these modules serves a pool, and so every run.
@@ -45,7 +46,7 @@ def _start(wrapped: Any, thread: Any, args: tuple[Any, ...], kwargs: dict[str, A
 
 
 def _context_for(thread: threading.Thread) -> Context:
-    """The context that the thread would have had, apart from its tracker."""
+    """The context that the thread would have had, apart from its tracker and its step."""
     context = copy_context() if getattr(sys.flags, "thread_inherit_context", 0) else Context()
     origins = (type(thread), getattr(thread, "_target", None))
     if any(getattr(each, "__module__", None) in _POOLS for each in origins):
@@ -53,6 +54,7 @@ def _context_for(thread: threading.Thread) -> Context:
     else:
         context.run(CURRENT.set, InheritedTracker(log_of(current())))
         context.run(ROLE.set, Role.THREAD)
+        context.run(INNERMOST.set, INNERMOST.get())
     return context
 
 

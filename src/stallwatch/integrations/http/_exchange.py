@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Protocol
@@ -16,7 +16,8 @@ from stallwatch._formats.model.rate_limits import RATE_LIMITS
 from stallwatch._formats.model.runaway import RunawayWatch
 from stallwatch._system.hook_faults import contain_faults, log_hook_fault
 from stallwatch._tracking.interrupt import expect_interrupted
-from stallwatch._tracking.role import Role, current_role
+from stallwatch._tracking.jobs import current_role
+from stallwatch._tracking.role import Role
 from stallwatch._tracking.steps import INNERMOST, Form, Step
 from stallwatch._tracking.tracker import (
     Tracker,
@@ -91,10 +92,22 @@ def open_exchange(
         return Exchange(tracker, is_call=True, raises_interrupted=False)
     if is_call or is_model:
         return Exchange(tracker, is_call=True, raises_interrupted=True)
-    if tracker.interrupted or current_scope(log_of(tracker)).error:  # It is clean-up.
+    log, request = (
+        log_of(tracker),
+        (method, host, path, body if isinstance(body, bytes | str) else ""),
+    )
+    # After a cut, a request is clean-up, unless it is a client's retry of one that was cut.
+    is_clean_up = bool(current_scope(log).error) and hash(request) not in log.cut_requests
+    if is_clean_up and tracker.interrupted:
         return None
     is_agent = role is Role.AGENT and not _in_spawned_task()
-    return Exchange(tracker, is_call=False, raises_interrupted=is_agent)
+    return Exchange(
+        tracker,
+        is_call=False,
+        raises_interrupted=is_agent,
+        request=request,
+        is_clean_up=is_clean_up,
+    )
 
 
 def _in_spawned_task() -> bool:
@@ -109,8 +122,17 @@ def _in_spawned_task() -> bool:
 class Exchange:
     """Lasts from before the request is sent until its response is closed or fails."""
 
-    def __init__(self, tracker: Tracker, *, is_call: bool, raises_interrupted: bool) -> None:
-        self.tracker = tracker
+    def __init__(
+        self,
+        tracker: Tracker,
+        *,
+        is_call: bool,
+        raises_interrupted: bool,
+        request: Hashable = None,
+        is_clean_up: bool = False,
+    ) -> None:
+        """A retry has an equal `request`. Clean-up in a cut block is cut only with its run."""
+        self.tracker, self._request = tracker, request
         self.ended = False
         self._is_call = is_call
         self._raises_interrupted = raises_interrupted
@@ -119,7 +141,7 @@ class Exchange:
         self.step: Step | None = None
         """Its own, if it is an API call in a run that has step limits."""
         self._log = log_of(tracker)
-        self._scope = current_scope(self._log)
+        self._scope = self._log.interrupt if is_clean_up else current_scope(self._log)
         self._within = INNERMOST.get()
         self._stalled: Stalled | None = None
 
@@ -203,11 +225,15 @@ class Exchange:
         if isinstance(cause, Stalled) and not self.tracker.interrupted:
             error = self._wire.timeout_error(str(cause))
             error.__cause__ = cause
-            return error
-        if not self._raises_interrupted:
-            return self._wire.cut_error()
-        expect_interrupted()
-        return Interrupted()
+        elif self._raises_interrupted:
+            expect_interrupted()
+            return Interrupted()
+        else:
+            error = self._wire.cut_error()
+        if self._request is not None:
+            with self._log.lock:
+                self._log.cut_requests |= {hash(self._request)}
+        return error
 
     def check(self) -> None:
         """Raise if the request has been cut. To its reader, a cut can look like the body's end."""
