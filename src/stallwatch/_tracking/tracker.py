@@ -30,12 +30,16 @@ class Tracker:
     def touch(self, description: str = "") -> None:
         """Report progress: a stream delta, a step. Cheap enough for every token."""
         log = self._log
-        if (now := log.now()) - log.progress[0] > log.harmless_gap:
+        clock = log.now  # Python 3.11 is slow to call a field as if it were a method.
+        now = clock()
+        if now - log.progress[0] > log.harmless_gap:
             log.note_progress(description, now)
         else:  # The usual case of that, without its call.
             log.progress = (now, description)
-        if (steps := log.steps) is not None:  # The usual cases of `report`, without its call.
-            if (step := _innermost()) is None:
+        steps = log.steps
+        if steps is not None:  # The usual cases of `report`, without its call.
+            step = _innermost()
+            if step is None:
                 steps.progress_at = now
             elif step.owner is steps:
                 step.progress_at = now
