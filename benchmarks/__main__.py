@@ -86,10 +86,10 @@ def hearing_rows() -> list[list[str]]:
 
     measures = {
         "request": ("A request outside any run", 1.03),
-        "real paced": ("A delta, real reader", 1.1),
+        "real fast": ("A delta of a fast model, real reader", 1.1),
         "real slow": ("A delta of a slow model, real reader", 1.1),
         "real backlog": ("A delta of a backlog, real reader", 1.1),
-        "bare paced": ("A delta, bare client", 1.1),
+        "bare fast": ("A delta of a fast model, bare client", 1.1),
         "bare backlog": ("A delta of a backlog, bare client", 1.1),
     }
     stacks = asyncio.run(hearing.each_stack()).values()

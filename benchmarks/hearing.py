@@ -3,8 +3,8 @@
 Each stream is read in two ways: as programs really read one, and by a bare client that only
 iterates over its bytes. A delta's CPU time is what it adds to a reply of one delta.
 
-These deltas come so quickly that most are put aside and read together. A slow model's never are,
-so one measure turns that off.
+What arrives within a second of progress is put aside, and read in one go. These deltas come far
+more quickly than a model's, so that second is shortened in proportion.
 """
 
 import contextlib
@@ -18,8 +18,10 @@ import multiprocessing
 import random
 import socket
 import statistics
+import struct
 import threading
 import time
+import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
@@ -35,15 +37,38 @@ REQUESTS = 4
 DELTAS = {"single": 1, "paced": 100, "backlog": 300}
 # As from a model, each delta arrives by itself: this is far more than a client needs to read one.
 GAP = 0.0002
+DELTAS_EACH_SECOND = {"fast": 100, "slow": 10}
 
-OPENAI, OLLAMA = "/v1/chat/completions", "/api/chat"
+OPENAI, OLLAMA, BEDROCK = "/v1/chat/completions", "/api/chat", "/model/m/converse-stream"
+
+
+def _aws_frame(kind: bytes, payload: bytes) -> bytes:
+    fields = {
+        b":event-type": kind,
+        b":content-type": b"application/json",
+        b":message-type": b"event",
+    }
+    headers = b"".join(
+        bytes([len(name)]) + name + struct.pack(">BH", 7, len(value)) + value
+        for name, value in fields.items()
+    )
+    frame = struct.pack(">II", len(headers) + len(payload) + 16, len(headers))
+    frame += zlib.crc32(frame).to_bytes(4) + headers + payload
+    return frame + zlib.crc32(frame).to_bytes(4)
+
+
 EVENTS = {
     OPENAI: b'data: {"id":"c","object":"chat.completion.chunk","created":1,"model":"m","choices":'
     b'[{"index":0,"delta":{"content":" word"},"finish_reason":null}]}\n\n',
     OLLAMA: b'{"model":"m","created_at":"2026-01-01T00:00:00.000000Z","message":'
     b'{"role":"assistant","content":" word"},"done":false}\n',
+    BEDROCK: _aws_frame(b"contentBlockDelta", b'{"contentBlockIndex":0,"delta":{"text":" word"}}'),
 }
-CONTENT_TYPES = {OPENAI: b"text/event-stream", OLLAMA: b"application/x-ndjson"}
+CONTENT_TYPES = {
+    OPENAI: b"text/event-stream",
+    OLLAMA: b"application/x-ndjson",
+    BEDROCK: b"application/vnd.amazon.eventstream",
+}
 PROMPT: Any = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "stream": True}
 
 
@@ -140,6 +165,32 @@ async def _httpx(url: str) -> AsyncIterator[Client]:
 
 
 @contextlib.asynccontextmanager
+async def _urllib3(url: str) -> AsyncIterator[Client]:
+    import boto3
+    import urllib3
+    from botocore.config import Config
+
+    async def get() -> None:
+        pool.request("GET", url)
+
+    def real(pace: str) -> object:
+        messages = [{"role": "user", "content": [{"text": "Hi"}]}]
+        events = sdks[pace].converse_stream(modelId="m", messages=messages)["stream"]
+        return [event["contentBlockDelta"]["delta"]["text"] for event in events]
+
+    def bare(pace: str) -> object:
+        reply = pool.request("POST", f"{url}/{pace}{BEDROCK}", json=PROMPT, preload_content=False)
+        return list(reply.stream(None))
+
+    # With keys and a region given, boto3 looks nothing up.
+    session = boto3.Session("unused", "unused", region_name="us-east-1")
+    connect = functools.partial(session.client, "bedrock-runtime", config=Config(proxies={}))
+    sdks = {pace: connect(endpoint_url=f"{url}/{pace}") for pace in DELTAS}
+    with urllib3.PoolManager() as pool:
+        yield Client(get, real, bare)
+
+
+@contextlib.asynccontextmanager
 async def _requests(url: str) -> AsyncIterator[Client]:
     import requests
 
@@ -179,7 +230,13 @@ async def _aiohttp(url: str) -> AsyncIterator[Client]:
         yield Client(get, real, bare)
 
 
-STACKS = {"httpx2": _httpx2, "httpx": _httpx, "requests": _requests, "aiohttp": _aiohttp}
+STACKS = {
+    "httpx2": _httpx2,
+    "httpx": _httpx,
+    "urllib3": _urllib3,
+    "requests": _requests,
+    "aiohttp": _aiohttp,
+}
 
 
 def _text(line: bytes) -> object:
@@ -252,11 +309,15 @@ async def each_stack() -> dict[str, dict[str, Cost]]:
         async with Supervisor() as supervisor:
             for stack, connect in STACKS.items():
                 async with connect(url) as client:
-                    trials = {"request": _request(client)}
-                    for pace in ("paced", "backlog"):
-                        trials[f"real {pace}"] = _delta(supervisor, client.real, pace)
-                        trials[f"bare {pace}"] = _delta(supervisor, client.bare, pace)
-                    costs[stack] = {name: await _cost(trial) for name, trial in trials.items()}
-                    with mock.patch.object(_hearing, "RESOLUTION", 0):
-                        costs[stack]["real slow"] = await _cost(trials["real paced"])
+                    cost = costs[stack] = {"request": await _cost(_request(client))}
+                    for how, read in (("real", client.real), ("bare", client.bare)):
+                        cost[f"{how} backlog"] = await _cost(_delta(supervisor, read, "backlog"))
+                    for how, read, model in (
+                        ("real", client.real, "fast"),
+                        ("real", client.real, "slow"),
+                        ("bare", client.bare, "fast"),
+                    ):
+                        a_second = DELTAS_EACH_SECOND[model] * GAP
+                        with mock.patch.object(_hearing, "RESOLUTION", a_second):
+                            cost[f"{how} {model}"] = await _cost(_delta(supervisor, read, "paced"))
     return costs

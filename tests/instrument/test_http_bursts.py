@@ -100,11 +100,19 @@ async def test_a_later_ping_gets_no_credit_for_quick_deltas(reply, clock):
     assert reply.run.activity.seconds_since_progress == 10
 
 
-async def test_the_time_of_progress_is_true_to_within_50_ms(reply, clock):
+async def test_the_time_of_a_quick_deltas_progress_is_exact(reply, clock):
     for _ in range(8):
         await reply.send(WORD)
-        assert reply.run.activity.seconds_since_progress < 0.05
-        await clock.advance(0.013)
+        assert reply.run.activity.seconds_since_progress == 0
+        await clock.advance(0.25)
+
+
+async def test_pings_pass_for_progress_for_a_hundredth_of_the_limit_at_most(reply, clock):
+    await reply.send(WORD)
+    for _ in range(8):
+        await clock.advance(0.25)
+        await reply.send(PING)
+    assert reply.run.activity.seconds_since_progress >= 2 - 60 / 100
 
 
 async def test_a_delta_that_began_in_a_burst_is_progress_when_it_ends(reply, clock):

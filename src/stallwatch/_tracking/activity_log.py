@@ -49,6 +49,8 @@ class ActivityLog(Signs):
     quiet_tools: Mapping[str, float] | None = None
     hidden_quiet_for: float | None = None
     """The silence that hidden work is allowed, unless `quiet_tools` names it."""
+    shortest_limit: float = inf
+    """Of the settings that limit a silence or a step."""
     step_counter: StepCounter | None = None
     excused_until: Callable[[], tuple[float, float]] | None = None
     """Up to when someone else is to blame for a lack of life, and for a lack of progress."""

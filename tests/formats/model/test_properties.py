@@ -70,6 +70,15 @@ def test_the_same_bytes_are_progress_however_the_body_is_split(content_type, kno
             assert result == expected._replace(progress=progress), (seed, cuts)
 
 
+@pytest.mark.parametrize("content_type", TYPES)
+def test_no_event_is_lost_in_a_batch_that_ends_in_content(content_type):
+    others = [piece for table in OTHERS for piece in pieces(table, content_type)]
+    for delta, other in itertools.product(pieces(replies.CONTENT, content_type), others):
+        alone = read([delta, delta, other, delta], content_type)
+        batched = read([delta, delta + other + delta], content_type)
+        assert batched._replace(progress=[]) == alone._replace(progress=[]), (delta, other)
+
+
 @pytest.mark.parametrize("content_type", [*TYPES, ""])
 def test_no_bytes_raise(content_type):
     for seed in range(150):

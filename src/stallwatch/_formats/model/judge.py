@@ -20,7 +20,7 @@ _MOST_TOOLS = 16
 _LONGEST_TOOL_NAME = 128
 
 
-def needs_parsing(data: bytes) -> bool:
+def needs_parsing(data: bytes | bytearray) -> bool:
     """Whether these events may hold a failure or a tool's name, which a shortcut would miss.
 
     Every format has the word "error" in a failure, and gives a tool under the key "name". Of the

@@ -206,7 +206,7 @@ class _Buffer(deque[bytes]):
         piece, hearing = _pop(self), self._hearing
         if not self._exchange.ended:
             hearing.hear(piece)
-        elif self._rest_is_progress and hearing.now() >= hearing.fresh_until:
+        elif self._rest_is_progress:
             hearing.progress()
         return piece
 

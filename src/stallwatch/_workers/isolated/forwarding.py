@@ -52,7 +52,7 @@ class ForwardingLog(ActivityLog):
         super().__init__(time.monotonic, self.mutex, Interrupt(self.mutex), setup.max_iterations)
         self._sent_progress, self._sent_alive = self.progress, self.alive
         self._progress_due = self._alive_due = -inf
-        self.started = self.now()
+        self.started, self.shortest_limit = self.now(), setup.shortest_limit
 
     @property
     def progress(self) -> tuple[float, str]:

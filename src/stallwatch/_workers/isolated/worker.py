@@ -80,9 +80,10 @@ class IsolatedWorker(ChildWorker):
 
     def _setup(self) -> Setup:
         host, argv = self.host, [*map(str, sys.argv)]
-        period = min((host.plan.shortest_silence or inf) / 20, _LONGEST_PERIOD)
+        limit = host.plan.shortest_silence or inf
+        period = min(limit / 20, _LONGEST_PERIOD)
         counts = self._log.max_iterations, len(self._args)
-        return Setup(self._name, host.id, argv, tuple(self._outputs), period, *counts)
+        return Setup(self._name, host.id, argv, tuple(self._outputs), period, limit, *counts)
 
     def _job(self) -> Iterator[tuple[object, str]]:
         yield list(PREPARATIONS), "the gateway's set-up"

@@ -1,8 +1,8 @@
 """Reporting a response's body to its run, piece by piece, at little cost for each.
 
-What arrives just after progress is a sign of life, and cannot move another deadline by much,
-whatever it is. So it is put aside, and read in one go with its neighbours, for the failures and the
-tools that it may name. It is not progress then: by the time it is read, it may be old.
+What arrives just after progress cannot move a deadline by much, whatever it is. So it is taken for
+progress unread, and put aside. It is read later, in one go with its neighbours, for the failures
+and the tools that it may name.
 """
 
 from collections.abc import Callable, Iterable
@@ -14,9 +14,11 @@ from stallwatch._tracking.activity_log import ActivityLog
 from stallwatch._tracking.steps import Step
 from stallwatch.integrations._shared import STREAMING
 
-# The most by which the time that is recorded for progress can be earlier than the true one.
-RESOLUTION = 0.04
-_MOST_PUT_ASIDE = 1 << 16
+# For how long after progress a piece is put aside: this share of the run's shortest limit, up to
+# the resolution. Pings can make a verdict so much later. Nothing makes one earlier.
+_SHARE_OF_LIMIT = 0.01
+RESOLUTION = 1.0
+_MOST_PUT_ASIDE = 1 << 15
 
 Decoder = Callable[[bytes], bytes | Iterable[bytes]]
 
@@ -41,18 +43,26 @@ class Hearing:
     ) -> None:
         self._reader, self._unframe, self._decode = reader, unframe, decode
         self._log, self._within, self._no_progress = log, within, no_progress
-        self.now = log.now
-        self._resolution = -inf if at_once else RESOLUTION
-        self.fresh_until = -inf
-        """Before this time, more progress is not worth reporting."""
+        self._resolution = (
+            -inf if at_once else min(log.shortest_limit * _SHARE_OF_LIMIT, RESOLUTION)
+        )
+        self._fresh_until = -inf
         self._aside = bytearray()
         self._is_undecodable = False
 
     def hear(self, data: bytes | memoryview) -> None:
         """Take the next piece. Never raises."""
-        if (now := self.now()) < self.fresh_until and len(self._aside) < _MOST_PUT_ASIDE:
+        log = self._log
+        clock = log.now  # This is written out for speed, as `Tracker.touch` is.
+        now = clock()
+        if now < self._fresh_until and len(self._aside) < _MOST_PUT_ASIDE:
             self._aside += data
-            self._log.note_life(STREAMING, now)
+            if now - log.progress[0] > log.harmless_gap:
+                log.note_progress(STREAMING, now)
+            else:
+                log.progress = (now, STREAMING)
+            if log.steps is not None:
+                self._tell_steps(now)
         else:
             self.judge(bytes(data))
 
@@ -63,7 +73,7 @@ class Hearing:
         if is_progress := self._read(data):
             self.progress()
         else:
-            self._log.note_life(self._no_progress, self.now())
+            self._log.note_life(self._no_progress, self._log.now())
         return is_progress
 
     def catch_up(self) -> None:
@@ -73,11 +83,14 @@ class Hearing:
             self._read(bytes(aside))
 
     def progress(self) -> None:
-        log, now = self._log, self.now()
-        self.fresh_until = now + self._resolution
-        log.note_progress(STREAMING, now)
-        if log.steps is not None:
-            log.steps.report(self._within, now)
+        now = self._log.now()
+        self._fresh_until = now + self._resolution
+        self._log.note_progress(STREAMING, now)
+        self._tell_steps(now)
+
+    def _tell_steps(self, now: float) -> None:
+        if (steps := self._log.steps) is not None:
+            steps.report(self._within, now)
 
     def finish(self) -> None:
         """The whole body has been heard."""

@@ -10,10 +10,11 @@ import struct
 from contextlib import suppress
 
 from stallwatch._formats.model.framing.base import LONGEST_EVENT, Framing
-from stallwatch._formats.model.judge import Judge
+from stallwatch._formats.model.judge import Judge, needs_parsing
 
 _PRELUDE = struct.Struct(">III")
 _CHECKSUM_SIZE = 4
+_OVERHEAD = _PRELUDE.size + _CHECKSUM_SIZE
 # A header is its name's length, its name, 7 for a string, and the string after a 16-bit length.
 _EVENT_TYPE = re.compile(rb"\x0b:event-type\x07\x00(.)", re.DOTALL)
 _FAILURE = re.compile(rb"\x0d:message-type\x07\x00(?:\x09exception|\x05error)")
@@ -30,6 +31,7 @@ class AwsEventStream(Framing):
     def feed(self, data: bytes) -> bool:
         buffer = self._buffer
         buffer += data
+        del buffer[: self._skim()]
         progress = False
         while buffer:
             if self._unreadable or self._bytes_to_pass:
@@ -52,6 +54,25 @@ class AwsEventStream(Framing):
                 progress |= self._take_frame(bytes(buffer[: size - _CHECKSUM_SIZE]), payload_start)
             del buffer[:size]
         return progress
+
+    def _skim(self) -> int:
+        """The hot path: how many bytes of whole frames can be skipped, as content follows them.
+
+        Content undoes all that earlier events can do to the judge, except to fail or name a tool.
+        """
+        buffer, shortcut = self._buffer, self.judge.shortcut
+        if shortcut is None or self._unreadable or self._bytes_to_pass:
+            return 0
+        last = end = 0
+        while end + _PRELUDE.size <= len(buffer):
+            size, headers_size, checksum = _PRELUDE.unpack_from(buffer, end)
+            is_whole = headers_size + _OVERHEAD <= size <= min(len(buffer) - end, LONGEST_EVENT)
+            if not is_whole or binascii.crc32(buffer[end : end + 8]) != checksum:
+                break
+            last, end = end, end + size
+        if not last or not shortcut.search(buffer, last, end) or needs_parsing(buffer):
+            return 0
+        return 0 if b"exception" in buffer or b'"bytes"' in buffer else last
 
     def _take_frame(self, frame: bytes, payload_start: int) -> bool:
         headers, payload = frame[_PRELUDE.size : payload_start], frame[payload_start:]
