@@ -104,10 +104,6 @@ async def in_a_job(argv):
     await asyncio.to_thread(in_run, argv)
 
 
-async def in_async_wait(argv):
-    await (await asyncio.create_subprocess_exec(*argv)).wait()
-
-
 async def in_async_communicate_that_kills(argv):
     process = await asyncio.create_subprocess_exec(*argv, stdout=PIPE)
     try:
@@ -134,12 +130,23 @@ async def stop_when_ready(bench, agent, family):
         in_a_block,
         in_wait_after_the_interrupt,
         in_a_job,
-        in_async_wait,
     ],
 )
 async def test_a_process_that_the_run_waits_for_is_stopped_with_its_child(bench, family, agent):
     assert (await stop_when_ready(bench, agent, family)).liveness == "exited"
     assert not family.alive()
+
+
+async def test_an_asyncio_process_that_the_run_waits_for_is_stopped_with_its_child(bench, family):
+    processes = []
+
+    async def agent(argv):
+        processes.append(await asyncio.create_subprocess_exec(*argv))
+        await processes[0].wait()
+
+    assert (await stop_when_ready(bench, agent, family)).liveness == "exited"
+    assert not family.alive()
+    assert await processes[0].wait() < 0  # Nor may the loop close before asyncio has heard of it.
 
 
 @pytest.mark.parametrize("agent", [in_a_block_that_kills, in_async_communicate_that_kills])
