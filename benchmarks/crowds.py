@@ -76,6 +76,8 @@ async def waiting(ours: bool) -> Figures:
     """The CPU that a quiet crowd takes, and then how late single verdicts are in its midst."""
     gateway = Gateway(ours, LONG)
     handlers = await gateway.arrive(0)
+    # So sudden an arrival leaves a full collection owing, which chance would put among the probes.
+    gc.collect()
     began = time.process_time()
     await asyncio.sleep(poll_loop.POLL_INTERVAL)
     idle = (time.process_time() - began) / poll_loop.POLL_INTERVAL
