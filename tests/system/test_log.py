@@ -1,6 +1,7 @@
 """A sink that is slow, blocked or broken holds up no verdict and no outcome."""
 
 import asyncio
+import logging
 import subprocess
 import threading
 
@@ -85,3 +86,15 @@ def test_a_gateway_whose_output_nobody_takes_gives_its_verdicts_and_exits(tmp_pa
         finally:
             gateway.kill()
         assert gateway.stderr.read() == b"timed_out\n"
+
+
+async def test_a_change_of_the_logs_level_takes_effect_at_once(supervisor, sink):
+    async def fail():
+        raise KeyError
+
+    counts = []
+    for level in (logging.CRITICAL, logging.ERROR, logging.CRITICAL):
+        structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(level))
+        await supervisor.run(fail)
+        counts.append(len(sink.lines))
+    assert counts == [0, 1, 1]

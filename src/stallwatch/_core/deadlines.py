@@ -136,7 +136,7 @@ def _first(running: list[Deadline], reading: Reading) -> Deadline | None:
     first, clues = min(running, key=_time_of), reading.clues
     if reading.repeats.tools:
         clues = clues._replace(repeated_tools=reading.repeats.tools)
-    return Deadline(*first[:-1], clues)
+    return Deadline._make((*first[:-1], clues))
 
 
 def _was_withheld(deadline: Deadline, reading: Reading) -> bool:

@@ -23,6 +23,7 @@ READER = "the reader of the reply"
 
 _IN_ENGLISH = Catalogue()
 _MOST_TOOLS = 5
+_WITH_WHEREABOUTS = {Reason.IDLE, Reason.PROGRESS, Reason.TOTAL, Reason.STALLED}
 _WORTH_A_RETRY = {State.TIMED_OUT, State.FAILED}
 
 
@@ -37,13 +38,22 @@ def ending(
     """The message of a run that did not complete. Only a timeout or an outage has a verdict."""
     words = plan.words
     lines = [words(f"ended_{reason}")] if verdict is None else _diagnosis(words, verdict, activity)
+    limit, field = (0.0, None) if verdict is None else (verdict.limit, verdict.field)
+    return "\n".join(filter(None, (*lines, *_advice(state, reason, limit, field, liveness, plan))))
+
+
+@lru_cache(maxsize=64)  # In an outage, thousands of messages end alike.
+def _advice(
+    state: State, reason: Reason, limit: float, field: str | None, liveness: Liveness, plan: Plan
+) -> tuple[str, ...]:
+    lines, words = [], plan.words
     if liveness is not Liveness.EXITED:
         lines.append(words(f"left_{liveness}"))
-    if verdict is not None and verdict.field is not None and plan.config_hint:
-        lines.append(_how_to_raise(reason, verdict.limit, verdict.field, plan))
+    if field is not None and plan.config_hint:
+        lines.append(_how_to_raise(reason, limit, field, plan))
     if state in _WORTH_A_RETRY:
         lines.append(words("retry_hint") if plan.retry_hint is None else plan.retry_hint)
-    return "\n".join(line for line in lines if line)
+    return tuple(lines)
 
 
 def setting_name(field: str, plan: Plan, words: Catalogue = _IN_ENGLISH) -> str:
@@ -115,7 +125,10 @@ def queued_summary(words: Catalogue, age: float, waiting_for: str) -> str:
 
 
 def _diagnosis(words: Catalogue, verdict: Deadline, activity: Activity) -> list[str]:
-    reason, subject, limit = verdict.reason, verdict.subject, words.duration(verdict.limit)
+    reason, subject = verdict.reason, verdict.subject
+    if reason in _WITH_WHEREABOUTS:
+        return [_opening(words, reason, verdict.limit), _whereabouts(words, verdict, activity)]
+    limit = words.duration(verdict.limit)
     if reason in (Reason.QUEUE, Reason.OVERLOADED):
         return [words(f"ended_{reason}_{subject}", limit=limit)]
     if subject == READER:
@@ -124,12 +137,15 @@ def _diagnosis(words: Catalogue, verdict: Deadline, activity: Activity) -> list[
         key = "ended_wait" if inert(subject) else "ended_wait_unnamed"
         details = words.details(_iteration(words, activity))
         return [words(key, limit=limit, subject=words.subject(subject), details=details)]
-    opening = words(f"ended_{reason}", limit=limit)
+    opening = _opening(words, reason, verdict.limit)
     if verdict.field == "repeat_limit":
         return [opening, repeating(words, activity.repeats, verdict.clues.repeated_tools)]
-    if reason in (Reason.STARTUP, Reason.REPETITION):
-        return [opening]
-    return [opening, _whereabouts(words, verdict, activity)]
+    return [opening]
+
+
+@lru_cache(maxsize=64)
+def _opening(words: Catalogue, reason: Reason, limit: float) -> str:
+    return words(f"ended_{reason}", limit=words.duration(limit))
 
 
 def _whereabouts(words: Catalogue, verdict: Deadline, activity: Activity) -> str:
@@ -143,7 +159,7 @@ def _whereabouts(words: Catalogue, verdict: Deadline, activity: Activity) -> str
     if activity.current_tool is not None:
         key = "was_using" if verdict.reason is Reason.TOTAL else "was_stuck"
         return words(key, tool=words.quoted(activity.current_tool), details=details)
-    if inert(activity.last_activity_desc):
+    if activity.last_activity_desc and inert(activity.last_activity_desc):
         seen = words("was_reported", activity=words.activity(activity), details=details)
     else:
         seen = words("was_unknown", details=details)
@@ -160,7 +176,6 @@ def _likely_cause(words: Catalogue, verdict: Deadline) -> str:
     return "" if verdict.reason is Reason.TOTAL else words("cause_model")
 
 
-@lru_cache(maxsize=64)
 def _how_to_raise(reason: Reason, limit: float, field: str, plan: Plan) -> str:
     words, key = plan.words, "raise_limit"
     if field == "repeat_limit":

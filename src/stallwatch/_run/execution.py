@@ -131,7 +131,9 @@ class Execution:
     # 3. Stop.
 
     def finished(self, reason: Reason | None) -> None:
-        if self.state.ending is None and self.launcher.agent_finished(reason):
+        if self.state.ending is not None and on_loop(self.services.loop):
+            self.changed()
+        elif self.state.ending is None and self.launcher.agent_finished(reason):
             self.state.in_review = True
         elif not self.end(reason):
             self.services.post(self.changed)

@@ -14,6 +14,7 @@ from stallwatch._tracking.followed import Followable
 from stallwatch._workers.base import Host, Stoppable, Worker
 from stallwatch._workers.process.adopted import AdoptedProcess
 
+_EXITED = Liveness.EXITED
 _HEAD_START = 0.1
 """How long the worker's stop waits for a followed agent's `interrupt` to return."""
 
@@ -95,7 +96,8 @@ class Stop:
         """Do what has become possible. True when there is nothing more to wait for."""
         if not self._begun:
             return False
-        self._stop_worker()
+        if not self._worker_told:
+            self._stop_worker()
         if not self.parts_stopped() or self._children:
             return False
         while self._timers:
@@ -109,17 +111,17 @@ class Stop:
         self._host.changed()
 
     def parts_stopped(self) -> bool:
-        while self._seen_stopped < len(self.parts) and self.parts[self._seen_stopped].stopped:
+        while self._seen_stopped < len(self.parts):
+            if not self.parts[self._seen_stopped].stopped:
+                return False
             self._seen_stopped += 1
-        return self._seen_stopped == len(self.parts)
+        return True
 
     @property
     def liveness(self) -> Liveness:
-        found = Liveness.EXITED
+        found = _EXITED
         for part in self.parts + self._late:
-            if (liveness := part.liveness) is Liveness.LIVE:
-                return liveness
-            if liveness is Liveness.UNVERIFIABLE:
+            if (liveness := part.liveness) is not _EXITED and found is not Liveness.LIVE:
                 found = liveness
         return found
 
@@ -129,12 +131,14 @@ class Stop:
                 call_hook(self._host, self._quick_hooks.pop())
 
     def _stop_worker(self) -> None:
-        if not self._worker_told and all(part.stopped for part in self._before_worker):
-            self._worker_told = True
-            self._worker.stop()
-            if not self.parts_stopped():
-                clock = self._host.services.clock
-                self._timers.append(clock.call_at(self._grace_ends, self.abandon))
+        for part in self._before_worker:
+            if not part.stopped:
+                return
+        self._worker_told = True
+        self._worker.stop()
+        if not self.parts_stopped():
+            clock = self._host.services.clock
+            self._timers.append(clock.call_at(self._grace_ends, self.abandon))
 
     def _interrupt_followed(self, agent: Followable, text: str) -> object:
         """In a thread. Such an agent keeps an interrupt, so a late one would kill its next turn."""

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from stallwatch._core.text import indented, one_line
@@ -18,9 +18,20 @@ from stallwatch._system.log_writer import LogWriter
 
 def is_logged(level: str) -> bool:
     """False only if the logger is known to drop that level."""
-    with suppress(Exception):  # Not every kind of logger can tell.
-        return bool(logger().is_enabled_for(getattr(logging, level.upper())))
-    return True
+    try:
+        import structlog
+
+        config = structlog.get_config()
+        bound = _bound_logger(config["wrapper_class"], config["logger_factory"])
+        return bool(bound.is_enabled_for(getattr(logging, level.upper())))
+    except Exception:  # Not every kind of logger can tell.
+        return True
+
+
+@lru_cache(maxsize=1)
+def _bound_logger(*config: object) -> Any:
+    """Binding is slow, so it is done anew only when structlog's `config` has changed."""
+    return logger().bind()
 
 
 def log(level: str, event: str, wait: bool = True, /, **fields: object) -> None:

@@ -18,6 +18,7 @@ _SHOWN = 40
 _MOST_FUTURES = 1000
 _MOST_BRANCHES = 8
 _MOST_OTHER_TASKS = 4
+_place_of = operator.attrgetter("f_code.co_filename", "f_lineno", "f_code.co_name")
 _WAITERS = {"wait_for", "_wait", "TaskGroup.__aexit__", "TaskGroup._aexit"}
 
 
@@ -119,7 +120,7 @@ def awaited_frames(awaitable: object) -> Iterator[FrameType]:
 def format_frames(frames: list[FrameType]) -> str:
     """Like a traceback, with no local variables."""
     shown = frames[-_SHOWN:]
-    return format_places(tuple((f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in shown))
+    return format_places(tuple(map(_place_of, shown)))
 
 
 @lru_cache(maxsize=128)  # When a provider goes down, thousands of runs stall on one line.
