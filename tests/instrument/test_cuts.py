@@ -129,6 +129,31 @@ async def test_a_cut_request_does_not_swallow_a_cancel(
     assert (await run.wait()).value == (True, 1)
 
 
+async def test_pings_delay_a_spans_own_short_limit_only_by_a_share_of_it(make, clock, connect):
+    writers, client = [], connect("httpx2-async").client
+
+    async def serve(reader, writer):
+        writer.write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\n")
+        writer.write(b'data: {"choices": [{"delta": {"content": "Hi"}}]}\n\n')
+        writers.append(writer)
+        await reader.read()
+        writer.close()
+
+    async def agent(port):
+        with current().api_call(idle_timeout=0.5):
+            await client.post(f"http://127.0.0.1:{port}/v1/chat/completions")
+
+    async with await asyncio.start_server(serve, "127.0.0.1") as server:
+        run = make().start(agent, server.sockets[0].getsockname()[1])
+        await until(lambda: run.activity.last_activity_desc == "receiving a reply")
+        await clock.advance(0.25)
+        writers[0].write(b": ping\n\n")
+        await until(lambda: run.activity.seconds_since_activity == 0)
+        assert run.activity.seconds_since_progress == 0.25
+        run.cancel()
+        await until(writers[0].is_closing)
+
+
 async def test_step_limits_need_only_the_integration(
     supervisor, clock, server, connect, instrumented
 ):

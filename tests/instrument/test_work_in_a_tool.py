@@ -1,7 +1,8 @@
-"""What a tool hands to a pool or a thread counts for that tool, and is cut with it."""
+"""What a tool hands to a pool or a thread counts for that tool, and what a cut refuses."""
 
 import asyncio
 import contextlib
+import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +10,8 @@ import pytest
 
 from examples.model_server import REPLY
 from stallwatch import Limits, Stalled, current
-from tests.integrations.driving import STEP, until
+from tests.integrations.driving import STEP, Bench, until
+from tests.support import kinds
 
 pytestmark = pytest.mark.usefixtures("instrumented")
 TOOL_LIMIT = STEP + 10
@@ -62,16 +64,52 @@ async def test_a_reply_that_is_read_elsewhere_is_the_tools_progress(bench, conne
     assert outcome.value.endswith("done.")
 
 
-@pytest.mark.parametrize("hand_over", [in_a_pool, in_a_thread])
-async def test_a_request_that_hangs_elsewhere_is_cut_with_the_tool(bench, connect, hand_over):
+async def test_a_request_that_hangs_in_a_job_is_cut_with_the_tool(bench, connect):
     ask = connect("requests").ask
 
     def agent():
         with current().tool("summarise"):
-            hand_over(lambda: ask("model:silent"))
+            in_a_pool(lambda: ask("model:silent"))
 
     outcome = await bench.outcome(await cut_the_tool(bench, agent))
     assert (outcome.reason, outcome.liveness) == ("stalled", "exited")
+
+
+async def test_of_two_tools_in_threads_only_the_silent_one_is_cut(bench, connect):
+    ask = connect("requests").ask
+
+    def tool(prompt):
+        with contextlib.suppress(Stalled), current().tool(prompt):
+            ask(prompt)
+
+    def agent():
+        threads = [threading.Thread(target=tool, args=[f"model:{w}"]) for w in ("silent", "slow")]
+        for step in (threading.Thread.start, threading.Thread.join):
+            for thread in threads:
+                step(thread)
+
+    run = bench.start(agent, limits=LIMITS)
+    await bench.reach(run, lambda: len(bench.server.requests) == 2)
+    trail = (await bench.work_slowly(run)).activity.trail
+    assert [each.split(" after")[0] for each in trail[:2]] == [
+        "API call: failed",
+        "tool model:silent: failed",
+    ]
+    assert trail[-1].startswith("tool model:slow: done")
+
+
+async def test_a_tool_in_a_thread_hears_the_thread_that_it_starts(
+    make, clock, server, connect, events
+):
+    bench, ask = Bench(make(), clock, server), connect("requests").ask
+
+    def tool():
+        with current().tool("summarise"):
+            return in_a_thread(lambda: ask("model:slow"))
+
+    outcome = await bench.work_slowly(bench.start(lambda: in_a_thread(tool), limits=LIMITS))
+    assert outcome.value.endswith("done.")
+    assert "stalled" not in kinds(events)
 
 
 async def test_a_worker_that_began_in_a_cut_tool_serves_the_next(bench, connect):
@@ -131,3 +169,53 @@ async def test_clean_up_that_hangs_in_a_cut_tool_is_cut_with_the_run(bench, conn
     await until(lambda: bench.server.stalls == 2)
     run.cancel()
     assert (await bench.outcome(run)).liveness == "exited"
+
+
+@pytest.mark.parametrize("kind", ["httpx2-async", "requests", "aiohttp"])
+@pytest.mark.parametrize("differs_in", ["query", "body", "port"])
+async def test_clean_up_that_is_nearly_the_cut_request_is_sent(bench, connect, kind, differs_in):
+    http, seen = connect(kind), []
+
+    async def serve(reader, writer):
+        await reader.readuntil(b"}")
+        seen.append(writer)
+        if len(seen) > 1:
+            writer.write(b"HTTP/1.1 204 No Content\r\nconnection: close\r\n\r\n")
+        await reader.read()
+        writer.close()
+
+    async def post(port, query="slow", body="slow"):
+        url = f"http://127.0.0.1:{port.sockets[0].getsockname()[1]}/chat?{query}"
+        await http.call(lambda: http.client.post(url, json={"text": body}))
+
+    async def agent():
+        try:
+            await asyncio.shield(asking := asyncio.create_task(post(one)))
+        finally:
+            await asyncio.gather(asking, return_exceptions=True)
+            await post(**{"port": one, differs_in: other if differs_in == "port" else "stopped"})
+
+    listen = functools.partial(asyncio.start_server, serve, "127.0.0.1")
+    async with await listen() as one, await listen() as other:
+        outcome = await bench.time_out(bench.start(agent), lambda: seen)
+        assert (outcome.error, len(seen)) == (None, 2)
+        await until(lambda: all(writer.is_closing() for writer in seen))
+
+
+async def test_a_request_that_an_earlier_tool_lost_is_clean_up_like_any_other(bench, connect):
+    get = connect("requests").get
+
+    def agent():
+        for _ in range(2):
+            with contextlib.suppress(Stalled), current().tool("search"):
+                try:
+                    current().sleep_blocking(60 * len(bench.server.requests))
+                finally:
+                    get("/search?silent")
+
+    run = await cut_the_tool(bench, agent)
+    await bench.reach(
+        run, lambda: "failed" in "".join(run.activity.trail) and run.activity.current_tool
+    )
+    await bench.clock.advance(TOOL_LIMIT)
+    await bench.reach(run, lambda: bench.server.stalls == 2)

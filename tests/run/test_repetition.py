@@ -2,6 +2,7 @@
 
 import json
 import sys
+import uuid
 
 import pytest
 
@@ -49,6 +50,14 @@ async def test_a_new_step_cannot_outrun_the_verdict(make, clock):
         puppet.tracker.tool_result(tool, 1, 1)
     await clock.advance(0)
     assert (await run.wait()).reason == "repetition"
+
+
+async def test_an_argument_that_looks_like_langchains_id_is_compared(make):
+    async def agent():
+        for _ in range(3):
+            current().tool_result("delete", {"id": f"lc_{uuid.uuid4()}"}, "ok")
+
+    assert (await make(repeat_limit=9).run(agent)).activity.repeats == 0
 
 
 async def test_with_the_limit_off_nothing_is_hashed(make):

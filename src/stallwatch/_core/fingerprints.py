@@ -31,8 +31,7 @@ def fingerprint(*values: object) -> bytes:
 def _of(value: Any, met: dict[int, tuple[object, bytes]]) -> bytes:
     """`met` holds each value beside its hash, so that its id is not given to another."""
     if isinstance(value, str):
-        text = "" if _BLOCK_ID.fullmatch(value) else _ADDRESS.sub("", value)
-        return _hash(b"text", [text.encode(errors="surrogatepass")])
+        return _hash(b"text", [_ADDRESS.sub("", value).encode(errors="surrogatepass")])
     if value is None or isinstance(value, int | float):
         return _hash(b"number", [repr(value).encode()])
     if id(value) not in met:
@@ -43,6 +42,8 @@ def _of(value: Any, met: dict[int, tuple[object, bytes]]) -> bytes:
 
 def _of_parts(value: Any, met: dict[int, tuple[object, bytes]]) -> bytes:
     if isinstance(value, Mapping):
+        if "type" in value and _BLOCK_ID.fullmatch(str(value.get("id"))):
+            value = {**value, "id": ""}
         return _hash(b"mapping", sorted(_of(k, met) + _of(v, met) for k, v in value.items()))
     if isinstance(value, list | tuple):
         return _hash(b"list", [_of(item, met) for item in value])

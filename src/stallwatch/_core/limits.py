@@ -209,11 +209,9 @@ class Plan:
             limits.idle_timeout, limits.progress_timeout, limits.startup_timeout
         )
         self.shortest_limit = _least(self.shortest_silence, limits.total_timeout)
-        shortest_step = _least(
-            limits.first_token_timeout, limits.call_idle_timeout, limits.tool_idle_timeout
+        self.has_step_limits = bool(
+            limits.first_token_timeout or limits.call_idle_timeout or limits.tool_idle_timeout
         )
-        self.has_step_limits = bool(shortest_step)
-        self.shortest_silence_or_step = _least(self.shortest_silence, shortest_step) or inf
         self.hidden_quiet_for = hidden_quiet_for(limits.idle_timeout)
         self.first_judging = _least(self.shortest_limit, limits.poll_interval)
         notices = (limits.idle_warning, progress_warning(limits), limits.notify_interval)

@@ -38,6 +38,8 @@ class StepCutter:
 
     def opened(self, shortest: float) -> None:
         if shortest < (self._held or inf):
+            with (log := self._run.state.log).lock:
+                log.shortest_limit = min(log.shortest_limit, shortest)
             self._run.services.post(self._hold, shortest)
         self._look_by(self.steps.now() + shortest)
 
@@ -84,7 +86,8 @@ class StepCutter:
                     step.spared_at, is_withheld = now, True
                 else:
                     fired.append((step, hooks := step.scope.fire(step.error)))
-                    step.has_lost_work = bool(hooks)
+                    if hooks:
+                        step.lose_work()
         for step, hooks in fired:
             self._stop(step, hooks)
 

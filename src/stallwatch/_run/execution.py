@@ -115,7 +115,7 @@ class Execution:
         if limits.repeat_limit:
             log.step_counter = StepCounter(limits.repeat_limit, limits.repeat_exempt)
         log.quiet_tools, log.hidden_quiet_for = limits.quiet_tools, plan.hidden_quiet_for
-        log.shortest_limit = plan.shortest_silence_or_step
+        log.shortest_limit = plan.shortest_silence or inf
         self.services.monitor.hold(plan.shortest_limit)
         if self.link is not None:
             self.link.started()

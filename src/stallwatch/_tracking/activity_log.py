@@ -50,15 +50,13 @@ class ActivityLog(Signs):
     hidden_quiet_for: float | None = None
     """The silence that hidden work is allowed, unless `quiet_tools` names it."""
     shortest_limit: float = inf
-    """Of the settings that limit a silence or a step."""
+    """Of those on a silence, and those of the steps that have begun."""
     step_counter: StepCounter | None = None
     excused_until: Callable[[], tuple[float, float]] | None = None
     """Up to when someone else is to blame for a lack of life, and for a lack of progress."""
     steps: Steps | None = None
     """None until a step limit is in use."""
     withheld: Withheld = _NONE_WITHHELD
-    cut_requests: frozenset[int] = frozenset()
-    """The hashes of the requests that a cut has failed with an error which invites a retry."""
     _let_go_at: float = -inf
     """When the agent was last free to go on. It is infinite while the agent is held back."""
     _open_quiet: int = 0

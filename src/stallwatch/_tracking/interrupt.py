@@ -25,13 +25,15 @@ class Interrupt:
     Firing it fires those within it too. Firing one of those leaves the rest of the run alone.
     """
 
-    __slots__ = ("_has_ended", "_lock", "_waiting", "_within", "_woken", "error")
+    __slots__ = ("_has_ended", "_lock", "_waiting", "_within", "_woken", "cut_requests", "error")
 
     def __init__(
         self, lock: AbstractContextManager[object], within: "Interrupt | None" = None
     ) -> None:
         self.error: type[BaseException] | BaseException | None = None
         """What code in its scope gets from `check`, once it has fired."""
+        self.cut_requests: frozenset[bytes] = frozenset()
+        """Fingerprints of the requests that it failed with an error which invites a retry."""
         self._lock = lock
         self._has_ended = False
         self._within = within
@@ -88,6 +90,11 @@ class Interrupt:
             self._has_ended = True
             if not self._waiting:
                 self.close()
+
+    def origin(self) -> "Interrupt":
+        """The outermost that has fired, of this one and those around it."""
+        within = self._within
+        return within.origin() if within is not None and within.error is not None else self
 
     def is_within(self, other: "Interrupt") -> bool:
         return self is other or (self._within is not None and self._within.is_within(other))

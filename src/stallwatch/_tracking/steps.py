@@ -54,6 +54,10 @@ class Step:
     owner: "Steps | None" = None
     """None unless it is open."""
     outer: "Step | None" = None
+    in_block: bool = False
+    """It is a block, or inside one."""
+    in_thread: bool = False
+    """It is in a plain thread, which may be working for any step outside that thread."""
     scope: Interrupt = field(init=False)
     counts_from: float = -inf
     progress_at: float = -inf
@@ -61,7 +65,7 @@ class Step:
     error: Stalled | None = None
     """Set once it has itself been cut."""
     has_lost_work: bool = False
-    """Whether that cut found a request, a process or a hook to stop."""
+    """Whether its cut, or that of a step inside it, found a request, process or hook to stop."""
     spared_at: float = -inf
     """When `observe_only` withheld its cut. Its limit rests until it is heard from again."""
     token: "Token[Step | None] | None" = None
@@ -80,6 +84,11 @@ class Step:
     @property
     def shortest(self) -> float:
         return min((limit.seconds for limit in (self.first, self.later) if limit), default=inf)
+
+    def lose_work(self) -> None:
+        self.has_lost_work = True
+        if self.outer is not None:
+            self.outer.lose_work()
 
     def pause(self) -> None:
         """Nobody is reading the request's body, so its clock stops, with that of its call."""
@@ -120,6 +129,8 @@ class Steps:
     tool_idle: StepLimit | None
     progress_at: float = -inf
     """The last report that was made outside any step, which counts for all."""
+    in_threads_at: dict[bool, float] = field(default_factory=dict)
+    """The last progress of the steps that have ended in plain threads, by their `in_block`."""
     open: dict[Step, None] = field(default_factory=dict)
     """Oldest first, so each comes after those around it."""
 
@@ -150,6 +161,8 @@ class Steps:
                 step.first = step.later = None  # The call's own limit takes their place.
             step.scope = Interrupt(self.lock, within=scope_of(within, self.interrupt))
             step.owner, step.outer, step.counts_from = self, outer, self.now()
+            step.in_block = step.form is Form.BLOCK or bool(outer and outer.in_block)
+            step.in_thread = outer.in_thread if outer else ROLE.get() is Role.THREAD
             self.open[step] = None
         if step.form is not Form.PAUSE:
             step.token = INNERMOST.set(step)
@@ -164,8 +177,8 @@ class Steps:
             step.owner = step.generator = step.reader = None
             step.scope.end()
             outer, now = self.around(step.outer), self.now()
+            latest = now if is_progress else step.progress_at
             if outer is not None:
-                latest = now if is_progress else step.progress_at
                 outer.progress_at = max(outer.progress_at, latest)
                 if _carries(step, outer) and not is_progress:  # A retry begins afresh.
                     outer.counts_from, outer.progress_at = now, -inf
@@ -173,6 +186,8 @@ class Steps:
                     outer.counts_from = now
             elif step.form is Form.PAUSE:
                 self.progress_at = now
+            elif step.in_thread:
+                _raise_to(latest, self.in_threads_at, step.in_block)
         token, step.token = step.token, None
         if token is not None and step.scope.error is not None:
             step.has_moved = not _is_of_this_context(token)
@@ -186,7 +201,11 @@ class Steps:
 
     def read(self, retry_at: float, followed_at: float) -> dict[Step, StepReading]:
         """Those that have a limit and are not cut yet, innermost first. Needs the lock."""
-        steps, readings, outside_at = list(self.open), {}, max(self.progress_at, followed_at)
+        steps, readings, for_all_at = list(self.open), {}, max(self.progress_at, followed_at)
+        in_threads_at = dict(self.in_threads_at)
+        for step in steps:
+            if step.in_thread:
+                _raise_to(step.progress_at, in_threads_at, step.in_block)
         all_paused = any(step.form is Form.PAUSE and step.outer is None for step in steps)
         heard: dict[Step | None, float] = {}
         allowed: dict[Step | None, list[StepLimit]] = {}
@@ -204,7 +223,10 @@ class Steps:
                 running_tools.add(outer)
             if step.shortest == inf or step.scope.error is not None:
                 continue
-            is_block = step.form is Form.BLOCK
+            is_block, outside_at = step.form is Form.BLOCK, for_all_at
+            if is_block:  # Blocks in plain threads are each other's peers, not helpers.
+                helpers = (False,) if step.in_thread else (False, True)
+                outside_at = max(outside_at, *(in_threads_at.get(each, -inf) for each in helpers))
             limit = step.first if progress_at == -inf else step.later
             if is_block and progress_at == -inf and outside_at > step.counts_from:
                 # A report from outside may or may not have been this call's first content.
@@ -228,6 +250,10 @@ def _is_of_this_context(token: Token[Step | None]) -> bool:
         return False
     INNERMOST.set(innermost)
     return True
+
+
+def _raise_to(time: float, times: dict[bool, float], key: bool) -> None:
+    times[key] = max(time, times.get(key, -inf))
 
 
 def _length(limit: StepLimit) -> float:
@@ -254,12 +280,9 @@ def scope_of(step: Step | None, run: Interrupt) -> Interrupt:
     """The interrupt for code inside `step`: that of the nearest block, or else the run's.
 
     A block that was cut still counts after its end, for the jobs and tasks that it has left behind.
-    It does not for a plain thread, which may be a worker that goes on to serve other steps.
     """
     while step is not None and run.error is None:
-        is_live = step.owner is not None or (
-            step.scope.error is not None and not step.has_moved and ROLE.get() is not Role.THREAD
-        )
+        is_live = step.owner is not None or (step.scope.error is not None and not step.has_moved)
         if step.form is Form.BLOCK and is_live and step.scope.is_within(run):
             return step.scope
         step = step.outer

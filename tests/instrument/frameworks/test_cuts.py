@@ -8,7 +8,7 @@ from contextlib import nullcontext
 import pytest
 
 from examples.model_server import REPLY
-from stallwatch import Interrupted, Limits
+from stallwatch import Interrupted, Limits, current
 from tests.instrument.clients import chat, close_litellm, in_sdk_group
 from tests.instrument.test_cuts import stall
 from tests.support import kinds, turns, until
@@ -79,7 +79,10 @@ async def test_the_model_is_told_of_a_cut_tool(supervisor, clock, server, client
 
 
 @pytest.mark.parametrize("stopped", [True, False], ids=["its process was stopped", "it was not"])
-async def test_a_langchain_tool_that_returns_after_a_cut(supervisor, clock, events, stopped):
+@pytest.mark.parametrize("has_a_span", [False, True])
+async def test_a_langchain_tool_that_returns_after_a_cut(
+    supervisor, clock, events, stopped, has_a_span
+):
     from langchain_core.tools import tool
 
     entered, may_end = [], threading.Event()
@@ -87,7 +90,10 @@ async def test_a_langchain_tool_that_returns_after_a_cut(supervisor, clock, even
     @tool
     def export() -> str:
         """Export the rows."""
-        with subprocess.Popen(["sleep", "60"]) if stopped else nullcontext():
+        with (
+            current().tool("dump") if has_a_span else nullcontext(),
+            subprocess.Popen(["sleep", "60"]) if stopped else nullcontext(),
+        ):
             entered.append(True)
             may_end.wait(60)
         return "3 rows"

@@ -60,7 +60,10 @@ async def _send(
         with contain_faults("aiohttp"):
             body = kwargs.get("json") or kwargs.get("data")
             body = getattr(body, "_value", body)  # That of a `Payload`.
-            exchange = open_exchange(tracker, *_target(session, *args, **kwargs), body=body)
+            method, url = _target(session, *args, **kwargs)
+            path, host = (url.path, url.raw_host or "") if url is not None else ("", "")
+            address = (url, kwargs.get("params"))
+            exchange = open_exchange(tracker, method, path, host, address=address, body=body)
     if exchange is None:
         return await wrapped(*args, **kwargs)
     wire = _Wire(library, exchange)
@@ -77,12 +80,11 @@ async def _send(
     return response
 
 
-def _target(session: Any, method: str, str_or_url: Any, **_: object) -> tuple[str, str, str]:
+def _target(session: Any, method: str, str_or_url: Any, **_: object) -> tuple[str, Any]:
     try:
-        url = session._build_url(str_or_url)
-        return method, url.path, url.raw_host or ""
+        return method, session._build_url(str_or_url)
     except (ValueError, TypeError):  # A bad URL is for aiohttp to report.
-        return method, "", ""
+        return method, None
 
 
 class _Wire:

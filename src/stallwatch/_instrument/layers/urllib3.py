@@ -67,7 +67,8 @@ def _make_request(wrapped: Any, pool: Any, args: _Args, kwargs: _Kwargs) -> Any:
         target = urlsplit(url)  # It names a host only if the pool is a proxy's.
         host = target.hostname or pool.host
         body = args[3] if len(args) > 3 else kwargs.get("body")
-        if exchange := open_exchange(tracker, method, unquote(target.path), host, body=body):
+        path, address = unquote(target.path), (pool.host, pool.port, url)
+        if exchange := open_exchange(tracker, method, path, host, address=address, body=body):
             attempt = _Attempt(exchange, connection)
     return _send(attempt, wrapped, args, kwargs)
 

@@ -3,12 +3,14 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import Protocol
 
 from stallwatch._core.errors import Interrupted
+from stallwatch._core.fingerprints import UNKNOWN, fingerprint
 from stallwatch._core.steps import Cut, Stalled
 from stallwatch._formats.model import ReplyReader, is_model_request, retry_after
 from stallwatch._formats.model.providers.base import Event
@@ -76,11 +78,13 @@ def open_exchange(
     host: str = "",
     *,
     is_call: bool = False,
+    address: object = None,
     body: object = None,
 ) -> "Exchange | None":
     """The exchange for a request, or None if the request is no concern of the run's.
 
-    A model request is an API call, and so is any other if `is_call` says so.
+    A model request is an API call, and so is any other if `is_call` says so. Its `address`
+    holds all of its URL, in any form.
     """
     role, is_model = current_role(), is_model_request(method, path, host)
     if is_model:
@@ -92,12 +96,11 @@ def open_exchange(
         return Exchange(tracker, is_call=True, raises_interrupted=False)
     if is_call or is_model:
         return Exchange(tracker, is_call=True, raises_interrupted=True)
-    log, request = (
-        log_of(tracker),
-        (method, host, path, body if isinstance(body, bytes | str) else ""),
-    )
+    is_comparable = isinstance(body, bytes | str | dict | list | None)
+    request = partial(fingerprint, method, address, body if is_comparable else UNKNOWN)
     # After a cut, a request is clean-up, unless it is a client's retry of one that was cut.
-    is_clean_up = bool(current_scope(log).error) and hash(request) not in log.cut_requests
+    scope = current_scope(log_of(tracker))
+    is_clean_up = scope.error is not None and request() not in scope.origin().cut_requests
     if is_clean_up and tracker.interrupted:
         return None
     is_agent = role is Role.AGENT and not _in_spawned_task()
@@ -128,10 +131,10 @@ class Exchange:
         *,
         is_call: bool,
         raises_interrupted: bool,
-        request: Hashable = None,
+        request: Callable[[], bytes] | None = None,
         is_clean_up: bool = False,
     ) -> None:
-        """A retry has an equal `request`. Clean-up in a cut block is cut only with its run."""
+        """`request` gives its fingerprint. Clean-up in a cut block is cut only with its run."""
         self.tracker, self._request = tracker, request
         self.ended = False
         self._is_call = is_call
@@ -231,8 +234,9 @@ class Exchange:
         else:
             error = self._wire.cut_error()
         if self._request is not None:
+            request = self._request()
             with self._log.lock:
-                self._log.cut_requests |= {hash(self._request)}
+                self._scope.origin().cut_requests |= {request}
         return error
 
     def check(self) -> None:

@@ -30,10 +30,10 @@ class Sender:
     def send(self, tracker: Tracker, send: Callable[[], Any], request: Any) -> Any:
         wire = None
         with contain_faults("httpx"):
-            method, path, host = request.method, request.url.path, request.url.host
-            body = getattr(request, "_content", None)  # A body that is a stream has none.
+            method, url, is_call = request.method, request.url, self._all_are_calls
+            body = getattr(request, "_content", request.stream)
             if exchange := open_exchange(
-                tracker, method, path, host, is_call=self._all_are_calls, body=body
+                tracker, method, url.path, url.host, is_call=is_call, address=url, body=body
             ):
                 wire = HttpcoreWire(self._library, request, exchange, is_async=self._is_async)
         if wire is None or exchange is None:
