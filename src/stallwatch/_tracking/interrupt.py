@@ -32,7 +32,7 @@ class Interrupt:
     ) -> None:
         self.error: type[BaseException] | BaseException | None = None
         """What code in its scope gets from `check`, once it has fired."""
-        self.cut_requests: frozenset[bytes] = frozenset()
+        self.cut_requests: set[bytes] | None = None
         """Fingerprints of the requests that it failed with an error which invites a retry."""
         self._lock = lock
         self._has_ended = False

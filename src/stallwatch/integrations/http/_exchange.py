@@ -100,7 +100,7 @@ def open_exchange(
     request = partial(fingerprint, method, address, body if is_comparable else UNKNOWN)
     # After a cut, a request is clean-up, unless it is a client's retry of one that was cut.
     scope = current_scope(log_of(tracker))
-    is_clean_up = scope.error is not None and request() not in scope.origin().cut_requests
+    is_clean_up = scope.error is not None and request() not in (scope.origin().cut_requests or ())
     if is_clean_up and tracker.interrupted:
         return None
     is_agent = role is Role.AGENT and not _in_spawned_task()
@@ -234,9 +234,10 @@ class Exchange:
         else:
             error = self._wire.cut_error()
         if self._request is not None:
-            request = self._request()
+            request, origin = self._request(), self._scope.origin()
             with self._log.lock:
-                self._scope.origin().cut_requests |= {request}
+                origin.cut_requests = origin.cut_requests or set()
+                origin.cut_requests.add(request)
         return error
 
     def check(self) -> None:
