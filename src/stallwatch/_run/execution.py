@@ -83,7 +83,7 @@ class Execution:
     poll: PollLoop | None = None
     sink: RunSink | None = None
     _unannounced: list[tuple[str, Snapshot, str]] | None = None
-    _waiters: list[asyncio.Future[None]] = field(default_factory=list)
+    _waiters: list[asyncio.Future[None]] | None = None
 
     # 1. Before it starts.
 
@@ -245,7 +245,7 @@ class Execution:
         if outcome.message or not is_gone:
             self.announce("went_wrong")
         self.announce("finished", outcome.message)
-        for waiter in self._waiters:
+        for waiter in self._waiters or ():
             if not waiter.done():
                 waiter.set_result(None)
         if self.state.started is not None:
@@ -275,13 +275,14 @@ class Execution:
             waiter, link = self.services.loop.create_future(), self.link
             if link is not None and not owns and execution_of(CURRENT.get()) is not link.parent:
                 link = None  # Someone else's waiting is no excuse for the parent's silence.
-            self._waiters.append(waiter)
+            waiters = self._waiters = self._waiters or []
+            waiters.append(waiter)
             try:
                 if link is not None:
                     link.awaited(1)
                 await waiter
             finally:
-                self._waiters.remove(waiter)
+                waiters.remove(waiter)
                 if link is not None:
                     link.awaited(-1)
                 if owns and self.outcome is None:

@@ -11,14 +11,17 @@ from stallwatch._sessions.waiter import Waiter
 class Line:
     """A gate with a number of places, first in, first out."""
 
-    __slots__ = ("_holders", "_name", "_on_empty", "_places", "_serving", "_waiting")
+    __slots__ = ("_holders", "_name", "_on_empty", "_places", "_serving", "_session", "_waiting")
 
     is_queue: bool = True
 
-    def __init__(self, name: str, places: int, on_empty: Callable[[], object] | None) -> None:
+    def __init__(
+        self, name: str, places: int, on_empty: Callable[[str], object] | None, session: str = ""
+    ) -> None:
+        """`on_empty` is given `session`, so that all lines can share one callback."""
         self._name = name
         self._places = places
-        self._on_empty = on_empty
+        self._on_empty, self._session = on_empty, session
         self._holders: dict[Waiter, None] = {}
         self._waiting: OrderedDict[Waiter, None] | None = None
         self._serving = False
@@ -69,7 +72,7 @@ class Line:
         finally:
             self._serving = False
         if not self._holders and self._on_empty is not None:
-            self._on_empty()
+            self._on_empty(self._session)
 
     def clear(self, reason: Reason) -> bool:
         """End everything here, the last first so that none starts. True if any was still going."""

@@ -74,7 +74,7 @@ class SessionLock(Waiter):
         super().__init__(room, plan)
         self.session = session
         self.task = asyncio.current_task()
-        self.runs = Line(messages.SESSION, 1, self._runs_ended)
+        self.runs = Line(messages.SESSION, 1, lambda _: self._runs_ended())
         self.held = self.has_run = False
         self.token = 0
         self.last_activity = "locked the session"

@@ -1,8 +1,7 @@
 """Who may go now, who must wait and who is turned away; and how all of them end at a shutdown."""
 
 import asyncio
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
 from math import inf
 from typing import Protocol
 
@@ -44,6 +43,7 @@ class Sessions:
         self.room = WaitingRoom(services, settings.max_queued or inf, self._check_empty, is_down)
         self.roster, self.locks = Roster(), Locks(on_event)
         self.lines: dict[str, Line] = {}
+        self._forget_line: Callable[[str], object] = lambda session: self.lines.pop(session, None)
         most = settings.max_concurrent
         self.slots = Line(messages.SLOT, most, None) if most else None
         self.empty = asyncio.Event()
@@ -129,8 +129,7 @@ class Sessions:
 
     def _line_of(self, session: str) -> Line:
         if (line := self.lines.get(session)) is None:
-            forget = partial(self.lines.pop, session, None)
-            line = self.lines[session] = Line(messages.SESSION, 1, forget)
+            line = self.lines[session] = Line(messages.SESSION, 1, self._forget_line, session)
         return line
 
     def holds_caller(self, session: str) -> bool:
