@@ -31,7 +31,7 @@ from stallwatch.integrations.http import _hearing
 
 from .costs import Trial
 
-SECONDS_FOR_EACH_FIGURE = 2.3
+SECONDS_FOR_EACH_FIGURE = 8
 FEWEST_ROUNDS = 9
 REQUESTS = 4
 DELTAS = {"single": 1, "paced": 100, "backlog": 300}

@@ -173,14 +173,16 @@ async def test_a_call_that_is_repeated_ends_the_run(bench, session):
 
 
 async def test_a_call_that_is_cut_each_time_is_repeating(bench, session):
+    calls = asyncio.Semaphore(0)
+
     async def agent():
         for _ in range(3):
+            calls.release()
             await session.call_tool("hang")
 
     run = bench.start(agent, limits=Limits(tool_idle_timeout=10, repeat_limit=9))
-    await bench.clock.advance(10)
-    while run.state == "running":
-        await bench.reach(run, lambda: run.activity.current_tool)
+    for _ in range(3):
+        await calls.acquire()
         await bench.clock.advance(10)
     assert (await bench.outcome(run)).activity.repeats == 2
 
