@@ -102,9 +102,15 @@ def test_a_progress_limit_that_would_stop_these_runs_is_raised_too(cli):
     Path("config.yaml").write_text("agent:\n  progress_timeout: 90\n")
     record([10] * 20, without_progress=100)
     result = cli("suggest")
-    assert "agent.progress_timeout in config.yaml leaves too little room" in result.out
+    assert "agent.progress_timeout in config.yaml would leave too little room" in result.out
     assert "20 of 20" in result.out
     assert followed(result).progress_timeout == 300
+
+
+def test_a_default_that_has_to_change_is_not_said_to_be_in_the_file(cli):
+    Path("config.yaml").write_text("agent:\n  first_token_timeout: 60\n")
+    record([10] * 20)
+    assert "The default progress_timeout for that limit would leave" in cli("suggest").out
 
 
 def test_a_variable_that_would_override_the_line_is_named(cli, monkeypatch):

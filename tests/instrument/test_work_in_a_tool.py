@@ -112,6 +112,113 @@ async def test_a_tool_in_a_thread_hears_the_thread_that_it_starts(
     assert "stalled" not in kinds(events)
 
 
+async def test_a_silence_that_a_thread_announces_is_allowed_to_its_tool(make, clock, events):
+    may_end = threading.Event()
+
+    def build():
+        with current().tool("build", idle_timeout=10 * TOOL_LIMIT):
+            may_end.wait(60)
+
+    def agent():
+        with current().tool("release"):
+            in_a_thread(build)
+
+    run = make().start(agent, limits=LIMITS)
+    await until(lambda: len(run.activity.trail) == 2)
+    await clock.advance(TOOL_LIMIT)
+    may_end.set()
+    assert (await run.wait()).ok
+    assert "stalled" not in kinds(events)
+
+
+async def test_a_calls_own_limit_cuts_its_request_in_a_thread(bench, connect):
+    ask = connect("requests").ask
+
+    def agent():
+        with current().api_call(idle_timeout=TOOL_LIMIT):
+            in_a_thread(lambda: ask("model:silent"))
+
+    run = bench.start(agent, limits=Limits(first_token_timeout=1))
+    await bench.reach(run, lambda: bench.server.stalls)
+    await bench.clock.advance(TOOL_LIMIT - 1)
+    assert "failed" not in "".join(run.activity.trail)
+    await bench.clock.advance(1)
+    assert (await bench.outcome(run)).liveness == "exited"
+
+
+async def test_a_background_threads_reply_hides_no_stalled_call(bench, connect):
+    ask = connect("requests").ask
+
+    def ask_until_cut():
+        with contextlib.suppress(OSError):
+            ask("model:slow")
+
+    async def agent():
+        threading.Thread(target=ask_until_cut).start()
+        with current().api_call():
+            await asyncio.Future()
+
+    run = bench.start(agent, limits=Limits(first_token_timeout=TOOL_LIMIT))
+    await bench.reach(run, lambda: bench.server.requests)
+    await bench.clock.advance(STEP)
+    bench.server.tick()
+    await bench.reach(run, lambda: run.activity.seconds_since_progress == 0)
+    await bench.clock.advance(TOOL_LIMIT - STEP)
+    assert (await bench.outcome(run)).reason == "stalled"
+
+
+async def test_a_worker_that_began_outside_a_tool_is_heard_by_it(bench, connect):
+    ask = connect("requests").ask
+
+    def agent():
+        is_wanted = threading.Event()
+        worker = threading.Thread(target=lambda: is_wanted.wait(60) and ask("model:slow"))
+        worker.start()
+        with current().tool("summarise"):
+            is_wanted.set()
+            worker.join()
+            current().checkpoint()
+
+    assert (await bench.work_slowly(bench.start(agent, limits=LIMITS))).ok
+
+
+async def test_a_tools_cut_spares_the_request_of_a_thread_that_it_started(bench, connect):
+    ask, replies = connect("requests").ask, []
+    worker = threading.Thread(target=lambda: replies.append(ask("model:slow")))
+
+    def agent():
+        with contextlib.suppress(Stalled), current().tool("search"):
+            worker.start()
+            current().sleep_blocking(60)
+        worker.join()
+
+    run = bench.start(agent, limits=LIMITS)
+    await bench.reach(run, lambda: bench.server.requests)
+    while "tool search: failed" not in "".join(run.activity.trail):
+        await bench.clock.advance(1)
+    bench.server.tick(100)
+    assert (await bench.outcome(run)).ok
+    assert replies[0].endswith("done.")
+
+
+async def test_a_retry_of_a_cut_tools_request_is_refused_after_the_runs_end_too(bench, connect):
+    get, has_failed, may_retry = connect("requests").get, threading.Event(), threading.Event()
+
+    def agent():
+        with current().tool("search"):
+            with contextlib.suppress(Exception):
+                get("/search?silent")
+            has_failed.set()
+            may_retry.wait(60)
+            get("/search?silent")
+
+    run = await cut_the_tool(bench, agent)
+    await until(has_failed.is_set)
+    run.cancel()
+    may_retry.set()
+    assert ((await bench.outcome(run)).liveness, bench.server.stalls) == ("exited", 1)
+
+
 async def test_a_worker_that_began_in_a_cut_tool_serves_the_next(bench, connect):
     ask, is_wanted, replies = connect("requests").ask, threading.Event(), []
     worker = threading.Thread(target=lambda: is_wanted.wait(60) and replies.append(ask("hello")))

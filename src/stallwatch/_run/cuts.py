@@ -85,9 +85,10 @@ class StepCutter:
                 if step.error is None:
                     step.spared_at, is_withheld = now, True
                 else:
-                    fired.append((step, hooks := step.scope.fire(step.error)))
-                    if hooks:
-                        step.lose_work()
+                    fired.append((step, step.scope.fire(step.error)))
+            for step, hooks in fired:
+                if hooks:
+                    step.lose_work()
         for step, hooks in fired:
             self._stop(step, hooks)
 

@@ -6,7 +6,7 @@ of its context alone, with no lock. The steps around that one learn of it when t
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from contextvars import ContextVar, Token
 from dataclasses import dataclass, field
@@ -54,10 +54,8 @@ class Step:
     owner: "Steps | None" = None
     """None unless it is open."""
     outer: "Step | None" = None
-    in_block: bool = False
-    """It is a block, or inside one."""
     in_thread: bool = False
-    """It is in a plain thread, which may be working for any step outside that thread."""
+    """It began in a plain thread, which may be a worker that serves any tool."""
     scope: Interrupt = field(init=False)
     counts_from: float = -inf
     progress_at: float = -inf
@@ -86,7 +84,8 @@ class Step:
         return min((limit.seconds for limit in (self.first, self.later) if limit), default=inf)
 
     def lose_work(self) -> None:
-        self.has_lost_work = True
+        """So do the steps around it that have been cut with it."""
+        self.has_lost_work |= self.error is not None
         if self.outer is not None:
             self.outer.lose_work()
 
@@ -129,8 +128,8 @@ class Steps:
     tool_idle: StepLimit | None
     progress_at: float = -inf
     """The last report that was made outside any step, which counts for all."""
-    in_threads_at: dict[bool, float] = field(default_factory=dict)
-    """The last progress of the steps that have ended in plain threads, by their `in_block`."""
+    workers_at: float = -inf
+    """The last progress of the calls that plain threads have finished outside any step."""
     open: dict[Step, None] = field(default_factory=dict)
     """Oldest first, so each comes after those around it."""
 
@@ -157,12 +156,13 @@ class Steps:
             outer = self.around(within)
             if outer is not None and outer.form is Form.REQUEST:
                 outer = self.around(outer.outer)
-            if step.form is Form.REQUEST and outer and outer.tool is None and outer.allows:
-                step.first = step.later = None  # The call's own limit takes their place.
             step.scope = Interrupt(self.lock, within=scope_of(within, self.interrupt))
+            if step.form is Form.REQUEST and outer and outer.tool is None and outer.allows:
+                # The call's own limit takes their place, and its cut may not reach a plain thread.
+                own = None if step.scope.is_within(outer.scope) else outer.allows
+                step.first = step.later = own
             step.owner, step.outer, step.counts_from = self, outer, self.now()
-            step.in_block = step.form is Form.BLOCK or bool(outer and outer.in_block)
-            step.in_thread = outer.in_thread if outer else ROLE.get() is Role.THREAD
+            step.in_thread = ROLE.get() is Role.THREAD
             self.open[step] = None
         if step.form is not Form.PAUSE:
             step.token = INNERMOST.set(step)
@@ -186,8 +186,8 @@ class Steps:
                     outer.counts_from = now
             elif step.form is Form.PAUSE:
                 self.progress_at = now
-            elif step.in_thread:
-                _raise_to(latest, self.in_threads_at, step.in_block)
+            elif step.in_thread and step.tool is None:
+                self.workers_at = max(self.workers_at, latest)
         token, step.token = step.token, None
         if token is not None and step.scope.error is not None:
             step.has_moved = not _is_of_this_context(token)
@@ -202,19 +202,18 @@ class Steps:
     def read(self, retry_at: float, followed_at: float) -> dict[Step, StepReading]:
         """Those that have a limit and are not cut yet, innermost first. Needs the lock."""
         steps, readings, for_all_at = list(self.open), {}, max(self.progress_at, followed_at)
-        in_threads_at = dict(self.in_threads_at)
-        for step in steps:
-            if step.in_thread:
-                _raise_to(step.progress_at, in_threads_at, step.in_block)
         all_paused = any(step.form is Form.PAUSE and step.outer is None for step in steps)
         heard: dict[Step | None, float] = {}
         allowed: dict[Step | None, list[StepLimit]] = {}
         paused: set[Step | None] = set()
         running_tools: set[Step] = set()
+        workers_at = self.workers_at
         for step in reversed(steps):
             outer = self.around(step.outer)
             progress_at = max(step.progress_at, heard.get(step, -inf))
             heard[outer] = max(progress_at, heard.get(outer, -inf))
+            if outer is None and step.in_thread and step.tool is None:
+                workers_at = max(workers_at, progress_at)  # It may be for any tool before it.
             allows = [*allowed.get(step, ()), *filter(None, [step.allows])]
             allowed.setdefault(outer, []).extend(sorted(allows, key=_length)[-1:])
             if step.form is Form.PAUSE or step in paused or (outer and _holds_up(step, outer)):
@@ -223,10 +222,8 @@ class Steps:
                 running_tools.add(outer)
             if step.shortest == inf or step.scope.error is not None:
                 continue
-            is_block, outside_at = step.form is Form.BLOCK, for_all_at
-            if is_block:  # Blocks in plain threads are each other's peers, not helpers.
-                helpers = (False,) if step.in_thread else (False, True)
-                outside_at = max(outside_at, *(in_threads_at.get(each, -inf) for each in helpers))
+            is_block = step.form is Form.BLOCK
+            outside_at = for_all_at if step.tool is None else max(for_all_at, workers_at)
             limit = step.first if progress_at == -inf else step.later
             if is_block and progress_at == -inf and outside_at > step.counts_from:
                 # A report from outside may or may not have been this call's first content.
@@ -250,10 +247,6 @@ def _is_of_this_context(token: Token[Step | None]) -> bool:
         return False
     INNERMOST.set(innermost)
     return True
-
-
-def _raise_to(time: float, times: dict[bool, float], key: bool) -> None:
-    times[key] = max(time, times.get(key, -inf))
 
 
 def _length(limit: StepLimit) -> float:
@@ -280,10 +273,20 @@ def scope_of(step: Step | None, run: Interrupt) -> Interrupt:
     """The interrupt for code inside `step`: that of the nearest block, or else the run's.
 
     A block that was cut still counts after its end, for the jobs and tasks that it has left behind.
+    A plain thread may be a worker that serves other steps too, so only its own blocks count for it.
     """
+    only_in = threading.get_ident() if ROLE.get() is Role.THREAD else None
     while step is not None and run.error is None:
         is_live = step.owner is not None or (step.scope.error is not None and not step.has_moved)
-        if step.form is Form.BLOCK and is_live and step.scope.is_within(run):
+        is_own = step.form is Form.BLOCK and only_in in (None, step.thread_id)
+        if is_own and is_live and step.scope.is_within(run):
             return step.scope
         step = step.outer
     return run
+
+
+def scopes_around(step: Step | None, run: Interrupt) -> Iterator[Interrupt]:
+    while step is not None:
+        yield step.scope
+        step = step.outer
+    yield run

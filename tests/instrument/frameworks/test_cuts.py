@@ -3,7 +3,7 @@
 import asyncio
 import subprocess
 import threading
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import pytest
 
@@ -107,6 +107,32 @@ async def test_a_langchain_tool_that_returns_after_a_cut(
     assert "stalled" in kinds(events)
     assert message.status == ("error" if stopped else "success")
     assert ("export stalled" if stopped else "3 rows") in message.content
+
+
+async def test_a_langchain_tool_is_not_failed_for_a_cut_that_it_got_over(
+    supervisor, clock, server, connect
+):
+    from langchain_core.tools import tool
+
+    ask, has_retried, may_end = connect("requests").ask, threading.Event(), threading.Event()
+
+    @tool
+    def report() -> str:
+        """Write the report."""
+        with suppress(OSError):
+            ask("model:silent")
+        has_retried.set()
+        may_end.wait(60)
+        return "3 rows"
+
+    call = {"type": "tool_call", "name": "report", "args": {}, "id": "1"}
+    run = supervisor.start(report.invoke, call, limits=Limits(first_token_timeout=1))
+    await until(lambda: server.stalls)
+    await clock.advance(1)
+    await until(has_retried.is_set)
+    await clock.advance(10)
+    may_end.set()
+    assert (await asyncio.wait_for(run.wait(), 30)).value.content == "3 rows"
 
 
 async def test_an_interrupted_tool_is_no_fatal_error_to_openai_agents(make, clock, client):

@@ -33,7 +33,7 @@ EXAMPLES = """
 
 _LONGEST_BAR = 40
 _WHY_CHANGED = {
-    "progress_timeout": "leaves too little room for these runs, or for a retry after a cut",
+    "progress_timeout": "would leave too little room for these runs, or for a retry after a cut",
     "idle_warning": "would come too late to warn",
 }
 
@@ -121,7 +121,9 @@ def _what_to_change(context: Context, suggestion: Suggestion) -> Iterator[str]:
     for field, seconds in suggestion.changes.items():
         origin = context.origins[field]
         if field in _WHY_CHANGED:
-            yield f"{setting_name(origin)} {_WHY_CHANGED[field]}, so it changes too."
+            is_default = origin.kind == "default"
+            name = f"The default {field} for that limit" if is_default else setting_name(origin)
+            yield f"{name} {_WHY_CHANGED[field]}, so it changes too."
         if origin.kind in ("environment", "dotenv"):
             place = origin.path or "the environment"
             yield f"Remove {origin.name} from {place}, as it overrides the config file."

@@ -54,7 +54,7 @@ def _context_for(thread: threading.Thread) -> Context:
     else:
         context.run(CURRENT.set, InheritedTracker(log_of(current())))
         context.run(ROLE.set, Role.THREAD)
-        context.run(INNERMOST.set, None)  # It may be a worker that serves other steps too.
+        context.run(INNERMOST.set, INNERMOST.get())
     return context
 
 

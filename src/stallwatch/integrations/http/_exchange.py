@@ -17,10 +17,10 @@ from stallwatch._formats.model.providers.base import Event
 from stallwatch._formats.model.rate_limits import RATE_LIMITS
 from stallwatch._formats.model.runaway import RunawayWatch
 from stallwatch._system.hook_faults import contain_faults, log_hook_fault
-from stallwatch._tracking.interrupt import expect_interrupted
+from stallwatch._tracking.interrupt import Interrupt, expect_interrupted
 from stallwatch._tracking.jobs import current_role
 from stallwatch._tracking.role import Role
-from stallwatch._tracking.steps import INNERMOST, Form, Step
+from stallwatch._tracking.steps import INNERMOST, Form, Step, scopes_around
 from stallwatch._tracking.tracker import (
     Tracker,
     current_scope,
@@ -99,8 +99,8 @@ def open_exchange(
     is_comparable = isinstance(body, bytes | str | dict | list | None)
     request = partial(fingerprint, method, address, body if is_comparable else UNKNOWN)
     # After a cut, a request is clean-up, unless it is a client's retry of one that was cut.
-    scope = current_scope(log_of(tracker))
-    is_clean_up = scope.error is not None and request() not in (scope.origin().cut_requests or ())
+    log = log_of(tracker)
+    is_clean_up = current_scope(log).error is not None and not _was_cut(request(), log.interrupt)
     if is_clean_up and tracker.interrupted:
         return None
     is_agent = role is Role.AGENT and not _in_spawned_task()
@@ -111,6 +111,11 @@ def open_exchange(
         request=request,
         is_clean_up=is_clean_up,
     )
+
+
+def _was_cut(request: bytes, run: Interrupt) -> bool:
+    scopes = scopes_around(INNERMOST.get(), run)
+    return any(request in scope.cut_requests for scope in scopes if scope.cut_requests)
 
 
 def _in_spawned_task() -> bool:
