@@ -45,6 +45,8 @@ class Witness:
 
     def __init__(self, behaviour: str) -> None:
         self.is_at_work = False
+        self.given = 0
+        """How many lines it has yielded before any interrupt."""
         self.released = threading.Event() if behaviour == "deaf" else None
         """A deaf agent ignores its interrupt until this is set."""
 
@@ -63,6 +65,7 @@ async def stream_in_task(behaviour: str, witness: Witness) -> AsyncIterator[str]
         with witness.at_work(), tracker.tool(behaviour, idle_timeout=_STEP_LIMITS.get(behaviour)):
             for line in lines_of(behaviour):
                 await asyncio.sleep(TICK if behaviour.startswith("slow") else 0)
+                witness.given += not tracker.interrupted
                 yield line
             match behaviour:
                 case "error":
@@ -92,6 +95,7 @@ def stream_in_thread(behaviour: str, witness: Witness) -> Iterator[str]:
         with witness.at_work(), tracker.tool(behaviour, idle_timeout=_STEP_LIMITS.get(behaviour)):
             for line in lines_of(behaviour):
                 tracker.sleep_blocking(TICK if behaviour.startswith("slow") else 0)
+                witness.given += not tracker.interrupted
                 yield line
             match behaviour:
                 case "error":

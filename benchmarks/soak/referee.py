@@ -122,7 +122,7 @@ class Referee:
             self.check(run.cuts == job.behaviour.startswith("cut"), f"{run.cuts} cuts", job)
         if ending.limit:
             self._judge_time(run, outcome.elapsed, ending.limit)
-        self._judge_text(job, outcome, streamed, is_cancelled)
+        self._judge_text(run, outcome, streamed, is_cancelled)
 
     def _judge_time(self, run: _Watched, elapsed: float, limit: float) -> None:
         lateness = elapsed - limit - (self._blocked - run.blocked_before)
@@ -133,15 +133,20 @@ class Referee:
             self._blocked += elapsed
 
     def _judge_text(
-        self, job: Job, outcome: Outcome[Any], streamed: str | None, is_cancelled: bool
+        self, run: _Watched, outcome: Outcome[Any], streamed: str | None, is_cancelled: bool
     ) -> None:
+        job, given = run.job, run.witness.given
         lines = lines_of(job.behaviour)
         whole = "".join(lines)
         if outcome.ok:
             value = outcome.value.text if job.worker == "command" else outcome.value
             self.check(value.strip() == whole.strip(), "a wrong value", job)
         if streamed is not None:
-            owed = 0 if is_cancelled else BUFFERED if job.reader == "none" else len(lines)
+            owed = 0 if is_cancelled else len(lines)
+            if job.reader == "none":
+                # On a slow loop, the reader's verdict can come before the buffer is full.
+                owed = min(owed, given)
+                self.check(given <= BUFFERED, "an agent was not held back", job)
             is_right = whole.startswith(streamed) and streamed.startswith("".join(lines[:owed]))
             self.check(is_right, "items were lost or out of order", job)
 
