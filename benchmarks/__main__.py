@@ -67,8 +67,9 @@ def cost_ratios() -> list[Ratio]:
 def crowd_ratios() -> list[Ratio]:
     got = crowds.measure(crowds.memory, rounds=1)
     got |= crowds.measure(crowds.looks, rounds=1)
-    for scenario in (crowds.waiting, crowds.outage, crowds.scale):
+    for scenario in (crowds.waiting, crowds.outage):
         got |= crowds.measure(scenario)
+    got |= crowds.measure(crowds.scale, rounds=11)  # It is the noisiest.
     idle = [quiet + looks for quiet, looks in zip(got["idle"], got["looks"], strict=True)]
     return [
         Ratio("Idle CPU, 10,000 waiting runs", BASELINE, 0.015, "% of a core", idle),
