@@ -54,8 +54,8 @@ class Step:
     owner: "Steps | None" = None
     """None unless it is open."""
     outer: "Step | None" = None
-    in_thread: bool = False
-    """It began in a plain thread, which may be a worker that serves any tool."""
+    is_workers_call: bool = False
+    """It is no tool, and began in a plain thread, which may be a worker that serves any tool."""
     scope: Interrupt = field(init=False)
     counts_from: float = -inf
     progress_at: float = -inf
@@ -162,7 +162,7 @@ class Steps:
                 own = None if step.scope.is_within(outer.scope) else outer.allows
                 step.first = step.later = own
             step.owner, step.outer, step.counts_from = self, outer, self.now()
-            step.in_thread = ROLE.get() is Role.THREAD
+            step.is_workers_call = step.tool is None and ROLE.get() is Role.THREAD
             self.open[step] = None
         if step.form is not Form.PAUSE:
             step.token = INNERMOST.set(step)
@@ -186,7 +186,7 @@ class Steps:
                     outer.counts_from = now
             elif step.form is Form.PAUSE:
                 self.progress_at = now
-            elif step.in_thread and step.tool is None:
+            elif step.is_workers_call:
                 self.workers_at = max(self.workers_at, latest)
         token, step.token = step.token, None
         if token is not None and step.scope.error is not None:
@@ -212,7 +212,7 @@ class Steps:
             outer = self.around(step.outer)
             progress_at = max(step.progress_at, heard.get(step, -inf))
             heard[outer] = max(progress_at, heard.get(outer, -inf))
-            if outer is None and step.in_thread and step.tool is None:
+            if outer is None and step.is_workers_call:
                 workers_at = max(workers_at, progress_at)  # It may be for any tool before it.
             allows = [*allowed.get(step, ()), *filter(None, [step.allows])]
             allowed.setdefault(outer, []).extend(sorted(allows, key=_length)[-1:])
