@@ -16,6 +16,7 @@ class Cut(NamedTuple):
     field: str | None
     activity: Activity = Activity()
     stack: str = ""
+    run_id: str = ""
 
 
 class Stalled(TimeoutError):

@@ -98,6 +98,7 @@ class StepCutter:
         if run.plan.limits.observe_only:
             withhold(run, Deadline(log.now(), cut.reason, cut.limit, cut.field), cut)
             return None
+        cut = cut._replace(run_id=run.id)
         run.announce_soon("stalled", "", cut)
         log.note_life(f"{label} failed", log.now())
         if cut.reason is not Reason.STALLED:

@@ -176,6 +176,8 @@ class Execution:
                 return False
             worker, sink = self.worker, self.sink
             cut = cut_behind(worker.error) if reason and worker and reason is Reason.ERROR else None
+            if cut is not None and cut.run_id != self.id:  # A shared task has passed it on.
+                cut = None
             if not (state.claim_for(cut) if cut else state.claim(reason, verdict)):
                 return False
             if sink is None or worker is None:  # It never started.
