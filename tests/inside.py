@@ -2,10 +2,10 @@
 
 from types import SimpleNamespace
 
-from stallwatch._run import poll, sink
+from stallwatch._run import execution, poll
 from stallwatch._sharing import batch_writer, reaper, run_record, sharing
-from stallwatch._system import clock, machine, pool, process_table
-from stallwatch._tracking.activity_log import ActivityLog
+from stallwatch._system import clock, machine, process_table
+from stallwatch._tracking.journal import Journal
 from stallwatch._workers.process import child, launch, pipes
 
 STORE_PATIENCE = batch_writer.PATIENCE
@@ -34,9 +34,6 @@ class Inside:
     def is_monitoring(self, supervisor):
         return supervisor._engine.services.monitor._timer is not None
 
-    def end_idle_threads_after(self, seconds):
-        self._patch(pool, "IDLE_LIFE", seconds)
-
     # Runs and sessions.
 
     def on_each_look(self, callback):
@@ -59,33 +56,29 @@ class Inside:
         self._patch(poll, "send_notices", send_notices)
 
     def when_a_span_has_changed(self, callback):
-        """Call back once, as soon as the run's lock is free after the next such change."""
+        """Call back once, when the next such change is told to the poll loop."""
         waiting = [callback]
-        self._patch(sink.RunSink, "span_changed", lambda *_: waiting and waiting.pop()())
+        self._patch(execution.Execution, "look_by", lambda *_: waiting and waiting.pop()())
 
     def count_readings(self):
         """Gives a list that grows whenever all the open spans of a run are gone through."""
         readings = []
 
-        def read(*args, real=ActivityLog.read):
+        def read(*args, real=Journal.read, **kwargs):
             readings.append(None)
-            return real(*args)
+            return real(*args, **kwargs)
 
-        self._patch(ActivityLog, "read", read)
+        self._patch(Journal, "read", read)
         return readings
 
     def ask_for_a_look(self, run):
-        run._run.sink.look_by(0)
+        run._run.look_by(0)
 
     def time_out(self, run, reason):
         run._turn.record.overrule(reason)
 
-    def activity_log(self, run):
-        """For what only the hook of an HTTP library reports."""
-        return run._run.state.log
-
     def has_withheld(self, run):
-        return run._run.state.log.withheld.at > 0
+        return run._run.state.read().withheld.at > 0
 
     def is_in_review(self, run):
         return run._run.state.in_review

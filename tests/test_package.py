@@ -22,8 +22,8 @@ def test_the_public_names_are_these():
     names = """
         Activity BlockingSupervisor
         Command CommandResult ConfigError Event Interrupted Isolated Lease Limits Liveness Outcome
-        Reason Run RunError SessionBusy SessionRecord Settings Stalled State Stats Stream Supervisor
-        Tracker current instrument
+        Reason Run RunError SessionBusy SessionRecord Settings Span Stalled State Stats Stream
+        Supervisor Tracker current instrument
     """
     assert stallwatch.__all__ == names.split()
     visible = {name for name in dir(stallwatch) if not name.startswith("_")}
@@ -82,7 +82,7 @@ def test_no_module_uses_the_private_members_of_another():
                 theirs.update(alias.name for alias in node.names)
     private = {name for names in defined.values() for name in names if re.match("_[^_]", name)}
     private -= {"_replace", "_asdict", "_make"}  # These are public members of a named tuple.
-    wrap_libraries = {"integrations", "_instrument"}  # Whose members may be named like ours.
+    wrap_libraries = {"_hooks"}  # Whose members may be named like ours.
     found = {
         (path.name, name)
         for path in used

@@ -5,7 +5,7 @@ from hypothesis import given, seed
 from hypothesis import strategies as st
 
 from stallwatch import Limits
-from stallwatch._core.activity import Quiet, Reading, Wait
+from stallwatch._core.activity import Quiet, Reading, StepLimit, StepReading, Wait
 from stallwatch._core.deadlines import NoticesSent, assess, next_deadline
 from stallwatch._core.pauses import Pauses
 
@@ -44,13 +44,44 @@ def test_with_the_idle_limit_off_nothing_is_ever_due(facts):
 
 
 def test_the_verdict_comes_at_the_deadline_and_not_before():
-    assert look(99.999).verdict is None
-    assert look(100).verdict.reason == "idle"
+    assert not look(99.999).verdicts
+    assert look(100).verdicts[0].reason == "idle"
 
 
 def test_a_pause_of_the_gateway_is_added_to_a_silence():
     (pauses := Pauses()).add(10, 40)
     assert next_deadline(Limits(**LIMITS), SILENT, pauses).at == 130
+
+
+STEP = StepReading(since=10, limit=StepLimit(60), shortest=5, scope="the step")
+
+
+def with_step(**changes):
+    return SILENT._replace(steps=(STEP._replace(**changes),), run_id="the run")
+
+
+def test_a_steps_verdict_names_its_run_and_its_scope():
+    (verdict,) = look(70, with_step()).verdicts
+    assert (verdict.reason, verdict.run_id, verdict.scope) == ("stalled", "the run", "the step")
+
+
+@pytest.mark.parametrize("changes", [{"is_paused": True}, {"limit": None}, {"since": 11}])
+def test_only_a_step_whose_limit_has_run_out_is_cut(changes):
+    assert not look(70, with_step(**changes)).verdicts
+
+
+def test_a_pause_of_the_gateway_is_credited_to_a_step():
+    (pauses := Pauses()).add(20, 40)
+    assert not assess(Limits(**LIMITS), with_step(), pauses, None, 89).verdicts
+
+
+def test_the_next_look_allows_for_a_steps_shorter_phase():
+    assert look(20, with_step()).again_at == 25
+
+
+@pytest.mark.parametrize(("since", "at"), [(10, 100), (90, 150), (101, 100)])
+def test_a_verdict_waits_only_for_a_step_limit_that_was_running(since, at):
+    assert next_deadline(Limits(**LIMITS), with_step(since=since), Pauses()).at == at
 
 
 def test_each_silence_gets_one_warning():
@@ -74,5 +105,5 @@ def test_sleeping_until_the_next_look_misses_no_verdict(alive_at, now, share):
     reading = SILENT._replace(alive_at=min(alive_at, now))
     first = look(now, reading, total_timeout=250)
     before_waking = now + (first.again_at - now) * share * 0.999
-    if first.verdict is None and before_waking < first.again_at:
-        assert look(before_waking, reading, total_timeout=250).verdict is None
+    if not first.verdicts and before_waking < first.again_at:
+        assert not look(before_waking, reading, total_timeout=250).verdicts

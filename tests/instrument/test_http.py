@@ -14,7 +14,6 @@ import pytest
 
 from examples.model_server import REPLY
 from stallwatch import Interrupted, current
-from stallwatch._tracking.role import ROLE, Role
 from stallwatch.integrations import http
 from tests.integrations.driving import ENDED, IDLE, STEP, until
 from tests.integrations.servers import server_context
@@ -31,16 +30,16 @@ pytestmark = pytest.mark.usefixtures("instrumented")
 def in_role(role, agent, *args):
     """Call an agent in a thread of its own, with this run's tracker. Gives a future."""
     future = Future()
+    if role != "agent":
+        agent = current().bind(agent, shared=role == "thread")
 
     def work():
-        ROLE.set(role)
         try:
             future.set_result(agent(*args))
         except BaseException as error:
             future.set_result(error)
 
     async def work_async():
-        ROLE.set(role)
         try:
             future.set_result(await agent(*args))
         except BaseException as error:
@@ -119,7 +118,7 @@ async def test_content_and_pings_differ_however_the_body_is_sent(
 async def test_a_call_is_cut_on_a_connection_from_outside_any_run(bench, connect, kind, script):
     client = connect(kind)
     await client.call(client.ask, "hello")
-    run, result = beside_a_stuck_agent(bench, Role.AGENT, client.ask, f"model:{script}")
+    run, result = beside_a_stuck_agent(bench, "agent", client.ask, f"model:{script}")
     await bench.time_out(run)
     assert isinstance(await result(), Interrupted)
     first, second = bench.server.requests
@@ -132,13 +131,13 @@ async def test_a_call_through_a_proxys_tunnel_is_cut(bench, connect, authority, 
     server = bench.server
     server.tunnel = server_context(authority)
     client = connect(kind, server.url.replace("http:", "https:"), proxy=server.url)
-    run, result = beside_a_stuck_agent(bench, Role.AGENT, client.ask, f"model:{script}")
+    run, result = beside_a_stuck_agent(bench, "agent", client.ask, f"model:{script}")
     assert (await bench.time_out(run)).activity.api_call_count == 1
     assert isinstance(await result(), Interrupted)
 
 
 @pytest.mark.parametrize("kind", ["httpx2-async", "aiohttp"])
-@pytest.mark.parametrize("role", [Role.AGENT, None], ids=["in a task of its own", "cancelled too"])
+@pytest.mark.parametrize("role", ["agent", None], ids=["in a task of its own", "cancelled too"])
 @pytest.mark.parametrize("answer", [b"", HEADERS], ids=["silent", "hang"])
 async def test_a_cut_connection_does_not_wait_for_a_frozen_server_to_end_tls(
     bench, connect, authority, kind, role, answer
@@ -171,7 +170,7 @@ async def test_a_call_that_has_no_connection_yet_is_cut(bench, connect, kind, wa
         address = f"127.0.0.1:{listener.getsockname()[1]}"
         proxy = f"http://{address}" if waits_for == "a tunnel" else None
         client = connect(kind, f"https://{address}", proxy=proxy)
-        run, result = beside_a_stuck_agent(bench, Role.AGENT, client.ask, "hello")
+        run, result = beside_a_stuck_agent(bench, "agent", client.ask, "hello")
         peer, _ = await asyncio.to_thread(listener.accept)
         with peer:
             greeting = await asyncio.to_thread(peer.recv, 1)
@@ -182,7 +181,7 @@ async def test_a_call_that_has_no_connection_yet_is_cut(bench, connect, kind, wa
 @pytest.mark.parametrize("kind", STACKS)
 async def test_a_cut_body_is_not_taken_for_a_whole_one(bench, connect, kind):
     bench.server.until_close = True
-    run, result = beside_a_stuck_agent(bench, Role.AGENT, connect(kind).ask, "model:hang")
+    run, result = beside_a_stuck_agent(bench, "agent", connect(kind).ask, "model:hang")
     await bench.time_out(run)
     assert isinstance(await result(), Interrupted)
 
@@ -190,7 +189,7 @@ async def test_a_cut_body_is_not_taken_for_a_whole_one(bench, connect, kind):
 @pytest.mark.parametrize("kind", STACKS)
 async def test_a_connection_that_a_run_has_given_back_is_not_cut(bench, connect, kind):
     client = connect(kind)
-    earlier, result = beside_a_stuck_agent(bench, Role.AGENT, client.ask, "hello")
+    earlier, result = beside_a_stuck_agent(bench, "agent", client.ask, "hello")
     await result()
     later = bench.start(client.ask, "model:slow=0.2")
     await until(lambda: len(bench.server.requests) == 2)
@@ -253,10 +252,10 @@ async def test_a_typing_indicator_hides_no_hang(bench, connect, kind):
 @pytest.mark.parametrize(
     ("role", "is_model", "raises_interrupted"),
     [
-        (Role.AGENT, False, True),
-        (Role.JOB, False, False),
-        (Role.JOB, True, True),
-        (Role.THREAD, True, False),
+        ("agent", False, True),
+        ("job", False, False),
+        ("job", True, True),
+        ("thread", True, False),
     ],
 )
 async def test_what_a_cut_raises_depends_on_whose_request_it_is(
@@ -273,7 +272,7 @@ async def test_what_a_cut_raises_depends_on_whose_request_it_is(
 
 @pytest.mark.parametrize("kind", STACKS)
 async def test_a_started_threads_other_requests_are_neither_heard_nor_cut(bench, connect, kind):
-    run, result = beside_a_stuck_agent(bench, Role.THREAD, connect(kind).get, "/events?slow")
+    run, result = beside_a_stuck_agent(bench, "thread", connect(kind).get, "/events?slow")
     outcome = await bench.time_out(run, lambda: bench.server.requests)
     assert outcome.activity.last_activity_desc == ""
     bench.server.tick(10)
@@ -288,7 +287,7 @@ async def test_a_started_thread_is_outside_a_run_that_was_interrupted(bench, con
         try:
             await asyncio.Event().wait()
         finally:
-            futures.append(in_role(Role.THREAD, ask, "hello"))
+            futures.append(in_role("thread", ask, "hello"))
 
     await bench.time_out(bench.start(agent), lambda: True)
     assert await asyncio.wrap_future(futures[0]) == REPLY

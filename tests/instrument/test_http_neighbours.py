@@ -7,9 +7,9 @@ import pytest
 
 import stallwatch
 from examples.model_server import REPLY
+from stallwatch import _patching
 from stallwatch._formats.model import ReplyReader
-from stallwatch._system import hook_faults
-from stallwatch.integrations.http import _exchange
+from stallwatch._hooks.http import exchange
 from tests.support import logged, run_script
 
 KINDS = ["httpx", "httpx-async", "requests", "urllib3", "aiohttp"]
@@ -150,8 +150,8 @@ def test_undo_restores_every_class_of_the_libraries():
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        (_exchange, "is_model_request"),
-        (_exchange, "ReplyReader"),
+        (exchange, "is_model_request"),
+        (exchange, "ReplyReader"),
         (ReplyReader, "feed"),
         (ReplyReader, "finish"),
     ],
@@ -159,7 +159,7 @@ def test_undo_restores_every_class_of_the_libraries():
 async def test_a_fault_in_a_hook_is_logged_and_breaks_no_call(
     bench, connect, monkeypatch, logs, owner, name
 ):
-    monkeypatch.setattr(hook_faults, "_logged", set())
+    monkeypatch.setattr(_patching, "_logged", set())
     monkeypatch.setattr(owner, name, lambda *args, **kwargs: 1 / 0)
     for kind in KINDS:
         outcome = await bench.run(connect(kind).ask, "hello")

@@ -1,4 +1,4 @@
-"""`instrument()` itself, on a small library and a layer that each test writes to disk."""
+"""`instrument()` itself, on a small library and a hook that each test writes to disk."""
 
 import functools
 import importlib
@@ -8,7 +8,7 @@ import uuid
 import pytest
 
 import stallwatch
-from stallwatch._instrument import layers
+from stallwatch import _hooks
 from tests.support import run_script
 
 LIBRARY = """
@@ -22,7 +22,7 @@ class Client(Base):
     def send(self):
         return "sent"
 """
-LAYER = """
+HOOK = """
 def install(module, patches):
     for name in {names}:
         patches.wrap(module.Client, name, lambda call, _, args, kwargs: "heard " + call())
@@ -31,15 +31,15 @@ def install(module, patches):
 
 @pytest.fixture
 def library(tmp_path, monkeypatch):
-    """Registers a layer that wraps the methods named. Gives a function that imports the library."""
+    """Registers a hook that wraps the methods named. Gives a function that imports the library."""
     name = f"library_{uuid.uuid4().hex}"
 
     def register(*names):
         (tmp_path / f"{name}.py").write_text(LIBRARY)
-        (tmp_path / f"{name}_layer.py").write_text(LAYER.format(names=names))
+        (tmp_path / f"{name}_hook.py").write_text(HOOK.format(names=names))
         monkeypatch.syspath_prepend(tmp_path)
-        monkeypatch.setattr(layers, "__path__", [str(tmp_path)])
-        monkeypatch.setattr(layers, "LAYERS", {name: f"{name}_layer"})
+        monkeypatch.setattr(_hooks, "__path__", [str(tmp_path)])
+        monkeypatch.setattr(_hooks, "HOOKS", {name: f"{name}_hook"})
         return functools.partial(importlib.import_module, name)
 
     yield register
@@ -111,16 +111,16 @@ def test_a_version_that_cannot_be_hooked_is_left_alone_and_logged_once(library, 
     assert line["version"] == "1.2"
 
 
-def test_no_library_and_no_layer_of_one_is_imported():
+def test_no_library_and_no_hook_of_one_is_imported():
     source = """
         import stallwatch
         print("wrapt" in sys.modules)
         stallwatch.instrument()
-        from stallwatch._instrument.layers import LAYERS
+        from stallwatch._hooks import HOOKS
         ours = {"anyio", *sys.stdlib_module_names}
-        for library, layer in LAYERS.items():
+        for library, hook in HOOKS.items():
             if library.partition(".")[0] not in ours:
                 assert library not in sys.modules, library
-                assert f"stallwatch._instrument.layers.{layer}" not in sys.modules, layer
+                assert f"stallwatch._hooks.{hook}" not in sys.modules, hook
     """
     assert run_script(source) == "False\n"

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from stallwatch import Limits, current
-from tests.support import ending, hang, turns
+from tests.support import ending, hang, logged, turns
 
 
 @pytest.mark.parametrize("observe_only", [False, True])
@@ -31,3 +31,4 @@ async def test_a_cut_of_another_run_explains_nothing(make, clock, logs, observe_
     outcome = await run.wait()
     assert ending(outcome) == ("failed", "error")
     assert "alice" not in f"{outcome.message} {outcome.stack} {outcome.activity}".lower()
+    assert "alice" not in str(logged(logs, "failed")).lower()

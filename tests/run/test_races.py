@@ -143,7 +143,7 @@ async def test_a_run_that_turns_ready_during_its_startup_verdict_is_still_watche
     run, agent = await started(make(startup_timeout=60, idle_timeout=100))
 
     def touch(assessment):
-        if assessment.verdict and assessment.verdict.reason == "startup":
+        if [verdict.reason for verdict in assessment.verdicts] == ["startup"]:
             agent.tracker.touch()  # As a thread could: it takes no lock.
 
     inside.on_each_look(touch)

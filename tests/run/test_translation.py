@@ -20,7 +20,7 @@ from stallwatch import (
 from stallwatch._core import messages
 from stallwatch._core.activity import Clues
 from stallwatch._core.catalogue import Catalogue
-from stallwatch._core.deadlines import Deadline
+from stallwatch._core.deadlines import Verdict
 from stallwatch._core.descriptions import own_activity, own_subject
 from stallwatch._core.english import ENGLISH
 from stallwatch._core.lifecycle import TRANSITIONS, Liveness, Reason, State
@@ -69,7 +69,7 @@ def test_every_ending_and_final_summary_is_translated():
             subjects = {"queue": ["session", "slot"], "wait": ["", "x_", messages.READER]}
             fields = [None, "idle_timeout", "progress_timeout", "quiet_tools"]
             choices = itertools.product([90, 5400], fields, subjects.get(reason, [""]), clues)
-            verdicts = [Deadline(0, reason, *choice) for choice in choices]
+            verdicts = [Verdict(0, reason, *choice) for choice in choices]
         texts += [messages.ending(state, reason, v, activity, liveness, plan) for v in verdicts]
         texts.append(messages.summary(plan.words, state, reason, 1, activity, liveness))
     assert not_german(texts) == set()

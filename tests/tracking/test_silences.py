@@ -110,17 +110,19 @@ async def test_a_lack_of_progress_that_lasts_to_the_end_is_recorded(make, clock,
     assert (await inside.row(supervisor, "a")).details["longest_without_progress"] == 125
 
 
-async def test_only_the_silence_after_retry_after_counts(supervisor, clock, inside):
+async def test_only_the_silence_after_retry_after_counts(supervisor, clock):
     run, agent = await started(supervisor)
-    inside.activity_log(run).model_answered(429, 90)
+    (call := agent.tracker.begin("model")).answered(429, retry_after=90)
+    call.end(OSError())
     await clock.advance(100)
     agent.tracker.touch()
     assert run.activity.longest_silence == 10
 
 
-async def test_a_requested_tool_excuses_nothing_after_the_next_call_begins(make, clock, inside):
+async def test_a_requested_tool_excuses_nothing_after_the_next_call_begins(make, clock):
     run, agent = await started(make(quiet_tools="build=600"))
-    inside.activity_log(run).model_requested(("build",))
+    (call := agent.tracker.begin("model")).end()
+    call.asked_for(["build"])
     await clock.advance(500)
     with agent.tracker.api_call():
         await clock.advance(40)

@@ -25,19 +25,15 @@ def test_64_hung_threads_time_out_and_block_nothing():
     assert run_script(source) == "64 {'timed_out live'}\nhealthy to_thread\n"
 
 
-async def test_threads_are_reused_daemons_that_end_with_the_supervisor(supervisor):
-    threads = {(await supervisor.run(threading.current_thread)).value for _ in range(20)}
-    (thread,) = threads
+async def test_no_run_meets_what_another_left_in_a_threading_local(supervisor):
+    local = threading.local()
+    await supervisor.run(setattr, local, "user", "alice")
+    assert (await supervisor.run(getattr, local, "user", None)).value is None
+
+
+async def test_a_runs_thread_is_a_daemon_that_ends_with_it(supervisor):
+    thread = (await supervisor.run(threading.current_thread)).value
     assert thread.daemon
-    await supervisor.shutdown()
-    await until(lambda: not thread.is_alive(), patience=5)
-
-
-async def test_an_idle_thread_ends_by_itself(supervisor, inside):
-    inside.end_idle_threads_after(0.001)
-    for _ in range(50):
-        thread = (await supervisor.run(threading.current_thread)).value
-        await asyncio.sleep(0.001)
     await until(lambda: not thread.is_alive(), patience=5)
 
 

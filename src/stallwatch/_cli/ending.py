@@ -14,7 +14,7 @@ from stallwatch._cli.context import Context
 from stallwatch._cli.relay import Relay
 from stallwatch._cli.text import exact_duration, quoted, tool_durations
 from stallwatch._cli.verdicts import Sources, reached
-from stallwatch._core.deadlines import Deadline
+from stallwatch._core.deadlines import Verdict
 from stallwatch._core.durations import format_duration
 from stallwatch._core.lifecycle import Liveness, Reason, State
 from stallwatch._core.limits import Limits
@@ -38,7 +38,7 @@ class Ending:
     outcome: Outcome[CommandResult]
     limits: Limits
     sources: Sources
-    verdict: Deadline | None
+    verdict: Verdict | None
 
     def report(self) -> int:
         """Gives the exit status."""

@@ -15,6 +15,7 @@ from stallwatch._core.lifecycle import Reason
 from stallwatch._core.limits import Limits
 from stallwatch._core.outcome import Event
 from stallwatch._sessions.waiter import IfBusy
+from stallwatch._supervisor.arguments import RunOptions
 from stallwatch._workers.process.command import Command
 
 # A gateway's config file asks for notices in its chats. Here only a flag does.
@@ -49,7 +50,8 @@ async def supervise(
 
     context.on_event = tell
     limits = Limits(**{**kept, **flags})
-    run = context.engine.submit(relay.worker, session, limits, None, if_busy, None, metadata).run
+    options = RunOptions(session=session, limits=limits, if_busy=if_busy, metadata=metadata)
+    run = context.engine.submit(relay.worker, options).run
     sources = Sources(context, flags, kept)
     run.add_observer(WithheldLines(sources))
 

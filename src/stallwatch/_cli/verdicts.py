@@ -57,11 +57,11 @@ class WithheldLines:
         self._sources = sources
 
     def observe(self, kind: str, run: Snapshot, message: str) -> None:
-        assert run.cut is not None
-        reason, tool = run.cut.reason, run.cut.activity.current_tool
-        source = self._sources.of(run.cut.field or f"{reason}_timeout")
+        assert run.verdict is not None
+        reason, tool = run.verdict.reason, run.activity.current_tool
+        source = self._sources.of(run.verdict.field or f"{reason}_timeout")
         where = "" if tool is None else f", in the tool {quoted(one_line(tool, 60))}"
         self._sources.context.console.say(
-            f"Would have timed out {reached(reason, run.cut.limit)} ({source}){where}. "
+            f"Would have timed out {reached(reason, run.verdict.limit)} ({source}){where}. "
             "It is only observed, and runs on."
         )

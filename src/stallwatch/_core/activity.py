@@ -1,5 +1,6 @@
 """What is known about an agent at one moment."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import inf
 from typing import NamedTuple
@@ -56,6 +57,24 @@ class StepLimit(NamedTuple):
     """The setting that would raise it. None if it is the span's own."""
 
 
+class ScopeLimits(NamedTuple):
+    """What a run's journal needs to know of its limits. These are plain values, with no model."""
+
+    first_token: StepLimit | None = None
+    call_idle: StepLimit | None = None
+    tool_idle: StepLimit | None = None
+    quiet_tools: Mapping[str, float] | None = None
+    hidden_quiet_for: float | None = None
+    """The silence that hidden work is allowed, unless `quiet_tools` names it."""
+    max_iterations: int | None = None
+    repeat_limit: int | None = None
+    repeat_exempt: tuple[str, ...] = ()
+    shortest_silence: float = inf
+    """The least of the run's limits on silence."""
+    first_look: float = inf
+    """After progress, nothing but the limit of a step or a wait falls due sooner than this."""
+
+
 class StepReading(NamedTuple):
     """What the deadline of an open model call or tool depends on."""
 
@@ -66,6 +85,10 @@ class StepReading(NamedTuple):
     shortest: float
     """The least that its limit can become."""
     is_paused: bool = False
+    ran_away: bool = False
+    """Whether it is a model call whose reply has begun to repeat itself."""
+    scope: object = None
+    """Which of the run's scopes it is."""
 
 
 class Clues(NamedTuple):
@@ -112,6 +135,10 @@ class Reading(NamedTuple):
     steps: tuple[StepReading, ...] = ()
     repeats: Repeats = Repeats()
     withheld: Withheld = Withheld()
+    unread_since: float | None = None
+    """Since when a stream's oldest item has waited for its reader: infinite while there is no
+    such item, and None for a run that is no stream."""
+    run_id: str = ""
 
     @property
     def awaits_progress(self) -> bool:

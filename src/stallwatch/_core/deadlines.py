@@ -1,28 +1,30 @@
 """When a run is due for a verdict, a warning or a notice: pure functions of limits and activity.
 
 Progress and keep-alives only ever move a deadline later, so the poll loop can sleep until the
-earliest one without hearing of them. What can move one earlier (a wait that opens or closes, a
+earliest one without hearing of them. What can move one earlier (a step or a wait that begins, a
 quiet tool or a child that ends, an early retry) is told to the poll loop.
 """
 
 from collections.abc import Iterator
 from math import inf
-from operator import attrgetter
 from typing import NamedTuple
 
-from stallwatch._core.activity import Clues, Reading, Withheld
+from stallwatch._core.activity import Activity, Clues, Reading, StepReading, Withheld
 from stallwatch._core.lifecycle import Reason
 from stallwatch._core.limits import Limits, progress_warning
 from stallwatch._core.pauses import Credit
 from stallwatch._core.repetition import warning_length
-from stallwatch._core.steps import after_steps, next_look
+
+READER = "the reader of the reply"
+"""The subject of the wait verdict for a stream whose items nobody takes."""
 
 _SHORTEST_BACKSTOP = 7200.0
-_time_of = attrgetter("at")
 _TOLD_ONCE = frozenset({Reason.STARTUP, Reason.TOTAL})
 
 
-class Deadline(NamedTuple):
+class Verdict(NamedTuple):
+    """That a limit runs out `at` some time, for a run or for one scope in it."""
+
     at: float
     reason: Reason
     limit: float
@@ -31,6 +33,17 @@ class Deadline(NamedTuple):
     subject: str = ""
     """What a wait is for."""
     clues: Clues = Clues()
+    run_id: str = ""
+    scope: object = None
+    """The step to cut. If there is none, the whole run is stopped."""
+    activity: Activity | None = None
+    """With `stack`, where the agent was. They are added when the verdict is enforced."""
+    stack: str = ""
+
+    @property
+    def is_about_agent(self) -> bool:
+        """Otherwise it is about a queue or a stream's reader, which `observe_only` leaves alone."""
+        return self.reason not in (Reason.QUEUE, Reason.OVERLOADED) and self.subject != READER
 
 
 class NoticesSent(NamedTuple):
@@ -51,12 +64,13 @@ class NoticesSent(NamedTuple):
 class Assessment(NamedTuple):
     """The result of one look at a run."""
 
-    verdict: Deadline | None = None
+    verdicts: tuple[Verdict, ...] = ()
+    """Those that are due: one for each step that has stalled, or else the run's."""
     warn: Reason | None = None
     """`IDLE` or `PROGRESS`, if a warning of that is due."""
     notice: bool = False
     sent: NoticesSent | None = NoticesSent()
-    coming: Deadline | None = None
+    coming: Verdict | None = None
     """The verdict that the run will get if nothing more happens."""
     again_at: float = inf
     warn_of_repeats: bool = False
@@ -65,17 +79,22 @@ class Assessment(NamedTuple):
 def assess(
     limits: Limits, reading: Reading, pauses: Credit, sent: NoticesSent | None, now: float
 ) -> Assessment:
-    """Give a verdict, or else what to tell the person and when to look again.
+    """Give the verdicts, or else what to tell the person and when to look again.
 
     `sent` is None if nobody listens for notices.
     """
+    if cuts := tuple(_cuts(reading, pauses, now)):
+        return Assessment(verdicts=cuts)
     running = _deadlines(limits, reading, pauses)
     first = _first(running, reading)
     if first is not None and first.at <= now:
-        return Assessment(verdict=first)
+        return Assessment(verdicts=(first,))
     again_at = min(inf if first is None else first.at, now + (limits.poll_interval or inf))
     for step in reading.steps:
-        again_at = min(again_at, next_look(step, pauses, now))
+        # A report wakes nothing, although it can begin a phase with a shorter limit.
+        again_at = min(again_at, _step_deadline(step, pauses), now + step.shortest)
+    if reading.unread_since is not None:  # Nor does an item that is left for its reader.
+        again_at = min(again_at, now + (limits.idle_timeout or inf))
     if reading.awaits_progress:  # It wakes nothing, and then each limit runs again.
         for at, _, limit, *_ in running:
             again_at = min(again_at, at if at > now else now + limit)
@@ -103,44 +122,63 @@ def assess(
     length, _, streak = reading.repeats
     repeating = streak > sent.streak and length >= warning_length(limits.repeat_limit or 0) > 0
     sent = sent._replace(streak=streak) if repeating else sent
-    return Assessment(None, warn, notice, sent, first, again_at, repeating)
+    return Assessment((), warn, notice, sent, first, again_at, repeating)
 
 
-def next_deadline(limits: Limits, reading: Reading, pauses: Credit) -> Deadline | None:
+def next_deadline(limits: Limits, reading: Reading, pauses: Credit) -> Verdict | None:
     return _first(_deadlines(limits, reading, pauses), reading)
 
 
-def withheld_after(verdict: Deadline, reading: Reading, now: float) -> Withheld:
+def withheld_after(verdict: Verdict, reading: Reading, now: float) -> Withheld:
     """What has been withheld, once `verdict` has been too."""
     _, once, streak = reading.withheld
     streak = reading.repeats.streak if verdict.field == "repeat_limit" else streak
     return Withheld(now, once | (_TOLD_ONCE & {verdict.reason}), streak)
 
 
-def deadline_of(reason: Reason, limits: Limits, at: float, subject: str = "") -> Deadline:
+def deadline_of(reason: Reason, limits: Limits, at: float, subject: str = "") -> Verdict:
     """The deadline at `at` of the limit that `reason` is named after."""
     field = None if reason is Reason.WAIT else f"{reason}_timeout"
-    return Deadline(at, reason, getattr(limits, field or "idle_timeout") or 0.0, field, subject)
+    return Verdict(at, reason, getattr(limits, field or "idle_timeout") or 0.0, field, subject)
 
 
 def silence_ends(since: float, limit: float, pauses: Credit) -> float:
     return since + limit + pauses.credit(since, limit)
 
 
-def _first(running: list[Deadline], reading: Reading) -> Deadline | None:
+def _cuts(reading: Reading, pauses: Credit, now: float) -> Iterator[Verdict]:
+    for step in reading.steps:
+        if step.ran_away:
+            yield Verdict(
+                now, Reason.REPETITION, 0.0, None, run_id=reading.run_id, scope=step.scope
+            )
+        elif step.limit is not None and (at := _step_deadline(step, pauses)) <= now:
+            yield Verdict(at, Reason.STALLED, *step.limit, run_id=reading.run_id, scope=step.scope)
+
+
+def _step_deadline(step: StepReading, pauses: Credit) -> float:
+    if step.limit is None or step.is_paused:
+        return inf
+    return silence_ends(step.since, step.limit.seconds, pauses)
+
+
+def _after_steps(at: float, steps: tuple[StepReading, ...], pauses: Credit) -> float:
+    """A run's verdict that falls due `at` waits for the step limits that were running by then."""
+    ends = (_step_deadline(step, pauses) for step in steps if step.since <= at)
+    return max([at, *(end for end in ends if end < inf)])
+
+
+def _first(running: list[Verdict], reading: Reading) -> Verdict | None:
     """Of two that fall together, the one that is listed first explains more."""
-    if reading.withheld.at > -inf:
-        running = [each for each in running if not _was_withheld(each, reading)]
-    if not running:
-        return None
-    first, clues = min(running, key=_time_of), reading.clues
-    if reading.repeats.tools:
-        clues = clues._replace(repeated_tools=reading.repeats.tools)
-    return Deadline._make((*first[:-1], clues))
+    untold = (each for each in running if not _was_withheld(each, reading))
+    first = min(untold, key=lambda each: each.at, default=None)
+    return first and first._replace(clues=reading.clues, run_id=reading.run_id)
 
 
-def _was_withheld(deadline: Deadline, reading: Reading) -> bool:
+def _was_withheld(deadline: Verdict, reading: Reading) -> bool:
     at, once, streak = reading.withheld
+    if at == -inf or not deadline.is_about_agent:
+        return False
     if reading.awaits_progress or deadline.reason in once:
         return True
     if deadline.reason is Reason.REPETITION:
@@ -148,23 +186,27 @@ def _was_withheld(deadline: Deadline, reading: Reading) -> bool:
     return deadline.reason is Reason.WAIT and deadline.at <= at
 
 
-def _deadlines(limits: Limits, reading: Reading, pauses: Credit) -> list[Deadline]:
+def _deadlines(limits: Limits, reading: Reading, pauses: Credit) -> list[Verdict]:
     """Every limit that is running."""
-    running: list[Deadline] = []
+    running: list[Verdict] = []
     add = running.append
     if limits.repeat_limit and reading.repeats.length >= limits.repeat_limit:
-        add(Deadline(reading.started, Reason.REPETITION, limits.repeat_limit, "repeat_limit"))
+        add(Verdict(reading.started, Reason.REPETITION, limits.repeat_limit, "repeat_limit"))
 
     if not reading.ready and (limit := limits.startup_timeout):
         at = silence_ends(reading.started, limit, pauses)
-        add(Deadline(at, Reason.STARTUP, limit, "startup_timeout"))
+        add(Verdict(at, Reason.STARTUP, limit, "startup_timeout"))
+
+    if reading.unread_since is not None and reading.unread_since < inf and limits.idle_timeout:
+        at = silence_ends(reading.unread_since, limits.idle_timeout, pauses)
+        add(deadline_of(Reason.WAIT, limits, at, READER))
 
     for since, limit, subject in reading.waits:
         if limit is not None:
-            add(Deadline(since + limit, Reason.WAIT, limit, None, subject))
+            add(Verdict(since + limit, Reason.WAIT, limit, None, subject))
         elif limits.idle_timeout:
             limit = max(10 * limits.idle_timeout, _SHORTEST_BACKSTOP)
-            add(Deadline(since + limit, Reason.WAIT, limit, "idle_timeout", subject))
+            add(Verdict(since + limit, Reason.WAIT, limit, "idle_timeout", subject))
     if reading.waits:
         return running
 
@@ -182,17 +224,16 @@ def _deadlines(limits: Limits, reading: Reading, pauses: Credit) -> list[Deadlin
                 at = silence_ends(since, limit, pauses)
                 for quiet in reading.quiet:
                     at = max(at, silence_ends(quiet.since, quiet.seconds, pauses))
-                at = after_steps(at, reading.steps, pauses) if reading.steps else at
-                add(Deadline(at, reason, limit, field))
+                add(Verdict(_after_steps(at, reading.steps, pauses), reason, limit, field))
 
     if limit := limits.total_timeout:
         at = reading.started + reading.waited + limit
-        add(Deadline(at, Reason.TOTAL, limit, "total_timeout"))
+        add(Verdict(at, Reason.TOTAL, limit, "total_timeout"))
     return running
 
 
 def _warnings(
-    limits: Limits, running: list[Deadline], reading: Reading, pauses: Credit
+    limits: Limits, running: list[Verdict], reading: Reading, pauses: Credit
 ) -> Iterator[tuple[Reason, float, float]]:
     """Each with when it is due, and after how long a silence it comes at the earliest.
 

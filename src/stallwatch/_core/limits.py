@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from stallwatch._core.activity import ScopeLimits, StepLimit
 from stallwatch._core.catalogue import Catalogue, Templates
 from stallwatch._core.durations import OFF_WORDS, Duration, parse_duration
 from stallwatch._core.errors import ConfigError
@@ -209,14 +210,26 @@ class Plan:
             limits.idle_timeout, limits.progress_timeout, limits.startup_timeout
         )
         self.shortest_limit = _least(self.shortest_silence, limits.total_timeout)
-        self.has_step_limits = bool(
-            limits.first_token_timeout or limits.call_idle_timeout or limits.tool_idle_timeout
-        )
-        self.hidden_quiet_for = hidden_quiet_for(limits.idle_timeout)
         self.first_judging = _least(self.shortest_limit, limits.poll_interval)
         notices = (limits.idle_warning, progress_warning(limits), limits.notify_interval)
         self.first_look = _least(self.first_judging, *notices)
-        """After progress, nothing but the limit of a wait falls due sooner than this."""
+        self.scope_limits = ScopeLimits(
+            first_token=_step_limit(limits, "first_token_timeout"),
+            call_idle=_step_limit(limits, "call_idle_timeout"),
+            tool_idle=_step_limit(limits, "tool_idle_timeout"),
+            quiet_tools=limits.quiet_tools,
+            hidden_quiet_for=hidden_quiet_for(limits.idle_timeout),
+            max_iterations=limits.max_iterations,
+            repeat_limit=limits.repeat_limit,
+            repeat_exempt=limits.repeat_exempt,
+            shortest_silence=self.shortest_silence or inf,
+            first_look=self.first_look or inf,
+        )
+
+
+def _step_limit(limits: Limits, field: str) -> StepLimit | None:
+    seconds = getattr(limits, field)
+    return None if seconds is None else StepLimit(seconds, field)
 
 
 def _least(*durations: float | None) -> float | None:

@@ -10,7 +10,7 @@ from pathlib import PurePath
 
 from stallwatch._core.activity import Activity, Reading
 from stallwatch._core.catalogue import Catalogue
-from stallwatch._core.deadlines import Deadline
+from stallwatch._core.deadlines import READER, Verdict
 from stallwatch._core.lifecycle import Liveness, Reason, State
 from stallwatch._core.limits import Plan
 from stallwatch._core.text import inert
@@ -18,8 +18,6 @@ from stallwatch._core.text import inert
 SESSION = "session"
 SLOT = "slot"
 STORE = "store"
-READER = "the reader of the reply"
-"""The subject of the wait verdict for a stream whose items nobody takes."""
 
 _IN_ENGLISH = Catalogue()
 _MOST_TOOLS = 5
@@ -30,7 +28,7 @@ _WORTH_A_RETRY = {State.TIMED_OUT, State.FAILED}
 def ending(
     state: State,
     reason: Reason,
-    verdict: Deadline | None,
+    verdict: Verdict | None,
     activity: Activity,
     liveness: Liveness,
     plan: Plan,
@@ -74,7 +72,7 @@ def still_working(words: Catalogue, elapsed: float, activity: Activity, silent: 
 
 
 def idle_warning(
-    words: Catalogue, reason: Reason, activity: Activity, coming: Deadline | None, now: float
+    words: Catalogue, reason: Reason, activity: Activity, coming: Verdict | None, now: float
 ) -> str:
     """`reason` is what the agent is warned of, and `coming` what it would be stopped for."""
     facts = _facts(words, activity)
@@ -124,7 +122,7 @@ def queued_summary(words: Catalogue, age: float, waiting_for: str) -> str:
     return words(f"summary_queued_{waiting_for}", duration=words.duration(age))
 
 
-def _diagnosis(words: Catalogue, verdict: Deadline, activity: Activity) -> list[str]:
+def _diagnosis(words: Catalogue, verdict: Verdict, activity: Activity) -> list[str]:
     reason, subject = verdict.reason, verdict.subject
     if reason in _WITH_WHEREABOUTS:
         return [_opening(words, reason, verdict.limit), _whereabouts(words, verdict, activity)]
@@ -148,7 +146,7 @@ def _opening(words: Catalogue, reason: Reason, limit: float) -> str:
     return words(f"ended_{reason}", limit=words.duration(limit))
 
 
-def _whereabouts(words: Catalogue, verdict: Deadline, activity: Activity) -> str:
+def _whereabouts(words: Catalogue, verdict: Verdict, activity: Activity) -> str:
     since = [words("fact_last_activity", duration=words.seconds(activity.seconds_since_activity))]
     if verdict.reason is Reason.PROGRESS:
         stalled = words.seconds(activity.seconds_since_progress)
@@ -166,7 +164,7 @@ def _whereabouts(words: Catalogue, verdict: Deadline, activity: Activity) -> str
     return f"{seen} {_likely_cause(words, verdict)}".strip()
 
 
-def _likely_cause(words: Catalogue, verdict: Deadline) -> str:
+def _likely_cause(words: Catalogue, verdict: Verdict) -> str:
     clues = verdict.clues
     # Among endless retries one may be under way. One that stays silent is a hang of its own.
     if clues.rate_limit and not (clues.retried and verdict.reason is Reason.IDLE):

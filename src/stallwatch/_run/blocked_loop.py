@@ -8,15 +8,16 @@ the loop. Those are judged here, and stopped as far as that can be done from a t
 import threading
 from collections.abc import Callable, Iterable
 
-from stallwatch._core.deadlines import next_deadline
+from stallwatch._core.deadlines import assess
 from stallwatch._core.pauses import PausesOfOthers
 from stallwatch._run.execution import Execution, execution_of
-from stallwatch._run.probes import confirmed
-from stallwatch._run.summaries import read_summary, summary_patience
+from stallwatch._run.sources import confirmed, read_summary, summary_patience
+from stallwatch._run.verdicts import enforce
 from stallwatch._system.log import log
 from stallwatch._system.loop_monitor import Block
 from stallwatch._system.services import Services
-from stallwatch._system.stacks import running_context
+from stallwatch._system.stacks import context_of
+from stallwatch._tracking.scope import Scope
 from stallwatch._tracking.tracker import CURRENT, NO_TRACKER
 
 
@@ -28,8 +29,7 @@ class BlockedLoopJudge:
 
     def __call__(self, block: Block) -> dict[str, object]:
         """Gives the log's fields for the run that is to blame, if one is."""
-        context = running_context(self._services.loop)
-        blamed = execution_of(context.get(CURRENT, NO_TRACKER))
+        blamed = execution_of(context_of(block.holder).get(CURRENT, NO_TRACKER))
         for run in self._runs():
             worker = run.worker
             if worker and run.state.ending is None and worker.is_heard_without_loop():
@@ -49,31 +49,34 @@ class BlockedLoopJudge:
         return fields
 
     def _judge(self, run: Execution, block: Block, *, is_to_blame: bool) -> None:
-        if not isinstance(pauses := run.pauses, PausesOfOthers):
-            pauses = run.pauses = PausesOfOthers(pauses, [])
-        own_since = pauses.exclude(block.last_seen, block.now)
-        state, now = run.state, block.now
-        if state.log.followed:  # It is judged as it was when its summaries have had time to come.
+        if not isinstance(pauses := run.credit, PausesOfOthers):
+            pauses = run.credit = PausesOfOthers(pauses, [])
+        own_since = pauses.exclude(block.held_since if is_to_blame else block.last_seen, block.now)
+        credit, now = pauses._replace(ongoing=(block.began, block.now)), block.now
+        if run.journal.followed:  # It is judged as it was when its summaries had time to come.
             now -= summary_patience(run.plan)
-            for followed in state.log.followed:
-                read_summary(run, state.log, followed, lambda: None)
-        credit = pauses._replace(ongoing=(block.began, block.now))
-        if is_to_blame and (steps := state.log.steps) is not None:
-            steps.cutter.cut_stalled(credit, now, self._loop_thread)
-        with state.lock:
-            reading = state.read(excused=not is_to_blame)
-            if is_to_blame and (reading.has_children or state.log.excused_until):
+            for followed in run.journal.followed:
+                read_summary(run, followed, lambda: None)
+        with run.journal.lock:
+            reading = run.state.read(excused=not is_to_blame)
+            if is_to_blame and (reading.has_children or run.journal.has_courier):
                 # Children, and a stream's slow reader, excuse its silence only up to this block.
                 latest = max(reading.alive_at, own_since), max(reading.progress_at, own_since)
                 reading = reading._replace(
                     has_children=False, alive_at=latest[0], progress_at=latest[1]
                 )
-            reading = confirmed(run, state.log, reading, credit, None, now)
-            due = next_deadline(run.plan.limits, reading, credit)
-            stack = block.stack if is_to_blame else None
-            if due is None or due.at > now or not run.time_out(due, stack):
-                return
-            stop = run.stop
-        self._services.post(run.begin_stop)  # First, so that it precedes whatever the stop frees.
-        if stop is not None:
+            # A stream's reader, and the steps of other tasks, are waiting for the loop.
+            steps = tuple(step for step in reading.steps if self._blocks_loop(step.scope))
+            reading = reading._replace(unread_since=None, steps=steps)
+            reading = confirmed(run, reading, credit, None, now)
+            verdicts = assess(run.plan.limits, reading, credit, None, now).verdicts
+            stack = block.stack if is_to_blame else ""
+            sequel = enforce(run, [verdict._replace(stack=stack) for verdict in verdicts])
+        for step in sequel:  # First, so that the stop on the loop precedes whatever is freed.
+            step()
+        if sequel and (stop := run.stop) is not None:
             stop.begin_without_loop()
+
+    def _blocks_loop(self, scope: object) -> bool:
+        place = scope.place if isinstance(scope, Scope) else None
+        return place is not None and place.is_running_in(self._loop_thread)

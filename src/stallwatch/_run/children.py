@@ -2,19 +2,15 @@
 
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
-from contextvars import Context
 from typing import Generic, Protocol, TypeVar
 
-from stallwatch._core.errors import Interrupted
 from stallwatch._core.lifecycle import Reason
-from stallwatch._run.state import RunState
-from stallwatch._tracking.spans import Kind, Span
-from stallwatch._tracking.steps import INNERMOST
+from stallwatch._tracking.journal import Journal
+from stallwatch._tracking.scope import INNERMOST, Kind, Scope
 
 
 class Relative(Protocol):
-    state: RunState
+    journal: Journal
 
     def claim(self, reason: Reason) -> bool: ...
     def begin_stop(self) -> None: ...
@@ -24,7 +20,7 @@ class Relative(Protocol):
 R = TypeVar("R", bound=Relative)
 
 
-class _Steps:
+class _InTurn:
     """Takes steps in turn, not one inside another, so that no chain of runs is too deep to stop."""
 
     def __init__(self) -> None:
@@ -49,17 +45,17 @@ class ChildLink(Generic[R]):
         "_awaiting",
         "_child",
         "_first_awaited",
+        "_in_turn",
         "_queued",
         "_span",
-        "_steps",
         "_within",
         "parent",
     )
 
     def __init__(self, parent: R, child: R, above: "ChildLink[R] | None") -> None:
         self.parent, self._child = parent, child
-        self._steps: _Steps = _Steps() if above is None else above._steps
-        self._span: Span | None = None
+        self._in_turn: _InTurn = _InTurn() if above is None else above._in_turn
+        self._span: Scope | None = None
         self._queued = False
         self._within = INNERMOST.get()
         self._awaiting = 0
@@ -82,26 +78,23 @@ class ChildLink(Generic[R]):
 
     def end_child(self) -> None:
         if self._child.claim(Reason.PARENT):
-            self._steps.take(self._child.begin_stop)
+            self._in_turn.take(self._child.begin_stop)
 
     def close(self, *, failed: bool) -> None:
         """The child has its outcome."""
         self._queued = False
         if self._span is not None:
-            self._span.close(failed=failed)
-        self._steps.take(self.parent.changed)
+            self.parent.journal.close(self._span, failed=failed)
+        self._in_turn.take(self.parent.changed)
 
     def _show(self, kind: Kind | None, name: str) -> None:
-        last, self._span = self._span, None
+        journal, last, self._span = self.parent.journal, self._span, None
         if kind is not None:
-            self._span = Span(self.parent.state.log, kind, name, None)
+            self._span = Scope(kind, name)
             if kind is Kind.WAIT:  # Or a parent that polls its child could wait for ever.
                 if self._first_awaited is None:
-                    self._first_awaited = self.parent.state.log.now()
+                    self._first_awaited = journal.now()
                 self._span.began = self._first_awaited
-            with suppress(Interrupted):
-                context = Context()  # The child pauses the step in which it was started.
-                context.run(INNERMOST.set, self._within)
-                context.run(self._span.__enter__)
+            journal.open(self._span, self._within)  # It pauses the step in which it was started.
         if last is not None:
-            last.close(failed=False)
+            journal.close(last)

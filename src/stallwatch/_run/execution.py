@@ -5,36 +5,38 @@ short. Only the claim of a final state happens in any thread; every step after i
 """
 
 import asyncio
-from collections.abc import Mapping
+from asyncio import CancelledError
+from collections.abc import Callable, Mapping
 from contextvars import Context
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from math import inf
 from typing import Any, Protocol
 
+from stallwatch._core import messages
 from stallwatch._core.activity import Activity
-from stallwatch._core.deadlines import Deadline
-from stallwatch._core.lifecycle import Liveness, Reason
+from stallwatch._core.causes import verdict_behind
+from stallwatch._core.deadlines import Verdict, assess
+from stallwatch._core.errors import Interrupted
+from stallwatch._core.lifecycle import Liveness, Reason, State
 from stallwatch._core.limits import Plan
 from stallwatch._core.outcome import Outcome
-from stallwatch._core.pauses import Credit
-from stallwatch._core.steps import Cut, cut_behind
-from stallwatch._run.agent_threads import whereabouts
+from stallwatch._core.pauses import Credit, PausesOfOthers
 from stallwatch._run.children import ChildLink
-from stallwatch._run.diagnosis import outcome_of
-from stallwatch._run.jobs import RunningJobs
 from stallwatch._run.observers import NOBODY, Observer, Observers, Snapshot
+from stallwatch._run.parts import CallbackCall, thread_stacks
 from stallwatch._run.poll import PollLoop
-from stallwatch._run.sink import RunSink
 from stallwatch._run.state import RunState
 from stallwatch._run.stop import Stop
-from stallwatch._run.withholding import withhold
+from stallwatch._run.verdicts import Sequel, enforce
 from stallwatch._system.log import wait_for_the_log
 from stallwatch._system.services import Services
-from stallwatch._system.threads import on_loop
-from stallwatch._tracking.repeats import StepCounter
-from stallwatch._tracking.role import ROLE, Role
-from stallwatch._tracking.tracker import CURRENT, Tracker, caller_context, log_of
+from stallwatch._tracking.journal import Journal
+from stallwatch._tracking.scope import Callback, Scope
+from stallwatch._tracking.sources import FollowedAgent
+from stallwatch._tracking.tracker import CURRENT, Tracker, caller_context, owner_of
 from stallwatch._workers.base import Worker
+from stallwatch._workers.process.adopted import AdoptedProcess, Adoptions
 
 _NO_CONTEXT = Context()
 
@@ -66,11 +68,12 @@ class Execution:
     id: str
     session: str | None
     plan: Plan
+    journal: Journal
     state: RunState
     worker: Worker | None
     observers: Observers
-    pauses: Credit
-    """Those of the gateway that are added to its silences."""
+    credit: Credit
+    """The pauses of the gateway that are added to its silences."""
     metadata: Mapping[str, Any]
     parent_id: str | None = None
     context: Context = field(default_factory=caller_context)
@@ -81,7 +84,7 @@ class Execution:
     outcome: Outcome[Any] | None = None
     _children: "dict[ChildLink[Execution], None] | None" = None
     poll: PollLoop | None = None
-    sink: RunSink | None = None
+    _adopted: Adoptions | None = None
     _unannounced: list[tuple[str, Snapshot, str]] | None = None
     _waiters: list[asyncio.Future[None]] | None = None
 
@@ -104,105 +107,162 @@ class Execution:
 
     def launch(self) -> bool:
         """False if another thread has just cancelled it, so that `begin_stop` is on its way."""
-        state, plan, worker = self.state, self.plan, self.worker
-        log, limits = state.log, plan.limits
-        with state.lock:
-            if worker is None or not state.launch(ready=limits.startup_timeout is None):
-                return False
-            log.sink = self.sink = RunSink(self)
-        if plan.has_step_limits and worker.has_steps:
-            self.sink.watch_steps()
-        if limits.repeat_limit:
-            log.step_counter = StepCounter(limits.repeat_limit, limits.repeat_exempt)
-        log.quiet_tools, log.hidden_quiet_for = limits.quiet_tools, plan.hidden_quiet_for
-        log.shortest_limit = plan.shortest_silence or inf
+        plan, worker = self.plan, self.worker
+        if worker is None or not self.state.launch(self, ready=plan.limits.startup_timeout is None):
+            return False
         self.services.monitor.hold(plan.shortest_limit)
         if self.link is not None:
             self.link.started()
         self.poll = PollLoop(self, sends_notices="still_working" in self.observers.kinds)
         self.announce("started")
         context = self.context.copy()
-        context.run(CURRENT.set, Tracker(log))
-        if ROLE in context:
-            context.run(ROLE.set, Role.AGENT)
+        context.run(CURRENT.set, Tracker(self.journal))
         worker.start(self, context)
         return True
+
+    # What its journal asks of it meanwhile, in any thread.
+
+    def look_by(self, when: float, limit: float = inf) -> None:
+        if (poll := self.poll) is not None:
+            self.services.post(poll.look_by, when, limit)
+
+    def pauses(self) -> Credit:
+        """Its credit, with the pause that the gateway is in at this moment."""
+        credit, ongoing = self.credit, self.services.monitor.ongoing_pause()
+        if ongoing is None:
+            return credit
+        of_others = credit if isinstance(credit, PausesOfOthers) else PausesOfOthers(credit, [])
+        return of_others._replace(ongoing=ongoing)
+
+    def judge_step(self, scope: Scope) -> None:
+        with self.journal.lock:
+            now = self.journal.now()
+            due = assess(self.plan.limits, self.state.read(), self.pauses(), None, now)
+            sequel = enforce(self, [each for each in due.verdicts if each.scope is scope])
+        for step in sequel:
+            step()
+
+    def call_back(self, callback: Callback) -> None:
+        CallbackCall(self, callback).stop()
+
+    def follow(self, followed: FollowedAgent) -> None:
+        with self.journal.lock:
+            is_late = self.journal.is_interrupted
+            if not self.journal.follow(followed):
+                return
+        if is_late:  # In a thread, whoever follows it is about to run it, so this cannot wait.
+            interrupt = partial(followed.agent.interrupt, self._interrupt_text())
+            self.call_back(Callback(interrupt, is_quick=not self.on_loop()))
+        else:
+            self.journal.look_now()
+
+    def adopt(self, process: object, block: Scope) -> Callable[[], None]:
+        journal, new = self.journal, AdoptedProcess(process, self)
+        with journal.lock:
+            if journal.owner is None:
+                return lambda: None
+            self._adopted = self._adopted or Adoptions()
+            adopted = self._adopted.add(new)
+            if adopted is new and journal.is_interrupted:
+                self.services.post(partial(self.stop.add, new) if self.stop else new.stop)
+            if block is journal.root:
+                return adopted.hold()
+            release = adopted.hold()
+            waiting = journal.on_cut(Callback(adopted.stop_without_loop, is_quick=True), block)
+            is_cut = waiting.cut is not None and not journal.is_interrupted
+        if is_cut:
+            adopted.stop_without_loop()
+
+        def undo() -> None:
+            journal.close(waiting)
+            if waiting.cut is None:  # One that a cut is stopping is the run's until it is gone.
+                release()
+
+        return undo
+
+    def trace(self, pid: int) -> None:
+        with self.journal.lock:
+            adopted = self._adopted and self._adopted.get(pid)
+        if adopted:
+            adopted.trace()
+
+    def thread_left(self) -> None:
+        self.services.post(self.changed)
+
+    def on_loop(self) -> bool:
+        return self.services.on_loop()
+
+    def is_agent(self) -> bool:
+        return self.worker is not None and self.worker.is_caller()
 
     # 3. Stop.
 
     def finished(self, reason: Reason | None) -> None:
-        if self.state.ending is not None and on_loop(self.services.loop):
+        if self.state.ending is not None and self.on_loop():
             self.changed()
         elif self.state.ending is None and self.launcher.agent_finished(reason):
             self.state.in_review = True
         elif not self.end(reason):
             self.services.post(self.changed)
 
-    def conclude(self, reason: Reason | None, verdict: Deadline | None = None) -> None:
-        """Like `end`, for the launcher, which alone can end a run that it has in review."""
-        with self.state.lock:
-            self.state.in_review = False
-            claimed = self.claim(reason, verdict)
-        if claimed:
-            self.begin_stop()
+    def end(
+        self, reason: Reason | None, verdict: Verdict | None = None, *, after_review: bool = False
+    ) -> bool:
+        """Claim a final state and begin the stop, from any thread. True if this call ended it.
 
-    def end(self, reason: Reason | None, verdict: Deadline | None = None) -> bool:
-        """Claim a final state and begin the stop, from any thread. True if this call ended it."""
-        if not self.claim(reason, verdict):
-            return False
-        if on_loop(self.services.loop):
+        Only the launcher can end a run that it has in review.
+        """
+        with self.journal.lock:
+            self.state.in_review &= not after_review
+            if reason is Reason.ERROR and self.worker is not None:
+                only_causes = self.journal.has_failed_since_cut
+                verdict = verdict_behind(self.worker.error, self.id, only_causes=only_causes)
+            if verdict is not None:
+                sequel = enforce(self, [verdict])
+            else:
+                sequel = Sequel([self.stop_soon] if self.claim(reason) else [])
+        for step in sequel:
+            step()
+        return bool(sequel)
+
+    def claim(self, reason: Reason | None, verdict: Verdict | None = None) -> bool:
+        """The half of `end` that is done under the lock. If it is true, `begin_stop` is owed."""
+        state, worker = self.state, self.worker
+        with self.journal.lock:
+            if not state.claim(reason, verdict):
+                return False
+            if state.started is None or worker is None:
+                return True
+            adopted = self._adopted.prune_released() if self._adopted else ()
+            if state.was_interrupted:
+                self.stop = Stop(self, worker, adopted)
+                self.stop.stack = (verdict and verdict.stack) or self.stack()
+                self.stop.interrupt(self._interrupt_text())
+                return True
+            self.journal.finish()
+            if adopted and reason:
+                self.stop = Stop(self, worker, adopted)
+            elif self._adopted:
+                self._adopted.let_go()
+            return True
+
+    def _interrupt_text(self) -> str:
+        """What a followed agent is told. It takes any other text for the user's message."""
+        if self.state.value is State.TIMED_OUT:
+            return "Execution timed out (inactivity)"
+        is_shutdown = self.state.ending is not None and self.state.ending.reason is Reason.SHUTDOWN
+        return "Gateway shutting down" if is_shutdown else "Stop requested"
+
+    def stop_soon(self) -> None:
+        if self.on_loop():
             self.begin_stop()
         else:
             self.services.post(self.begin_stop)
-        return True
-
-    def time_out(self, verdict: Deadline, stack: str | None = None) -> bool:
-        """Act on a verdict: as `claim`, unless it is withheld. The caller holds the lock."""
-        if not self.plan.limits.observe_only:
-            if (claimed := self.claim(verdict.reason, verdict)) and self.stop and stack:
-                self.stop.stack = stack
-            return claimed
-        if self.state.ending is None and self.worker and self.sink:
-            log, in_jobs = self.state.log, self.sink.jobs.stacks() if self.sink.jobs else {}
-            stack = stack or whereabouts(self.worker, list(log.spans), in_jobs)[0]
-            withhold(self, verdict, Cut(*verdict[1:4], log.snapshot(), stack))
-        return False
-
-    def claim(self, reason: Reason | None, verdict: Deadline | None = None) -> bool:
-        """The half of `end` that is done under the lock. If it is true, `begin_stop` is owed."""
-        state = self.state
-        with state.lock:
-            if state.ending is not None:
-                return False
-            worker, sink = self.worker, self.sink
-            cut = cut_behind(worker.error) if reason and worker and reason is Reason.ERROR else None
-            if cut is not None and cut.run_id != self.id:  # A shared task has passed it on.
-                cut = None
-            if not (state.claim_for(cut) if cut else state.claim(reason, verdict)):
-                return False
-            if sink is None or worker is None:  # It never started.
-                return True
-            adopted = sink.adopted.prune_released() if sink.adopted else ()
-            if state.was_interrupted:
-                self.stop = Stop(self, worker, adopted)
-                sink.jobs = sink.jobs or RunningJobs(self)
-                self.stop.interrupt(state, sink.jobs)
-                self.stop.stack = cut.stack if cut else self.stop.stack
-                return True
-            state.log.sink = None
-            state.log.interrupt.close()
-            if adopted and reason:
-                self.stop = Stop(self, worker, adopted)
-            elif sink.adopted:
-                sink.adopted.let_go()
-            return True
 
     def begin_stop(self) -> None:
         if self.poll is not None:
-            self.poll.sleep_until(inf)
+            self.poll.close()
             self.poll = None
-        if self.sink is not None and self.sink.cutter is not None:
-            self.sink.cutter.release()
         worker = self.worker
         if self.state.started is None:
             worker = None
@@ -240,9 +300,7 @@ class Execution:
 
     def deliver(self) -> None:
         launcher, link, self.link = self.launcher, self.link, None
-        outcome = self.outcome = outcome_of(
-            self, self.liveness, self.stop.stack if self.stop else ""
-        )
+        outcome = self.outcome = self._diagnose()
         is_gone = outcome.liveness is Liveness.EXITED
         if outcome.message or not is_gone:
             self.announce("went_wrong")
@@ -259,17 +317,40 @@ class Execution:
             del link.parent._children[link]
             link.close(failed=not outcome.ok)
 
+    def _diagnose(self) -> Outcome[Any]:
+        state, worker, liveness = self.state, self.worker, self.liveness
+        assert state.ending and state.stopped is not None and worker  # noqa: PT018
+        (reason, verdict, _, activity, _), final = state.ending, state.value
+        message, error = "", worker.error
+        if reason is not None:
+            error = error if final is State.FAILED else _own_error(error)
+            message = messages.ending(final, reason, verdict, activity, liveness, self.plan)
+        return Outcome(
+            state=final,
+            reason=reason,
+            liveness=liveness,
+            run_id=self.id,
+            session=self.session,
+            elapsed=0.0 if state.started is None else state.stopped - state.started,
+            error=error,
+            message=message,
+            activity=activity,
+            stack=(self.stop.stack if self.stop else "") + worker.later_stack,
+            _returned=worker.value,
+        )
+
     def _forget(self) -> None:
         """Drop all that would keep the agent, its arguments or this run alive."""
         self.launcher.gone()
-        del self.launcher
         if self.worker is not None:
             self.worker.value = self.worker.error = None
-        if self.sink is not None:
-            self.sink.adopted = self.sink.jobs = self.sink.cutter = None
-        self.worker = self.stop = self.sink = None
+        self.worker = self.stop = self._adopted = None
         self.context, self.observers = _NO_CONTEXT, NOBODY
-        self.state.forget_agent()
+        del self.launcher
+        # Work that was left behind may still come to be interrupted, but must not keep the outcome.
+        is_interrupted = self.journal.is_interrupted
+        heir = replace(self, session=None, outcome=None, metadata={}) if is_interrupted else None
+        self.journal.finish(heir)
 
     async def wait(self, *, owns: bool = False) -> Outcome[Any]:
         """If the caller `owns` the run, cancelling this cancels the run."""
@@ -300,9 +381,9 @@ class Execution:
 
     @property
     def activity(self) -> Activity:
-        state = self.state
-        with state.lock:
-            return state.log.snapshot() if state.ending is None else state.ending.activity
+        with self.journal.lock:
+            ending = self.state.ending
+            return self.journal.snapshot() if ending is None else ending.activity
 
     @property
     def liveness(self) -> Liveness:
@@ -310,12 +391,29 @@ class Execution:
             return part.liveness
         return Liveness.EXITED
 
-    def snapshot(self, cut: Cut | None = None) -> Snapshot:
+    def stack(self) -> str:
+        """Where all that works for it is now."""
+        return "\n".join([self.worker.stack() if self.worker else "", *thread_stacks(self.journal)])
+
+    def snapshot(self, verdict: Verdict | None = None) -> Snapshot:
         state = self.state
-        with state.lock:
-            fixed = (self.id, self.session, self.plan, self.context, self.metadata, self.parent_id)
-            history = (state.started, state.ending, state.stopped, self.outcome, cut)
-            return Snapshot._make((*fixed, state.value, self.liveness, self.activity, *history))
+        with self.journal.lock:
+            return Snapshot(
+                id=self.id,
+                session=self.session,
+                plan=self.plan,
+                context=self.context,
+                metadata=self.metadata,
+                parent_id=self.parent_id,
+                state=state.value,
+                liveness=self.liveness,
+                activity=(verdict and verdict.activity) or self.activity,
+                started=state.started,
+                ending=state.ending,
+                stopped=state.stopped,
+                outcome=self.outcome,
+                verdict=verdict,
+            )
 
     def announce(self, kind: str, message: str = "") -> None:
         if self._unannounced:
@@ -323,18 +421,18 @@ class Execution:
         if kind in self.observers.kinds:
             self.observers.observe(kind, self.snapshot(), message)
 
-    def announce_soon(self, kind: str, message: str = "", cut: Cut | None = None) -> None:
+    def announce_soon(self, kind: str, message: str = "", verdict: Verdict | None = None) -> None:
         """From any thread. It is told as things stand now, and before anything later is."""
-        if kind in self.observers.kinds:
-            with self.state.lock:
-                news = (kind, self.snapshot(cut), message)
+        if kind in self.observers.kinds and self.state.ending is None:
+            with self.journal.lock:
+                news = (kind, self.snapshot(verdict), message)
                 if self._unannounced is None:
                     self._unannounced = []
                     self.services.post(self._catch_up)
                 self._unannounced.append(news)
 
     def _catch_up(self) -> None:
-        with self.state.lock:
+        with self.journal.lock:
             unannounced, self._unannounced = self._unannounced or [], None
         for news in unannounced:
             self.observers.observe(*news)
@@ -342,5 +440,13 @@ class Execution:
 
 def execution_of(tracker: Tracker) -> Execution | None:
     """None outside a run, and once the run has ended by itself."""
-    sink = log_of(tracker).sink
-    return sink.run if isinstance(sink, RunSink) and isinstance(sink.run, Execution) else None
+    owner = owner_of(tracker)
+    return owner if isinstance(owner, Execution) else None
+
+
+def _own_error(error: BaseException | None) -> BaseException | None:
+    """What an interrupted agent raised, apart from the interrupt itself."""
+    ours = (Interrupted, CancelledError)
+    if isinstance(error, BaseExceptionGroup):
+        return error.split(ours)[1]
+    return None if isinstance(error, ours) else error

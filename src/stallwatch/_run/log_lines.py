@@ -3,10 +3,11 @@
 from typing import Any
 
 from stallwatch._core.activity import Clues
+from stallwatch._core.causes import comes_from_another_run
+from stallwatch._core.deadlines import Verdict
 from stallwatch._core.lifecycle import Liveness, State
 from stallwatch._core.messages import setting_name
 from stallwatch._core.outcome import Outcome
-from stallwatch._core.steps import Cut
 from stallwatch._core.text import one_line
 from stallwatch._run.observers import Snapshot
 from stallwatch._system.clock import Clock
@@ -31,22 +32,22 @@ class LogLines:
             age = round(self._clock.now() - (run.started or 0.0), 3)
             facts = {"run_id": run.id, "session": run.session, "elapsed": age}
             run.context.copy().run(log, "info", kind, **facts)
-        elif run.cut is not None:
-            run.context.copy().run(_log_cut, kind, run, run.cut, message)
+        elif run.verdict is not None:
+            run.context.copy().run(_log_verdict, kind, run, run.verdict, message)
         elif run.outcome is not None:
             run.context.copy().run(_log_outcome, run, run.outcome)
 
 
-def _log_cut(kind: str, run: Snapshot, cut: Cut, message: str) -> None:
+def _log_verdict(kind: str, run: Snapshot, verdict: Verdict, message: str) -> None:
     fields: dict[str, Any] = {
         "run_id": run.id,
         "session": run.session,
-        "reason": cut.reason.value,
-        "limit": cut.limit,
-        "setting": cut.field and setting_name(cut.field, run.plan),
-        "current_tool": cut.activity.current_tool,
-        "api_call_count": cut.activity.api_call_count,
-        "stack": cut.stack,
+        "reason": verdict.reason.value,
+        "limit": verdict.limit,
+        "setting": verdict.field and setting_name(verdict.field, run.plan),
+        "current_tool": run.activity.current_tool,
+        "api_call_count": run.activity.api_call_count,
+        "stack": verdict.stack,
     }
     if message:  # Not as `message`, for which the standard library's logging refuses a line.
         fields["diagnosis"] = message
@@ -83,8 +84,12 @@ def _log_outcome(run: Snapshot, outcome: Outcome[Any]) -> None:
         }
     if outcome.stack and (verdict or left_behind):
         fields["stack"] = outcome.stack
+    if comes_from_another_run(outcome.error, run.id):
+        fields["error_type"] = type(outcome.error).__name__
+    else:
+        fields["error"] = outcome.error
     # Whoever takes the outcome waits for the line, so a burst of verdicts waits only once.
-    log(level, outcome.state.value, False, error=outcome.error, **fields)
+    log(level, outcome.state.value, False, **fields)
 
 
 def _clues(clues: Clues, outcome: Outcome[Any]) -> dict[str, object]:

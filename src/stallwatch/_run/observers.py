@@ -1,17 +1,25 @@
 """How the rest of stallwatch learns what happens to a run, without the run knowing of it."""
 
+import asyncio
 from collections.abc import Mapping
 from contextvars import Context
-from functools import cache
 from typing import Any, NamedTuple, Protocol
 
 from stallwatch._core.activity import Activity
+from stallwatch._core.deadlines import Verdict
 from stallwatch._core.lifecycle import Liveness, State
 from stallwatch._core.limits import Plan
-from stallwatch._core.outcome import Outcome
-from stallwatch._core.steps import Cut
-from stallwatch._run.state import Ending, RunState
-from stallwatch._workers.base import Host
+from stallwatch._core.outcome import Event, Outcome
+from stallwatch._run.state import Ending
+from stallwatch._system.callbacks import Callback
+from stallwatch._system.services import Services
+
+_WARNINGS = frozenset({"idle_warning", "repeat_warning"})
+_NOTICES = _WARNINGS | {"still_working"}
+_OTHERS = "queued started waiting resumed stalled would_time_out finished exited_late"
+FOR_NOTIFY = _NOTICES | {"stopping"}
+FOR_NOTIFY_WHILE_OBSERVING = FOR_NOTIFY - _WARNINGS
+FOR_ON_EVENT = FOR_NOTIFY | set(_OTHERS.split())
 
 
 class Snapshot(NamedTuple):
@@ -31,21 +39,12 @@ class Snapshot(NamedTuple):
     stopped: float | None
     """When its stop was over. Like `started`, it is on the supervisor's clock."""
     outcome: Outcome[Any] | None
-    cut: Cut | None = None
+    verdict: Verdict | None = None
     """Set for `stalled` and `would_time_out`."""
 
     @property
     def longest_without_progress(self) -> float | None:
         return self.ending and self.ending.longest_without_progress
-
-
-class Announcing(Host, Protocol):
-    """A run, to those of its parts that have something to tell."""
-
-    state: RunState
-
-    def announce(self, kind: str, message: str = "") -> None: ...
-    def announce_soon(self, kind: str, message: str = "", cut: Cut | None = None) -> None: ...
 
 
 class Observer(Protocol):
@@ -66,7 +65,7 @@ class Observers:
 
     def __init__(self, *each: Observer) -> None:
         self._each = each
-        self.kinds = _union(*(observer.kinds for observer in each))
+        self.kinds = frozenset[str]().union(*(observer.kinds for observer in each))
 
     def plus(self, observer: Observer) -> "Observers":
         return Observers(*self._each, observer)
@@ -77,9 +76,41 @@ class Observers:
                 observer.observe(kind, run, message)
 
 
-@cache
-def _union(*kinds: frozenset[str]) -> frozenset[str]:
-    return frozenset().union(*kinds)
-
-
 NOBODY = Observers()
+
+
+class EventSender:
+    """The observer that sends a run's events to a gateway's `on_event` or `notify`.
+
+    A notice is taken back if its run ends first, even if the callback has begun on it.
+    """
+
+    __slots__ = ("_callback", "_notices", "_services", "kinds")
+
+    def __init__(self, services: Services, callback: Callback, kinds: frozenset[str]) -> None:
+        self.kinds = kinds
+        self._services, self._callback = services, callback
+        self._notices: dict[str, list[asyncio.Future[Any]]] = {}
+
+    def observe(self, kind: str, run: Snapshot, message: str) -> None:
+        if kind == "stopping":
+            for task in self._notices.pop(run.id, ()):
+                task.cancel()
+            return
+        cause = run.verdict or run.outcome
+        about = (run.id, run.session, run.activity, message, run.outcome, dict(run.metadata))
+        why = (cause.reason, cause.stack) if cause else (None, "")
+        event = Event(kind, *about, run.parent_id, *why)
+        if kind in _NOTICES:
+            self._notices[run.id] = [t for t in self._notices.get(run.id, ()) if not t.done()]
+            self._services.post(self._send_notice, run.id, run.context, event)
+        else:
+            self._services.callbacks.call_soon(run.context, self._callback, event)
+
+    def _send_notice(self, run_id: str, context: Context, event: Event) -> None:
+        call = self._services.callbacks.call
+        if run_id in self._notices and (task := call(context, self._callback, event)):
+            if run_id in self._notices:
+                self._notices[run_id].append(task)
+            else:  # The callback ended the run.
+                task.cancel()

@@ -6,75 +6,98 @@ Each turn of the loop is a timer's callback, so a run that waits costs one timer
 from math import inf
 from typing import Protocol
 
-from stallwatch._core.deadlines import Deadline, NoticesSent, assess
+from stallwatch._core import messages
+from stallwatch._core.activity import Reading
+from stallwatch._core.deadlines import Assessment, NoticesSent, assess
+from stallwatch._core.lifecycle import Reason
 from stallwatch._core.pauses import Credit
-from stallwatch._run.notices import send_notices
-from stallwatch._run.observers import Announcing
-from stallwatch._run.probes import confirmed
-from stallwatch._run.summaries import SummaryRead, sample_period
+from stallwatch._run.sources import SummaryRead, confirmed, sample_period
+from stallwatch._run.verdicts import Judged, enforce
 from stallwatch._system.clock import Timer
 
-_NONE_SENT = NoticesSent()
 
+class Watched(Judged, Protocol):
+    credit: Credit
 
-class Watched(Announcing, Protocol):
-    pauses: Credit
-
-    def time_out(self, verdict: Deadline) -> bool: ...
-    def begin_stop(self) -> None: ...
+    def announce(self, kind: str, message: str = "") -> None: ...
 
 
 class PollLoop:
-    __slots__ = ("_due", "_run", "_saw_wait", "_sent", "_timer")
+    """It belongs to the event loop."""
+
+    __slots__ = ("_due", "_run", "_saw_wait", "_sent", "_step_limit", "_timer")
 
     def __init__(self, run: Watched, *, sends_notices: bool) -> None:
         self._run = run
-        self._sent = _NONE_SENT if sends_notices else None
+        self._sent = NoticesSent() if sends_notices else None
         self._saw_wait = False
+        self._step_limit: float | None = None
         self._timer: Timer | SummaryRead | None = None
         first = run.plan.first_look if sends_notices else run.plan.first_judging
-        self.sleep_until(run.state.log.started + (first or inf))
+        self._sleep_until((run.state.started or 0.0) + (first or inf))
 
     def _look(self) -> None:
         run, state = self._run, self._run.state
         now = run.services.monitor.now()
-        if (steps := state.log.steps) is not None:
-            steps.cutter.cut_stalled(run.pauses, now)
-        with state.lock:  # So no span is entered between the reading and the verdict on it.
-            reading = confirmed(run, state.log, state.read(), run.pauses, self._sent, now)
-            assessment = assess(run.plan.limits, reading, run.pauses, self._sent, now)
-            verdict = assessment.verdict
-            timed_out = verdict is not None and run.time_out(verdict)
-            if verdict is None and state.ending is None and not state.in_review:
-                send_notices(run, assessment, reading, now)
-        if timed_out:
-            run.begin_stop()
-        elif state.ending is not None or state.in_review:
-            return
-        elif verdict is not None:  # It was withheld, or the agent became ready just in time.
+        with run.journal.lock:  # So that no span begins between the reading and the verdict on it.
+            reading = confirmed(run, state.read(), run.credit, self._sent, now)
+            due = assess(run.plan.limits, reading, run.credit, self._sent, now)
+            sequel = enforce(run, due.verdicts)
+            if state.is_undecided:
+                send_notices(run, due, reading, now)
+        for step in sequel:
+            step()
+        if state.is_undecided and due.verdicts:  # The run has outlived them, so it is judged anew.
             self._look()
-        else:
-            self._sent, self._saw_wait = assessment.sent, bool(reading.waits)
-            sample_at = now + sample_period(run.plan) if state.log.followed else inf
-            self.sleep_until(min(assessment.again_at, sample_at))
+        elif state.is_undecided:
+            self._sent, self._saw_wait = due.sent, bool(reading.waits)
+            sample_at = now + sample_period(run.plan) if run.journal.followed else inf
+            self._sleep_until(min(due.again_at, sample_at))
 
-    def look_by(self, when: float) -> None:
+    def look_by(self, when: float, step_limit: float) -> None:
         """Make sure of a look at `when`, or before. The cost does not grow with the open spans."""
-        state = self._run.state
-        if self._saw_wait and not state.log.open_waits:  # The total limit and notices run again.
-            when = min(when, state.log.now())
-        if when < self._due and state.ending is None:
-            self.sleep_until(when)
+        run = self._run
+        if run.state.ending is not None:
+            return
+        if step_limit < (self._step_limit or inf):  # A shorter pause of the gateway now matters.
+            run.services.monitor.hold(step_limit)
+            run.services.monitor.release(self._step_limit)
+            self._step_limit = step_limit
+        if self._saw_wait and not run.journal.is_waiting:  # The total limit and notices run again.
+            when = min(when, run.journal.now())
+        if when < self._due:
+            self._sleep_until(when)
 
-    def sleep_until(self, when: float) -> None:
+    def close(self) -> None:
+        self._sleep_until(inf)
+        self._run.services.monitor.release(self._step_limit)
+
+    def _sleep_until(self, when: float) -> None:
         if self._timer is not None:
             self._timer.cancel()
         self._due = when
         self._timer = None if when == inf else self._run.services.clock.call_at(when, self._wake)
 
     def _wake(self) -> None:
-        if (log := self._run.state.log).followed:
+        if self._run.journal.followed:
             self._due = -inf  # No look may overtake the summaries.
-            self._timer = SummaryRead(self._run, log, self._look)
+            self._timer = SummaryRead(self._run, self._look)
         else:
             self._look()
+
+
+def send_notices(run: Watched, due: Assessment, reading: Reading, now: float) -> None:
+    """The caller holds the run's lock, so that no `resumed` comes before its warning."""
+    words, journal = run.plan.words, run.journal
+    if due.warn:
+        journal.warned(now, of_progress=due.warn is Reason.PROGRESS)
+        coming = None if run.plan.limits.observe_only else due.coming
+        text = messages.idle_warning(words, due.warn, journal.snapshot(), coming, now)
+        run.announce("idle_warning", text)
+    if due.warn_of_repeats:
+        length, tools, _ = reading.repeats
+        run.announce("repeat_warning", messages.repeating(words, length, tools))
+    if due.notice and due.sent:
+        silent = due.sent.has_warned(reading)
+        text = messages.still_working(words, now - reading.started, journal.snapshot(), silent)
+        run.announce("still_working", text)

@@ -7,7 +7,7 @@ from typing import Any
 
 from stallwatch._core import messages
 from stallwatch._core.activity import Activity
-from stallwatch._core.deadlines import Deadline, silence_ends
+from stallwatch._core.deadlines import Verdict, silence_ends
 from stallwatch._core.lifecycle import TRANSITIONS, Liveness, Reason, State
 from stallwatch._core.limits import Plan
 from stallwatch._core.outcome import Event, SessionBusy
@@ -80,7 +80,7 @@ class SessionLock(Waiter):
         self.last_activity = "locked the session"
         self._locks, self._services = locks, room.services
         self._reason: Reason | None = None
-        self._verdict: Deadline | None = None
+        self._verdict: Verdict | None = None
         self._last_call: Reason | None = None
         self._next_look: Timer | None = None
         self._answered = asyncio.Event()
@@ -95,7 +95,7 @@ class SessionLock(Waiter):
         text = messages.ending(state, reason, self._verdict, Activity(), Liveness.EXITED, self.plan)
         raise SessionBusy(text, reason)
 
-    def end(self, reason: Reason, verdict: Deadline | None = None) -> bool:
+    def end(self, reason: Reason, verdict: Verdict | None = None) -> bool:
         if self._reason is not None:
             return False
         self._reason, self._verdict, self.task = reason, verdict, None

@@ -17,8 +17,7 @@ from stallwatch._sessions.waiter import Gate, IfBusy, SharedPlace, Waiter, Waiti
 from stallwatch._system.callbacks import Callback
 from stallwatch._system.clock import Timer
 from stallwatch._system.services import Services
-from stallwatch._tracking.role import ROLE, Role
-from stallwatch._tracking.tracker import NO_TRACKER, Tracker, current
+from stallwatch._tracking.tracker import NO_TRACKER, Tracker, current, is_shared
 
 
 class SharedGates(Protocol):
@@ -134,7 +133,7 @@ class Sessions:
 
     def holds_caller(self, session: str) -> bool:
         """Whether this is called in an unfinished run of that session, or in a child of one."""
-        if ROLE.get() is Role.THREAD:  # The run need not be waiting for it.
+        if is_shared(current()):  # The run need not be waiting for it.
             return False
         run = execution_of(current())
         while run is not None and run.services is self._services and run.outcome is None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from stallwatch._core import messages
-from stallwatch._core.deadlines import Deadline
+from stallwatch._core.deadlines import Verdict
 from stallwatch._core.lifecycle import Liveness, Reason
 from stallwatch._run.execution import Execution
 from stallwatch._sessions.lock import SessionLock
@@ -56,7 +56,7 @@ class Turn(Waiter):
         """The `Run` that the gateway was given, if it asked for one."""
         run.launcher = roster.unfinished[run.id] = self
 
-    def end(self, reason: Reason, verdict: Deadline | None = None) -> bool:
+    def end(self, reason: Reason, verdict: Verdict | None = None) -> bool:
         return self.run.end(reason, verdict)
 
     def queued(self) -> None:

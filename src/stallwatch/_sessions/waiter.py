@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Literal, Protocol
 
-from stallwatch._core.deadlines import Deadline, deadline_of
+from stallwatch._core.deadlines import Verdict, deadline_of
 from stallwatch._core.lifecycle import Reason
 from stallwatch._core.limits import Plan
 from stallwatch._core.messages import SESSION, STORE
@@ -77,7 +77,7 @@ class Waiter(ABC):
         self._limit: Timer | None = None
 
     @abstractmethod
-    def end(self, reason: Reason, verdict: Deadline | None = None) -> bool:
+    def end(self, reason: Reason, verdict: Verdict | None = None) -> bool:
         """True only for the call that ended it."""
 
     @abstractmethod
@@ -99,7 +99,7 @@ class Waiter(ABC):
             return
         now = self.room.services.clock.now()
         waited = round(now - self.created, 3)
-        self.end(Reason.OVERLOADED, Deadline(now, Reason.OVERLOADED, waited, None, STORE))
+        self.end(Reason.OVERLOADED, Verdict(now, Reason.OVERLOADED, waited, None, STORE))
 
     def approach(self, gates: tuple[Gate, ...]) -> None:
         self._gates = gates

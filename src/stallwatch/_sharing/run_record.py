@@ -5,10 +5,11 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from math import inf
 from typing import Any
 
-from stallwatch._core.deadlines import Deadline, deadline_of, next_deadline
+from stallwatch._core.deadlines import Verdict, deadline_of, next_deadline
 from stallwatch._core.lifecycle import Reason, State
 from stallwatch._core.limits import chosen_json
 from stallwatch._core.messages import STORE
@@ -81,14 +82,17 @@ class RunRecord:
         if reason is None and machine.now().uptime < self._reapable_at:
             return False
         recorder.put(self.id, self)
-        recorder.writer.flush(self._deadline_for_store(), lambda: self._turn.run.conclude(reason))
+        recorder.writer.flush(
+            self._deadline_for_store(),
+            partial(self._turn.run.end, reason, after_review=True),
+        )
         return True
 
     def overrule(self, reason: str | None) -> None:
         """A reaper has timed this run out. That stands unless the run has a final state here."""
         run, now = self._turn.run, self._services.clock.now()
         for each in (*(known for known in _REAPED_FOR if known == reason), Reason.IDLE):
-            run.conclude(each, deadline_of(each, run.plan.limits, now))
+            run.end(each, deadline_of(each, run.plan.limits, now), after_review=True)
 
     def write_end(self, then: Callable[[], None]) -> None:
         """Record the run's end, then free its session, then call back.
@@ -150,26 +154,26 @@ class RunRecord:
         owner = self._recorder.owner
         return Row(run.id, run.session, owner, state, reason, liveness, self._revision, details)
 
-    def _deadline(self, run: Snapshot) -> Deadline | None:
+    def _deadline(self, run: Snapshot) -> Verdict | None:
         """Its owner can freeze while it starts or stops a run too, when no limit is running."""
         limits, verdict = run.plan.limits, run.ending and run.ending.verdict
         if limits.observe_only:  # With no time on record, no reaper of any release acts.
             return None
         if run.started is not None and run.ending is None:
-            return next_deadline(limits, self._turn.run.state.read(), self._turn.run.pauses)
+            return next_deadline(limits, self._turn.run.state.read(), self._turn.run.credit)
         if run.state in (State.COMPLETED, State.FAILED):  # Its result must not be overruled.
             return None
         if verdict is not None or limits.idle_timeout is None:
             return verdict
         return deadline_of(Reason.IDLE, limits, self._services.clock.now() + limits.idle_timeout)
 
-    def _allow_for_files(self, details: Details, run: Snapshot, due: Deadline, lag: float) -> None:
+    def _allow_for_files(self, details: Details, run: Snapshot, due: Verdict, lag: float) -> None:
         """Files may have changed since they were last read, so only the total limit is certain."""
         if due.reason in (Reason.TOTAL, Reason.WAIT):
             return
         details["due_unless_changed"] = (due.at + lag, due.reason.value, due.limit)
         busy = self._turn.run.state.read()._replace(alive_at=inf, progress_at=inf, ready=True)
-        total = next_deadline(run.plan.limits, busy, self._turn.run.pauses)
+        total = next_deadline(run.plan.limits, busy, self._turn.run.credit)
         details["due"] = details["due_reason"] = None
         if total is not None and total.at < inf:
             details["due"], details["due_reason"] = total.at + lag, total.reason.value

@@ -24,7 +24,7 @@ class RunOptions(TypedDict, total=False):
 
 
 def check_names(method: str, options: Mapping[str, object]) -> None:
-    """For a method that passes its options on, and so has no signature to refuse a wrong one."""
+    """The options are spelled out once, above, so no signature refuses a wrong one."""
     for name in options.keys() - RunOptions.__annotations__.keys():
         raise TypeError(f"{method}() got an unexpected keyword argument {name!r}")
 
@@ -37,11 +37,14 @@ def session_name(session: object) -> str:
     raise TypeError(f"session must be a str or a lease, not {type(session).__name__}")
 
 
-def check_options(
-    limits: object, notify: object, if_busy: object, parent: object, metadata: object
-) -> None:
+def check_if_busy(if_busy: object) -> None:
     if if_busy not in _IF_BUSY:
         raise ValueError(f"if_busy must be 'queue', 'reject' or 'replace', not {if_busy!r}")
+
+
+def check_options(options: Mapping[str, object]) -> None:
+    check_if_busy(options.get("if_busy", "queue"))
+    limits, notify, parent, metadata = map(options.get, ("limits", "notify", "parent", "metadata"))
     if limits is not None and not isinstance(limits, Limits):
         raise TypeError(f"limits must be a Limits, not {type(limits).__name__}")
     if notify is not None and not callable(notify):

@@ -3,33 +3,37 @@
 import asyncio
 import itertools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import lru_cache, partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from stallwatch._config import Messages, Settings, origins, read_templates, store_location
+from stallwatch._config import Settings, origins, read_templates, store_location
 from stallwatch._core.catalogue import Templates
 from stallwatch._core.english import ENGLISH
-from stallwatch._core.limits import CONFIRM_TIME, Limits, Plan, chosen
-from stallwatch._core.outcome import Event
+from stallwatch._core.limits import CONFIRM_TIME, Plan, chosen
 from stallwatch._core.stats import Stats
 from stallwatch._run.blocked_loop import BlockedLoopJudge
-from stallwatch._run.events import FOR_NOTIFY, FOR_NOTIFY_WHILE_OBSERVING, FOR_ON_EVENT, EventSender
 from stallwatch._run.execution import Execution, execution_of
 from stallwatch._run.log_lines import LogLines
-from stallwatch._run.observers import Observers
+from stallwatch._run.observers import (
+    FOR_NOTIFY,
+    FOR_NOTIFY_WHILE_OBSERVING,
+    FOR_ON_EVENT,
+    EventSender,
+    Observers,
+)
 from stallwatch._run.state import RunState
 from stallwatch._sessions.lock import Lease, SessionLock, lock_of
 from stallwatch._sessions.sessions import Sessions
 from stallwatch._sessions.turn import Turn
 from stallwatch._sessions.waiter import IfBusy
 from stallwatch._store import Store, open_store
-from stallwatch._supervisor.arguments import check_options, session_name
+from stallwatch._supervisor.arguments import RunOptions, check_if_busy, check_options, session_name
 from stallwatch._system.callbacks import Callback
 from stallwatch._system.log import wait_for_the_log
 from stallwatch._system.services import Services
-from stallwatch._tracking.tracker import Tracker
+from stallwatch._tracking.journal import Journal
 from stallwatch._workers.base import Worker
 
 if TYPE_CHECKING:
@@ -65,20 +69,10 @@ class Engine:
         self._numbers = itertools.count(1)
         self._plan = lru_cache(maxsize=256)(partial(_make_plan, settings))
 
-    def submit(
-        self,
-        worker: Worker,
-        session: str | Lease | None = None,
-        limits: Limits | None = None,
-        notify: Callable[[Event], object] | None = None,
-        if_busy: IfBusy = "queue",
-        parent: Tracker | None = None,
-        metadata: Mapping[str, Any] | None = None,
-        messages: Messages = None,
-        *,
-        caller_waits: bool = False,
-    ) -> Turn:
-        check_options(limits, notify, if_busy, parent, metadata)
+    def submit(self, worker: Worker, options: RunOptions, *, caller_waits: bool = False) -> Turn:
+        check_options(options)
+        session, parent = options.get("session"), options.get("parent")
+        if_busy = options.get("if_busy", "queue")
         name = None if session is None else session_name(session)
         lock = lock_of(session) if isinstance(session, Lease) else None
         if lock is not None and lock.room is not self.sessions.room:
@@ -87,21 +81,30 @@ class Engine:
             raise ValueError("the parent belongs to another Supervisor")
         if caller_waits and name is not None and if_busy != "reject":
             self.sessions.refuse_deadlock(name, lock)
+        return self.sessions.admit_run(self._new_run(worker, name, options), lock, parent, if_busy)
 
+    def _new_run(self, worker: Worker, session: str | None, options: RunOptions) -> Execution:
+        limits, metadata = options.get("limits"), options.get("metadata")
         overrides = () if limits is None else tuple(chosen(limits).items())
-        templates = (
-            self.templates if messages is None else self.templates + read_templates(messages)
-        )
+        templates = self.templates + read_templates(options.get("messages"))
         plan, observers = self._plan(overrides, worker.handshake, templates), self.observers
-        if notify is not None:
+        if (notify := options.get("notify")) is not None:
             kinds = FOR_NOTIFY_WHILE_OBSERVING if plan.limits.observe_only else FOR_NOTIFY
             observers = observers.plus(EventSender(self.services, notify, kinds))
         run_id = f"{self.name}-{next(self._numbers)}"
-        state = RunState(self.services.clock.now, plan.limits.max_iterations, worker.handshake)
-        pauses = self.services.monitor.pauses
-        copied = _NO_METADATA if metadata is None else dict(metadata)
-        run = Execution(self.services, run_id, name, plan, state, worker, observers, pauses, copied)
-        return self.sessions.admit_run(run, lock, parent, if_busy)
+        journal = Journal(self.services.clock.now, plan.scope_limits, run_id)
+        return Execution(
+            services=self.services,
+            id=run_id,
+            session=session,
+            plan=plan,
+            journal=journal,
+            state=RunState(journal, worker.handshake),
+            worker=worker,
+            observers=observers,
+            credit=self.services.monitor.pauses,
+            metadata=_NO_METADATA if metadata is None else dict(metadata),
+        )
 
     def stats(self) -> Stats:
         roster = self.sessions.roster
@@ -112,7 +115,7 @@ class Engine:
     def request_lock(self, session: str, if_busy: IfBusy) -> SessionLock:
         if not isinstance(session, str):
             raise TypeError(f"session must be a str, not {type(session).__name__}")
-        check_options(None, None, if_busy, None, None)
+        check_if_busy(if_busy)
         if if_busy != "reject":
             self.sessions.refuse_deadlock(session, None)
         return self.sessions.admit_lock(self._plan((), False, self.templates), session, if_busy)

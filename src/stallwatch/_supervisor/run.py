@@ -57,7 +57,7 @@ class Run(Generic[T_co]):
     @property
     def summary(self) -> str:
         """One line for /status, safe to show in a chat."""
-        with self._run.state.lock:
+        with self._run.journal.lock:
             run, reading = self._run.snapshot(), self._run.state.read()
         now, words = self._run.services.clock.now(), run.plan.words
         if run.state is State.QUEUED:

@@ -3,14 +3,13 @@
 import asyncio
 import concurrent.futures
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
 from typing import Any, Protocol, Self, TypeVar, TypeVarTuple, Unpack, overload
 
 from stallwatch._config import Messages, Settings, configured_templates, read_templates
 from stallwatch._core.durations import Duration, seconds_argument
 from stallwatch._core.lifecycle import Reason
-from stallwatch._core.limits import Limits
 from stallwatch._core.outcome import Event, Outcome
 from stallwatch._core.stats import Stats
 from stallwatch._sessions.lock import Lease
@@ -23,7 +22,6 @@ from stallwatch._supervisor.run import Run, handle
 from stallwatch._supervisor.stream import Items, LaterItems, Stream
 from stallwatch._system.callbacks import Callback
 from stallwatch._system.services import Services
-from stallwatch._tracking.tracker import Tracker
 from stallwatch._workers.buffer import ItemBuffer
 from stallwatch._workers.choice import stream_worker_for, worker_for
 from stallwatch._workers.isolated.function import Isolated
@@ -93,25 +91,15 @@ class Supervisor:
         self, agent: Callable[[*Ts], T], *args: *Ts, **options: Unpack[RunOptions]
     ) -> Outcome[T]: ...
     async def run(  # type: ignore[misc]
-        self,
-        agent: Command | Isolated[Any] | Callable[..., Any],
-        *args: Any,
-        session: str | Lease | None = None,
-        limits: Limits | None = None,
-        notify: Callable[[Event], object] | None = None,
-        if_busy: IfBusy = "queue",
-        parent: Tracker | None = None,
-        metadata: Mapping[str, Any] | None = None,
-        messages: Messages = None,
+        self, agent: Any, *args: Any, **options: Unpack[RunOptions]
     ) -> Outcome[Any]:
         """Run `agent(*args)` and give its outcome, which also holds any error of the agent's.
 
         A coroutine function runs in a task, another callable in a thread, and a `Command` or an
         `Isolated` function as a child process. Cancelling the awaiting task cancels the run.
         """
-        options = (session, limits, notify, if_busy, parent, metadata, messages)
-        turn = self._bind().submit(worker_for(agent, args), *options, caller_waits=True)
-        del options  # This frame lives as long as the run.
+        check_names("run", options)
+        turn = self._bind().submit(worker_for(agent, args), options, caller_waits=True)
         return await turn.run.wait(owns=True)
 
     @overload
@@ -136,20 +124,11 @@ class Supervisor:
         self, agent: Callable[[*Ts], T], *args: *Ts, **options: Unpack[RunOptions]
     ) -> Run[T]: ...
     def start(  # type: ignore[misc]
-        self,
-        agent: Command | Isolated[Any] | Callable[..., Any],
-        *args: Any,
-        session: str | Lease | None = None,
-        limits: Limits | None = None,
-        notify: Callable[[Event], object] | None = None,
-        if_busy: IfBusy = "queue",
-        parent: Tracker | None = None,
-        metadata: Mapping[str, Any] | None = None,
-        messages: Messages = None,
+        self, agent: Any, *args: Any, **options: Unpack[RunOptions]
     ) -> Run[Any]:
         """Like `run`, but gives a `Run` at once. The run does not depend on the calling task."""
-        options = (session, limits, notify, if_busy, parent, metadata, messages)
-        return handle(self._bind().submit(worker_for(agent, args), *options))
+        check_names("start", options)
+        return handle(self._bind().submit(worker_for(agent, args), options))
 
     @overload
     def run_blocking(
@@ -175,16 +154,7 @@ class Supervisor:
         self, agent: Callable[[*Ts], T], *args: *Ts, **options: Unpack[RunOptions]
     ) -> Outcome[T]: ...
     def run_blocking(  # type: ignore[misc]
-        self,
-        agent: Command | Isolated[Any] | Callable[..., Any],
-        *args: Any,
-        session: str | Lease | None = None,
-        limits: Limits | None = None,
-        notify: Callable[[Event], object] | None = None,
-        if_busy: IfBusy = "queue",
-        parent: Tracker | None = None,
-        metadata: Mapping[str, Any] | None = None,
-        messages: Messages = None,
+        self, agent: Any, *args: Any, **options: Unpack[RunOptions]
     ) -> Outcome[Any]:
         """Like `run`, from a thread other than the event loop's."""
         engine = self._bound()
@@ -195,13 +165,8 @@ class Supervisor:
             )
         if engine.services.on_loop():
             raise RuntimeError("run_blocking() would block its own event loop; await run() here")
-
-        async def run() -> Outcome[Any]:
-            options = (session, limits, notify, if_busy, parent, metadata, messages)
-            turn = engine.submit(worker_for(agent, args), *options, caller_waits=True)
-            return await turn.run.wait(owns=True)
-
-        return _block_on(engine.services.loop, run)
+        check_names("run_blocking", options)
+        return _block_on(engine.services.loop, lambda: self.run(agent, *args, **options))
 
     @overload
     def stream(self, agent: Command, **options: Unpack[RunOptions]) -> Stream[str]: ...
@@ -224,7 +189,7 @@ class Supervisor:
         check_names("stream", options)
         buffer = ItemBuffer()
         worker = stream_worker_for(agent, args, buffer)
-        return Stream(buffer, lambda: self._bind().submit(worker, **options, caller_waits=True))
+        return Stream(buffer, lambda: self._bind().submit(worker, options, caller_waits=True))
 
     async def cancel(self, session: str | Lease) -> bool:
         """End a session's runs and revoke its leases. True if that ended anything.

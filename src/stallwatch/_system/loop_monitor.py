@@ -7,11 +7,12 @@ verdict, so a thread watches the beats, logs the loop's stack, and has the runs 
 
 import threading
 import time
-from asyncio import AbstractEventLoop
+from asyncio import AbstractEventLoop, Task, current_task
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stallwatch._core.pauses import Pauses
 from stallwatch._system.clock import Clock, Timer
@@ -23,8 +24,12 @@ _JITTER = 0.02
 _LINGER = 0.002
 """How long the beats go on after the last limit, as another run often follows at once."""
 _REPEAT_AFTER = 60.0
+_FIRST_LOOK = 0.55
+_HELD = 0.3
+"""As shares of the thread's patience: when it first looks at a loop that has not beaten, and for
+how long it must then find the same task running in order to blame it."""
 _WHILE_BLOCKED = 0.1
-"""How often the thread looks at a loop that it has found blocked."""
+"""How often the thread looks at a loop whose beat is overdue."""
 
 
 class Block(NamedTuple):
@@ -35,6 +40,10 @@ class Block(NamedTuple):
     """From then until `now` the process was running, and only the loop stood still."""
     now: float
     stack: str
+    holder: "Task[Any] | None"
+    """The task that is to blame, if one has kept the loop to itself for long enough."""
+    held_since: float
+    """The start of the stretch up to `now` for which `holder` has not been blamed yet."""
 
 
 Judge = Callable[[Block], Mapping[str, object]]
@@ -143,7 +152,8 @@ class _Watcher:
         self._handover = threading.Lock()  # Keeps `watch` from relying on a thread that is ending.
         self._wake = threading.Event()
         self._closed = False
-        self._logged = ("", -inf)
+        self._logged = (("", False), -inf)
+        self._holder: _Holder | None = None
 
     def watch(self, patience: float) -> None:
         with self._handover:
@@ -174,28 +184,50 @@ class _Watcher:
                 wanted = self.patience  # Read once: the loop switches it off without the lock.
                 patience = self._asleep_for = self._asleep_for if wanted == inf else wanted
                 self._wake.clear()
-            due = (
-                now + _WHILE_BLOCKED if beat == self.explained else max(beat + patience, now + 0.05)
-            )
+            due = max(beat + _FIRST_LOOK * patience, now + min(_WHILE_BLOCKED, patience / 5))
             if self._wake.wait(due - now) or self.beat != beat or self.patience == inf:
+                self._holder = None
                 continue
             now = time.monotonic()
             # If this thread overslept too, the whole process stood still, and nobody is to blame.
             if now - due < patience / 2:
-                stack = format_frames(thread_frames(self._loop_thread))
-                self._look(Block(beat, max(beat, last_seen), now, stack))
+                self._look(beat, max(beat, last_seen), now, patience)
             last_seen = now
 
-    def _look(self, block: Block) -> None:
-        if self.beat != block.began:
+    def _look(self, beat: float, last_seen: float, now: float, patience: float) -> None:
+        """A loop that is busy with many short steps is late too, but no one task holds it."""
+        task, holder = current_task(self._loop), self._holder
+        if holder is None or holder.task is not task or holder.beat != beat:
+            is_first = holder is None or holder.beat != beat
+            holder = self._holder = _Holder(task, beat, now, last_seen if is_first else now)
+        if now - beat < patience or self.beat != beat:
             return
-        is_first, self.explained = self.explained != block.began, block.began
+        is_first, self.explained = self.explained != beat, beat
         if not self._loop.is_running():
             return
+        is_held = now - holder.seen_at >= _HELD * patience and now - holder.since >= patience
+        stack = format_frames(thread_frames(self._loop_thread))
+        held_since = last_seen if holder.is_blamed else holder.since
+        block = Block(beat, last_seen, now, stack, task if is_held else None, held_since)
         blame: Mapping[str, object] = {}
         with suppress(LookupError, RuntimeError):  # The loop has just gone on, and changed things.
             blame = self.judge(block)
-        stack, since = self._logged
-        if is_first and (block.stack != stack or block.now - since >= _REPEAT_AFTER):
-            self._logged, seconds = (block.stack, block.now), round(block.now - block.began, 3)
-            log("warning", "loop_blocked", seconds=seconds, **blame, stack=block.stack)
+        is_news = is_first or (bool(blame) and not holder.is_blamed)
+        holder.is_blamed = is_held
+        told, since = self._logged
+        if is_news and ((stack, bool(blame)) != told or now - since >= _REPEAT_AFTER):
+            self._logged = ((stack, bool(blame)), now)
+            seconds = round(now - (holder.since if blame else beat), 3)
+            log("warning", "loop_blocked", seconds=seconds, **blame, stack=stack)
+
+
+@dataclass(slots=True)
+class _Holder:
+    """The task that the watching thread has found running at each of its last looks."""
+
+    task: "Task[Any] | None"
+    beat: float
+    seen_at: float
+    since: float
+    """When it may have begun to run."""
+    is_blamed: bool = False

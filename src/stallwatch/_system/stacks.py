@@ -39,11 +39,10 @@ def thread_frames(thread_id: int) -> list[FrameType]:
     return [frame for frame, _ in traceback.walk_stack(innermost)][::-1] if innermost else []
 
 
-def running_context(loop: asyncio.AbstractEventLoop) -> Context:
-    """The context variables of the task that a loop is executing, seen from another thread."""
-    # Before Python 3.12, only the collector can see a task's context.
-    held = gc.get_referents(asyncio.current_task(loop))
-    return next((each for each in held if isinstance(each, Context)), Context())
+def context_of(task: "asyncio.Task[Any] | None") -> Context:
+    """The context variables of a task, seen from outside it."""
+    # Before Python 3.12, only the collector can see them.
+    return next((each for each in gc.get_referents(task) if isinstance(each, Context)), Context())
 
 
 def task_stack(task: asyncio.Future[Any], skip: int = 0) -> str:
@@ -108,7 +107,7 @@ def awaited_frames(awaitable: object) -> Iterator[FrameType]:
             frame, awaitable = awaitable.ag_frame, awaitable.ag_await
         elif isinstance(awaitable, GeneratorType):
             frame, awaitable = awaitable.gi_frame, awaitable.gi_yieldfrom
-        elif type(awaitable).__name__ == "async_generator_asend":
+        elif type(awaitable).__name__ in ("async_generator_asend", "anext_awaitable"):
             # One step of an `async for`. Only the collector can see which generator it is of.
             awaitable = next(iter(gc.get_referents(awaitable)), None)
         else:

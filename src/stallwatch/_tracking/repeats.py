@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Sequence
-from enum import Enum, auto
 from typing import NamedTuple
 
 from stallwatch._core.activity import Repeats
@@ -13,14 +12,6 @@ from stallwatch._formats.model.history import History
 
 _LONGEST_NAME = 1000
 _MOST_TOOLS = 1000
-
-
-class Source(Enum):
-    """Who reports a step. The first to report a tool is the only one heard on it."""
-
-    AGENT = auto()
-    FRAMEWORK = auto()
-    MCP = auto()
 
 
 class _Step(NamedTuple):
@@ -40,7 +31,7 @@ class StepCounter:
         self._limit, self._exempt = limit, frozenset(exempt)
         self._lock = threading.RLock()
         self._recent = RecentSteps()
-        self._sources: dict[str, Source] = {}
+        self._is_from_span: dict[str, bool] = {}
         self._reported = 0  # The reported steps that no request has shown yet.
         self._spared = 0  # The streak that goes on past the limit.
 
@@ -53,13 +44,14 @@ class StepCounter:
         if self.repeats.length >= self._limit:
             self._spared = self.repeats.streak
 
-    def report(self, source: Source, name: str, arguments: object, result: object) -> bool:
+    def report(self, name: str, arguments: object, result: object, *, from_span: bool) -> bool:
+        """A hook's span and the tool's own code may both report it. The first is the one heard."""
         step = self._step(name, arguments, result)
         with self._lock:
-            if self._sources.get(step.tool, source) is not source:
+            if self._is_from_span.get(step.tool, from_span) is not from_span:
                 return False
-            if len(self._sources) < _MOST_TOOLS:
-                self._sources[step.tool] = source
+            if len(self._is_from_span) < _MOST_TOOLS:
+                self._is_from_span[step.tool] = from_span
             self._reported += 1
             return self._count(step)
 
@@ -67,7 +59,7 @@ class StepCounter:
         """Count the new results in a model request, apart from those that were reported."""
         steps = [self._step(*step) for step in self.history.new_steps(body)]
         with self._lock:
-            others = [step for step in steps if step.tool not in self._sources]
+            others = [step for step in steps if step.tool not in self._is_from_span]
             # The model may know a reported tool by another name, so reports are counted off too.
             renamed = max(self._reported - (len(steps) - len(others)), 0)
             self._reported = max(renamed - len(others), 0)

@@ -1,100 +1,149 @@
 """The agent's handle: where it reports activity, and learns that it should stop."""
 
+import asyncio
+import inspect
+import os
+import sys
 import threading
 import time
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import Context, ContextVar, copy_context
-from typing import Any, Literal, cast
+from typing import Any, Literal, TypeVar, cast
 
-from stallwatch._core.activity import Activity
+from stallwatch._core.activity import Activity, ScopeLimits
 from stallwatch._core.durations import Duration, seconds_argument
-from stallwatch._tracking.activity_log import ActivityLog
-from stallwatch._tracking.followed import Followable, FollowedAgent
-from stallwatch._tracking.interrupt import Interrupt
-from stallwatch._tracking.repeats import Source
-from stallwatch._tracking.spans import Kind, Span, SpanContext
-from stallwatch._tracking.steps import INNERMOST, scope_of
+from stallwatch._core.fingerprints import fingerprint
+from stallwatch._core.text import as_text
+from stallwatch._system.process_table import pid_of
+from stallwatch._tracking.journal import Journal, Owner
+from stallwatch._tracking.scope import INNERMOST, Callback, Cut, Kind, Place, Scope
+from stallwatch._tracking.sources import Followable, FollowedAgent
+from stallwatch._tracking.span import Span, open_here, raise_cut
 
-_innermost = INNERMOST.get
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_KINDS = {"model": Kind.MODEL, "tool": Kind.TOOL, "request": Kind.REQUEST}
+_LONGEST_NAME = 1000
 
 
 class Tracker:
     """The activity of one run. Get it from `stallwatch.current()`. Safe from any thread."""
 
-    __slots__ = ("__weakref__", "_log")
+    __slots__ = ("__weakref__", "_journal", "_worker")
 
-    def __init__(self, log: ActivityLog, /) -> None:
-        self._log = log
+    def __init__(self, journal: Journal, worker: object = None, /) -> None:
+        self._journal, self._worker = journal, worker
 
     def touch(self, description: str = "") -> None:
         """Report progress: a stream delta, a step. Cheap enough for every token."""
-        log = self._log
-        clock = log.now  # Python 3.11 is slow to call a field as if it were a method.
-        now = clock()
-        if now - log.progress[0] > log.harmless_gap:
-            log.note_progress(description, now)
-        else:  # The usual case of that, without its call.
-            log.progress = (now, description)
-        steps = log.steps
-        if steps is not None:  # The usual cases of `report`, without its call.
-            step = _innermost()
-            if step is None:
-                steps.progress_at = now
-            elif step.owner is steps:
-                step.progress_at = now
-            else:
-                steps.report(step, now)
+        self._journal.report(description, INNERMOST.get(), True)
 
     def keepalive(self, description: str = "") -> None:
         """Report a sign of life that is not progress: a ping, a heartbeat."""
-        log = self._log
-        log.note_life(description, log.now())
+        self._journal.report(description, None, False)
 
     def ready(self) -> None:
         """End the run's `starting` state. Progress and spans do so too."""
-        self._log.ready()
+        self._journal.ready()
 
-    def api_call(self, name: str = "", *, idle_timeout: Duration = None) -> SpanContext:
-        """A span around one call to the model. Each counts as an iteration.
-
-        After `idle_timeout` with no progress it is cut, and raises `Stalled`.
-        """
-        limit = None if idle_timeout is None else seconds_argument("idle_timeout", idle_timeout)
-        return Span(self._log, Kind.API_CALL, name, None, limit)
-
-    def tool(
-        self, name: str, quiet_for: Duration = None, *, idle_timeout: Duration = None
-    ) -> SpanContext:
-        """A span around a tool. While it is open, a silence of `quiet_for` is allowed.
+    def api_call(self, name: str = "", *, idle_timeout: Duration = None) -> Span:
+        """A `with` block around one call to the model. Each counts as an iteration.
 
         After `idle_timeout` with no progress it is cut, and raises `Stalled`.
         """
-        limit = None if idle_timeout is None else seconds_argument("idle_timeout", idle_timeout)
-        return Span(self._log, Kind.TOOL, name, seconds_argument("quiet_for", quiet_for), limit)
+        scope = self._scope(Kind.MODEL, name)
+        scope.idle_timeout = seconds_argument("idle_timeout", idle_timeout)
+        return Span(self._journal, scope)
+
+    def tool(self, name: str, quiet_for: Duration = None, *, idle_timeout: Duration = None) -> Span:
+        """A `with` block around a tool. While it is open, a silence of `quiet_for` is allowed.
+
+        After `idle_timeout` with no progress it is cut, and raises `Stalled`.
+        """
+        scope = self._scope(Kind.TOOL, name)
+        scope.quiet_for = seconds_argument("quiet_for", quiet_for)
+        scope.idle_timeout = seconds_argument("idle_timeout", idle_timeout)
+        return Span(self._journal, scope)
+
+    def waiting(self, description: str, limit: Duration = None) -> Span:
+        """A `with` block around a wait for a person. The clocks pause, for at most `limit`."""
+        scope = self._scope(Kind.WAIT, description)
+        scope.quiet_for = seconds_argument("limit", limit)
+        return Span(self._journal, scope)
+
+    def begin(
+        self,
+        kind: Literal["model", "tool", "request"],
+        name: str = "",
+        *,
+        cut: Callable[[], object] | None = None,
+        threadsafe: bool = False,
+        request: object = None,
+        hidden: bool = False,
+    ) -> Span:
+        """Begin a span that lasts until its `end`, for callbacks, where no `with` block fits.
+
+        When a step limit or a stop cuts it, `cut` is called once: on the event loop that is running
+        here, or else in a thread. One that is `threadsafe`, and never blocks, is called at once
+        from any thread. With no `cut`, the span has no step limit.
+
+        `request` is what is being sent. A `hidden` tool is work that its program shows nothing of.
+        """
+        if kind not in _KINDS:
+            raise ValueError(f"kind must be 'model', 'tool' or 'request', not {kind!r}")
+        if cut is not None and not callable(cut):
+            raise TypeError(f"cut must be callable, not {type(cut).__name__}")
+        journal, scope = self._journal, self._scope(_KINDS[kind], name)
+        on_cut = cut and Callback(cut, asyncio._get_running_loop(), is_quick=threadsafe)
+        scope.on_cut, scope.is_hidden, scope.place = on_cut, hidden, Place()
+        if scope.kind is Kind.MODEL and request is not None:
+            journal.count_request(request)
+        elif scope.kind is Kind.REQUEST:
+            scope.cut = self._cut_that_failed(request)
+            self.keepalive(scope.label)
+        with journal.lock:
+            open_here(journal, scope)
+            is_born_cut, owner = scope.cut is not None, journal.owner
+        if scope.is_open and scope.kind is not Kind.REQUEST and CURRENT.get() is self:
+            INNERMOST.set(scope)
+        if is_born_cut and on_cut and owner:
+            owner.call_back(on_cut)
+        return Span(journal, scope, request if scope.kind is Kind.REQUEST else None)
 
     def tool_result(self, name: str, arguments: object, result: object) -> None:
         """Report a finished step, for `repeat_limit`. Only a hash is kept. Never raises."""
-        report_step(self, Source.AGENT, name, arguments, result)
+        self._journal.count_step(name, arguments, result, from_span=False)
 
-    def waiting(self, description: str, limit: Duration = None) -> SpanContext:
-        """A span around a wait for a person. The run's clocks pause, for at most `limit`."""
-        return Span(self._log, Kind.WAIT, description, seconds_argument("limit", limit))
+    @property
+    def counts_repeats(self) -> bool:
+        """Whether `repeat_limit` is on. Otherwise results and texts are not worth reporting."""
+        return bool(self._journal.limits.repeat_limit)
 
     @property
     def interrupted(self) -> bool:
         """Whether the run has been timed out or cancelled."""
-        return self._log.interrupt.error is not None
+        return self._journal.is_interrupted
 
     def checkpoint(self) -> None:
         """Raise `Interrupted` if the run has been interrupted, or `Stalled` in a cut span."""
-        log = self._log
-        if (scope := log.interrupt if log.steps is None else current_scope(log)).error:
-            scope.check()
+        if self._worker is None and (cut := self._block().cut):
+            raise_cut(cut.error)
 
     def sleep_blocking(self, seconds: float) -> None:
         """Like `time.sleep`, but raises `Interrupted` as soon as the run is interrupted."""
-        current_scope(self._log).sleep(seconds)
+        journal, woken = self._journal, threading.Event()
+        scope = Scope(Kind.CALLBACK, sleeper=woken)
+        with journal.lock:
+            self.checkpoint()
+            if self._worker is None:
+                journal.open(scope, INNERMOST.get())
+        try:
+            woken.wait(min(seconds, threading.TIMEOUT_MAX))
+        finally:
+            journal.close(scope)
+        if scope.cut is not None:
+            raise_cut(scope.cut.error)
 
     def on_interrupt(self, callback: Callable[[], object]) -> Callable[[], None]:
         """Call `callback` once when the run is interrupted. Gives a function that undoes this.
@@ -104,13 +153,14 @@ class Tracker:
         """
         if not callable(callback):
             raise TypeError(f"on_interrupt needs a callable, not {type(callback).__name__}")
-        log = self._log
-        with log.lock:
-            if (sink := log.sink) and (undo := current_scope(log).register(callback)):
-                return undo
-        if sink:
-            sink.call_hook(callback)
-        return lambda: None
+        journal, owner = self._journal, owner_of(self)
+        if owner is None:
+            return lambda: None
+        loop = asyncio.get_running_loop() if owner.on_loop() else None
+        scope = journal.on_cut(Callback(callback, loop), INNERMOST.get(), self._worker)
+        if scope.began is None and scope.cut is not None:
+            owner.call_back(Callback(callback, is_quick=True))
+        return lambda: journal.close(scope)
 
     def follow(
         self, agent: Followable, *, counts_as: Literal["progress", "keepalive"] = "progress"
@@ -120,125 +170,93 @@ class Tracker:
         Pass `counts_as="keepalive"` for one that reports activity even while it hangs.
         """
         followed = FollowedAgent(agent, counts_as)
-        if sink := self._log.sink:
-            sink.follow(followed)
+        if owner := owner_of(self):
+            owner.follow(followed)
 
-    def adopt(self, process: object) -> None:
-        """Stop a subprocess, with its descendants, unless the run completes."""
-        if sink := self._log.sink:
-            sink.adopt(process)
+    def adopt(self, process: object) -> Callable[[], None]:
+        """Stop a subprocess, with its descendants, unless the run completes.
+
+        Gives a function that undoes this.
+        """
+        owner = owner_of(self)
+        return owner.adopt(process, self._block()) if owner else lambda: None
+
+    def before_kill(self, process: object) -> None:
+        """The caller is about to end a process. If it is being stopped, find its descendants first.
+
+        They cannot be traced once it has ended. This may block.
+        """
+        if self._block().cut is not None and (owner := owner_of(self)):
+            owner.trace(pid_of(process))
+
+    def bind(self, function: _Function, *, shared: bool = False) -> _Function:
+        """`function`, made to work for this run and the present span, wherever it is called.
+
+        In a thread, a stopped run is `live` until it returns. One that is `shared` may serve other
+        runs too: it never gets `Interrupted`, and is outside any run once this one has ended.
+        """
+        tracker = Tracker(self._journal, object()) if shared else self
+        within = INNERMOST.get()
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            job = Scope(Kind.JOB, place=Place(), frames=[sys._getframe()])
+            if tracker._worker is None and asyncio._get_running_loop() is None:
+                tracker._journal.open(job, None)
+            try:
+                with _working_for(tracker, within):
+                    return function(*args, **kwargs)
+            finally:
+                tracker._journal.close(job)
+                job.frames = None  # The cycle with this frame would keep the arguments alive.
+
+        async def call_async(*args: Any, **kwargs: Any) -> Any:
+            with _working_for(tracker, within):
+                return await function(*args, **kwargs)
+
+        return cast(_Function, call_async if inspect.iscoroutinefunction(function) else call)
 
     def snapshot(self) -> Activity:
         """The run's activity now."""
-        return self._log.snapshot()
+        return self._journal.snapshot()
+
+    def _scope(self, kind: Kind, name: object) -> Scope:
+        return Scope(kind, as_text(name)[:_LONGEST_NAME], self._worker)
+
+    def _block(self) -> Scope:
+        return self._journal.block_around(INNERMOST.get(), self._worker)
+
+    def _cut_that_failed(self, request: object) -> Cut | None:
+        """After a cut, a request is clean-up and is sent, unless it is the retry of one it cut."""
+        if request is None or self._block().cut is None:
+            return None
+        root, sent = self._journal.root, fingerprint(request)
+        cuts = (scope.cut for scope in (*(INNERMOST.get() or root).lineage(), root))
+        return next((cut for cut in cuts if cut and sent in cut.requests), None)
 
 
-class _NoTracker(Tracker):
-    """The tracker outside any run. Its log has no sink, which turns the other methods off."""
-
-    __slots__ = ()
-
-    def touch(self, description: str = "") -> None:
-        pass
-
-    keepalive = touch
-
-
-class InheritedTracker(Tracker):
-    """The tracker of a plain thread that a run started, which may go on to serve other runs.
-
-    It never raises `Interrupted`, and keeps nothing of the run alive. Once the run is interrupted
-    or over it reports to nobody, and `current` no longer gives it.
-    """
-
-    __slots__ = ("_interrupt", "_run_log")
-
-    def __init__(self, log: ActivityLog, /) -> None:
-        self._run_log = weakref.ref(log)
-        self._interrupt = log.interrupt
-
-    @property
-    def _log(self) -> ActivityLog:  # type: ignore[override]
-        log = self._run_log()
-        return _UNREAD_LOG if log is None or log.sink is None or self.interrupted else log
-
-    @property
-    def interrupted(self) -> bool:
-        return self._interrupt.error is not None
-
-    def checkpoint(self) -> None:
-        pass
-
-    def sleep_blocking(self, seconds: float) -> None:
-        NO_TRACKER.sleep_blocking(seconds)
-
-    def api_call(self, *args: Any, **kwargs: Any) -> SpanContext:
-        return _never_refused(super().api_call(*args, **kwargs))
-
-    def tool(self, *args: Any, **kwargs: Any) -> SpanContext:
-        return _never_refused(super().tool(*args, **kwargs))
-
-    def waiting(self, *args: Any, **kwargs: Any) -> SpanContext:
-        return _never_refused(super().waiting(*args, **kwargs))
-
-
-def _never_refused(span: SpanContext) -> SpanContext:
-    cast(Span, span).raises_interrupted = False
-    return span
-
-
-_LOCK = threading.RLock()
-NO_TRACKER = _NoTracker(ActivityLog(time.monotonic, _LOCK, Interrupt(_LOCK)))
-_UNREAD_LOG = ActivityLog(time.monotonic, _LOCK, Interrupt(_LOCK))
+NO_TRACKER = Tracker(Journal(time.monotonic, ScopeLimits()))
+"""The tracker outside any run. Its journal has no owner, so it does nothing."""
 CURRENT: ContextVar[Tracker] = ContextVar("stallwatch.tracker", default=NO_TRACKER)
+if hasattr(os, "register_at_fork"):
+    # A forked child, such as a process pool's worker, has only a dead copy of the run. It must not
+    # wait for that run's lock, which another thread may have held at the fork.
+    os.register_at_fork(after_in_child=lambda: CURRENT.set(NO_TRACKER))
 
 
 def current() -> Tracker:
     """The tracker of the run that this is called in, or one that does nothing."""
     tracker = CURRENT.get()
-    if type(tracker) is InheritedTracker and tracker._log.sink is None:
-        return NO_TRACKER
-    return tracker
+    return NO_TRACKER if is_shared(tracker) and owner_of(tracker) is None else tracker
 
 
-def log_of(tracker: Tracker) -> ActivityLog:
-    return tracker._log
+def is_shared(tracker: Tracker) -> bool:
+    """Whether it is that of a worker, such as a plain thread, which may be serving other runs."""
+    return tracker._worker is not None
 
 
-def current_scope(log: ActivityLog) -> Interrupt:
-    """The interrupt of the block that the caller is in, or else the run's."""
-    return log.interrupt if log.steps is None else scope_of(_innermost(), log.interrupt)
-
-
-def counts_repeats(tracker: Tracker) -> bool:
-    return tracker._log.step_counter is not None
-
-
-def report_step(
-    tracker: Tracker, source: Source, name: str, arguments: object, result: object
-) -> None:
-    log = tracker._log
-    counter, sink = log.step_counter, log.sink
-    if counter and sink and counter.report(source, name, arguments, result):
-        sink.look_by(log.now())
-
-
-def report_request(tracker: Tracker, body: object) -> None:
-    """Count the steps that a model request is the first to show."""
-    log = tracker._log
-    counter, sink = log.step_counter, log.sink
-    if counter and sink and counter.read_request(body):
-        sink.look_by(log.now())
-
-
-def on_interrupt_anywhere(tracker: Tracker, callback: Callable[[], object]) -> Callable[[], None]:
-    """As `Tracker.on_interrupt`, for a quick callback that is safe in any thread.
-
-    It is called even while the event loop is blocked, and so it can be what frees the loop.
-    """
-    log = tracker._log
-    undo = log.sink and log.interrupt.register(callback, is_quick=True)
-    return undo or tracker.on_interrupt(callback)
+def owner_of(tracker: Tracker) -> Owner | None:
+    """The run that a tracker reports to. A shared worker is let go at the interrupt."""
+    return None if is_shared(tracker) and tracker.interrupted else tracker._journal.owner
 
 
 def caller_context() -> Context:
@@ -246,4 +264,16 @@ def caller_context() -> Context:
     context = copy_context()
     if CURRENT.get() is not NO_TRACKER:
         context.run(CURRENT.set, NO_TRACKER)
+        context.run(INNERMOST.set, None)
     return context
+
+
+@contextmanager
+def _working_for(tracker: Tracker, within: Scope | None) -> Iterator[None]:
+    tracker_token, scope_token = CURRENT.set(tracker), INNERMOST.set(within)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # The collector closes a coroutine in another context.
+            CURRENT.reset(tracker_token)
+            INNERMOST.reset(scope_token)

@@ -9,11 +9,11 @@ from abc import ABC, abstractmethod
 from contextvars import Context
 from typing import Any, NamedTuple, Protocol
 
-from stallwatch._core.deadlines import Deadline
 from stallwatch._core.lifecycle import Liveness, Reason
 from stallwatch._core.limits import Plan
 from stallwatch._system.process_table import Identity
 from stallwatch._system.services import Services
+from stallwatch._tracking.journal import Journal
 
 
 class Host(Protocol):
@@ -22,6 +22,7 @@ class Host(Protocol):
     id: str
     plan: Plan
     services: Services
+    journal: Journal
     context: Context
     """That of whoever started the run, with no current tracker: for the gateway's callbacks."""
 
@@ -30,9 +31,6 @@ class Host(Protocol):
 
         Safe from any thread. A final state that the run has already stands.
         """
-
-    def end(self, reason: Reason, verdict: Deadline) -> bool:
-        """Time the run out, for a limit that the worker keeps itself."""
 
     def changed(self) -> None:
         """A part's `stopped` or `liveness` has changed. Call it for a late exit too."""
@@ -78,9 +76,6 @@ class Worker(Stoppable):
 
     __slots__ = ("error", "value")
 
-    has_steps = True
-    """Whether its model calls and tools can be cut one by one. Those of a program cannot."""
-
     handshake = False
     """Whether only `Tracker.ready` ends the run's `starting` state."""
     later_stack = ""
@@ -99,6 +94,10 @@ class Worker(Stoppable):
     @abstractmethod
     def stack(self) -> str:
         """Where the agent is now. Called from any thread, before `stop`; quick, never raises."""
+
+    def is_caller(self) -> bool:
+        """Whether this is called in the agent's own task or thread."""
+        return False
 
     def is_heard_without_loop(self) -> bool:
         """Asked in a thread while the loop is blocked: whether the agent's silence is its own."""

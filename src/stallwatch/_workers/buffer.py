@@ -14,11 +14,6 @@ from contextlib import AbstractContextManager
 from math import inf
 from typing import Any
 
-from stallwatch._core.deadlines import deadline_of, silence_ends
-from stallwatch._core.lifecycle import Reason
-from stallwatch._core.messages import READER
-from stallwatch._system.clock import Timer
-from stallwatch._tracking.activity_log import ActivityLog
 from stallwatch._workers.base import Host
 
 MOST_ITEMS = 64
@@ -44,22 +39,17 @@ class ItemBuffer:
         """The run's lock, from before a thread puts its first item."""
         self._reader: asyncio.Future[None] | None = None
         self._untaken_since = self._held_until = 0.0
-        self._timer: Timer | None = None
-        self._closed = False
 
-    def open(self, host: Host, log: ActivityLog, release: Callable[[], object]) -> None:
+    def open(self, host: Host, release: Callable[[], object]) -> None:
         """The run has started. `release` is called on the loop when a held agent may go on."""
-        self._host, self._log, self._release = host, log, release
-        log.excused_until = self._excused_until
+        self._host, self._journal, self._release = host, host.journal, release
+        host.journal.carry_by(self)
 
     def close(self) -> None:
         """The run has its outcome. Untaken items stay, and nothing else of the run does."""
-        if self._timer is not None:
-            self._timer.cancel()
-        self._closed, self.is_holding = True, False
+        self.is_holding = False
         self._wake_reader()
         if hasattr(self, "_host"):
-            self._log.excused_until = None
             del self._host, self._release
 
     def put(self, item: object, size: int, now: float) -> None:
@@ -72,32 +62,29 @@ class ItemBuffer:
             # It may itself be the reader of a stream, so a slow pace must not hold it for long.
             longest = (self._host.plan.limits.idle_timeout or inf) / 10
             self.is_holding, self._held_until = True, now + longest
-            self._log.hold_back()
+            self._journal.hold_back()
         if count == 1:
             self._untaken_since = now
             if asyncio._get_running_loop() is self._host.services.loop:
-                self._first_item_came()
+                self._wake_reader()
             else:
-                self._host.services.post(self._first_item_came)
+                self._host.services.post(self._wake_reader)
 
     def take(self) -> Any:
         """The oldest item. There must be one."""
         item, size = self.items.popleft()
         self.text_size -= size
-        log = self._log
-        now = self._untaken_since = log.now()
+        journal = self._journal
+        now = self._untaken_since = journal.now()
         if self.is_holding:
             # The agent goes at the reader's pace, so its silence begins no earlier than this.
-            if size or is_progress(item):
-                log.note_progress(STREAMING, now)
-            else:
-                log.note_life(STREAMING, now)
+            journal.report(STREAMING, journal.root, is_progress(item))
             count, text = len(self.items), self.text_size
             has_room = count < MOST_ITEMS and text < MOST_TEXT
             is_half_empty = 2 * count <= MOST_ITEMS and 2 * text <= MOST_TEXT
             if is_half_empty or (has_room and now > self._held_until):
                 self.is_holding = False
-                log.let_go()
+                journal.let_go()
                 self._release()
         return item
 
@@ -112,29 +99,11 @@ class ItemBuffer:
         if self._reader is not None and not self._reader.done():
             self._reader.set_result(None)
 
-    def _first_item_came(self) -> None:
-        self._wake_reader()
-        # One timer serves many items: when it fires, it finds out which one is untaken by then.
-        if self._timer is None and not self._closed:
-            host = self._host
-            if limit := host.plan.limits.idle_timeout:
-                self._timer = host.services.clock.call_at(self._untaken_since + limit, self._look)
+    def unread_since(self) -> float:
+        return self._untaken_since if self.items else inf
 
-    def _look(self) -> None:
-        host, self._timer = self._host, None
-        limits, monitor = host.plan.limits, host.services.monitor
-        now = monitor.now()
-        with self._log.lock:
-            if not self.items:
-                return
-            due = silence_ends(self._untaken_since, limits.idle_timeout or inf, monitor.pauses)
-        if now < due:
-            self._timer = host.services.clock.call_at(due, self._look)
-        else:
-            host.end(Reason.WAIT, deadline_of(Reason.WAIT, limits, due, READER))
-
-    def _excused_until(self) -> tuple[float, float]:
+    def excused_until(self) -> tuple[float, float]:
         """Empty items excuse no lack of progress, or an agent could send them for ever."""
         items = self.items.copy()  # This is called from any thread.
-        now = self._log.now() if items else -inf
+        now = self._journal.now() if items else -inf
         return now, now if any(is_progress(item) for item, _ in items) else -inf

@@ -2,7 +2,6 @@
 
 from contextvars import Context
 
-from stallwatch._tracking.tracker import current, log_of
 from stallwatch._workers.base import Host
 from stallwatch._workers.buffer import ItemBuffer
 from stallwatch._workers.process.command import Command
@@ -18,8 +17,7 @@ class CommandStreamWorker(ProcessWorker):
         self._overflowed = False
 
     def start(self, host: Host, context: Context) -> None:
-        self._log = log_of(context.run(current))
-        self._buffer.open(host, self._log, self._update_hold)
+        self._buffer.open(host, self._update_hold)
         super().start(host, context)
 
     def stop(self) -> None:
@@ -33,7 +31,7 @@ class CommandStreamWorker(ProcessWorker):
         if self.stopping and self._buffer.text_size > MOST_UNSENT:
             self._overflowed = True
         if text and not self._overflowed and not self.stopped:
-            self._buffer.put(text, len(text), self._log.now())
+            self._buffer.put(text, len(text), self.host.journal.now())
             self._update_hold()
 
     def _update_hold(self) -> None:

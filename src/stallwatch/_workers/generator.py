@@ -15,8 +15,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from stallwatch._system.stacks import awaited_frames, format_frames
-from stallwatch._tracking.steps import INNERMOST, Form, Steps
-from stallwatch._tracking.tracker import current, log_of
+from stallwatch._tracking.scope import INNERMOST
 from stallwatch._workers.base import Host
 from stallwatch._workers.buffer import STREAMING, ItemBuffer, is_progress
 from stallwatch._workers.process.transcript import MAX_TEXT, Tail
@@ -45,8 +44,8 @@ class GeneratorWorker(ThreadWorker):
         self._room: asyncio.Event | threading.Event | None = None
 
     def start(self, host: Host, context: Context) -> None:
-        self._log = log_of(context.run(current))
-        self._buffer.open(host, self._log, self._release)
+        self._journal = host.journal
+        self._buffer.open(host, self._release)
         (ThreadWorker if self.begins_in_thread else TaskWorker).start(self, host, context)
 
     def stack(self) -> str:
@@ -87,7 +86,7 @@ class GeneratorWorker(ThreadWorker):
                 "use run() for an agent that returns its whole answer"
             )
         room = self._room = threading.Event()
-        lock = self._buffer.thread_lock = self._log.lock
+        lock = self._buffer.thread_lock = self._journal.lock
         with ExitStack() as closing:
             closing.callback(_close, source)
             if (iterator := iter(source)) is not source:
@@ -98,8 +97,8 @@ class GeneratorWorker(ThreadWorker):
                 while self._buffer.is_holding and not self.stopping:
                     room.wait()
                     room.clear()
-                    self._held_until_now(item)
-                if self._log.interrupt.error:
+                    self._report(item)  # The silence of its steps begins only now.
+                if self._journal.is_interrupted:
                     break
         return self._joined()
 
@@ -111,7 +110,7 @@ class GeneratorWorker(ThreadWorker):
             self._moves_to_thread = True
             return
         room = self._room = asyncio.Event()
-        buffer, interrupt = self._buffer, self._log.interrupt
+        buffer = self._buffer
         async with AsyncExitStack() as closing:
             closing.push_async_callback(_aclose, source)
             if (iterator := aiter(source)) is not source:
@@ -121,13 +120,12 @@ class GeneratorWorker(ThreadWorker):
                 if buffer.is_holding and not self.stopping:
                     room.clear()
                     await room.wait()
-                    self._held_until_now(item)
-                if interrupt.error:
+                    self._report(item)  # The silence of its steps begins only now.
+                if self._journal.is_interrupted:
                     break
 
     def _put(self, item: object) -> None:
-        log = self._log
-        if log.interrupt.error:
+        if self._journal.is_interrupted:
             return
         if isinstance(item, str):
             if size := len(item):
@@ -137,26 +135,25 @@ class GeneratorWorker(ThreadWorker):
                     self._keep_recent()
         else:
             size = len(item) if isinstance(item, bytes) else 0
-        now = log.now()
-        if size or is_progress(item):
-            log.note_progress(STREAMING, now)
-            if log.steps is not None:
-                _report_to_steps(log.steps, now)
-        else:
-            log.note_life(STREAMING, now)
-        self._buffer.put(item, size, now)
+        self._report(item)
+        self._buffer.put(item, size, self._journal.now())
 
-    def _held_until_now(self, item: object) -> None:
-        """The agent has waited for its reader, so the silence of its steps begins only now."""
-        if (steps := self._log.steps) is not None and is_progress(item):
-            _report_to_steps(steps, self._log.now())
+    def _report(self, item: object) -> None:
+        """An item counts for the spans that it was yielded in, but is no content of a request.
+
+        A request reads its own, and an agent may pass on the empty chunk before the first token.
+        """
+        scope = INNERMOST.get()
+        if scope is not None and scope.is_model_request:
+            scope = scope.parent
+        self._journal.report(STREAMING, scope, is_progress(item))
 
     def _keep_recent(self) -> None:
         self._text.add("".join(self._recent).encode("utf-8", "replace"))
         self._recent, self._recent_size = [], 0
 
     def _joined(self) -> str:
-        with self._log.lock:
+        with self._journal.lock:
             self._keep_recent()
             return self._text.text()
 
@@ -165,15 +162,6 @@ class GeneratorWorker(ThreadWorker):
         # ever waiting, and so keep everything else off the loop.
         if self._room is not None:
             self.host.services.post(self._room.set)
-
-
-def _report_to_steps(steps: Steps, now: float) -> None:
-    """An item counts for the spans that it was yielded in, but is no content of a request.
-
-    A request reads its own, and an agent may pass on the empty chunk that precedes the first token.
-    """
-    step = steps.around(INNERMOST.get())
-    steps.report(step.outer if step and step.form is Form.REQUEST else step, now)
 
 
 def _close(source: object) -> None:

@@ -16,9 +16,6 @@ from stallwatch._workers.base import Host, Worker
 _GENERATORS = (GeneratorType, AsyncGeneratorType)
 _USE_STREAM = "the agent gave a generator, which this run does not iterate; use stream()"
 
-TASK_NAME = "stallwatch"
-"""What tells an agent's own task from those that it spawns."""
-
 
 class TaskWorker(Worker):
     __slots__ = ("agent", "args", "host", "stopping", "task")
@@ -37,12 +34,15 @@ class TaskWorker(Worker):
         self.host = host
         # Not `create_task`: an eager task factory would run the agent inside the supervisor.
         loop = host.services.loop
-        self.task = asyncio.Task(self._main(), loop=loop, context=context, name=TASK_NAME)
+        self.task = asyncio.Task(self._main(), loop=loop, context=context, name="stallwatch")
         self.task.add_done_callback(self._never_began, context=context)
 
     def stack(self) -> str:
         task = self.task
         return "" if task is None else task_stack(task, skip=1)
+
+    def is_caller(self) -> bool:
+        return asyncio._get_running_loop() is not None and asyncio.current_task() is self.task
 
     def stop(self) -> None:
         self.stopping = True

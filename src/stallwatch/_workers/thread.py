@@ -1,4 +1,7 @@
-"""A plain callable, in a thread. If it returns an awaitable, the run goes on in a task."""
+"""A plain callable, in a new thread. If it returns an awaitable, the run goes on in a task.
+
+A thread is never used again, or one chat would meet another's `threading.local`.
+"""
 
 import inspect
 import threading
@@ -7,11 +10,9 @@ from contextvars import Context
 from typing import Any
 
 from stallwatch._system.stacks import format_frames, thread_frames
+from stallwatch._system.threads import start_thread
 from stallwatch._workers.base import Host
 from stallwatch._workers.task import TaskWorker
-
-_PLAIN = (str, type(None), dict)
-"""What most agents return, and `isawaitable` takes long to rule out."""
 
 
 class ThreadWorker(TaskWorker):
@@ -28,7 +29,7 @@ class ThreadWorker(TaskWorker):
         self.host = host
         self._context = context
         try:
-            host.services.pool.submit(self._work, self._report)
+            start_thread("worker", self._work)
         except RuntimeError as error:
             self.error = error
             self.finish()
@@ -48,9 +49,7 @@ class ThreadWorker(TaskWorker):
         except BaseException as error:
             self.error = error
         self.thread_id = 0
-
-    def _report(self) -> None:
-        if type(self.value) not in _PLAIN and inspect.isawaitable(self.value):
+        if inspect.isawaitable(self.value):
             awaitable, self.value = self.value, None
             if not self.host.services.post(self._await, awaitable):
                 discard(awaitable)

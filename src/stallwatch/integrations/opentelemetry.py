@@ -5,7 +5,7 @@ from collections.abc import Callable
 from stallwatch._core.lifecycle import Liveness, State
 from stallwatch._core.outcome import Event, Outcome
 from stallwatch._core.text import one_line
-from stallwatch.integrations._shared import needs_extra
+from stallwatch._patching import needs_extra
 
 with needs_extra("opentelemetry", "opentelemetry-api"):
     from opentelemetry.metrics import MeterProvider, UpDownCounter, get_meter

@@ -223,13 +223,13 @@ async def test_a_tool_in_a_plain_thread_is_not_the_runs(bench, instrumented):
 
 
 def test_each_framework_is_hooked_in_the_middle_of_its_own_import():
-    """A layer that imports too much of its library fails here, with a line in the log."""
+    """A hook that imports too much of its library fails here, with a line in the log."""
     source = """
         import stallwatch
         stallwatch.instrument()
         import langchain_core.language_models.chat_models, langgraph.graph
         import agents, mcp.client.session, pydantic_ai
-        from stallwatch._instrument import patches
+        from stallwatch import _patching
         hooked = [
             langchain_core.callbacks.CallbackManager.configure,
             langgraph.runtime.Runtime.override,
@@ -237,7 +237,7 @@ def test_each_framework_is_hooked_in_the_middle_of_its_own_import():
             mcp.client.session.ClientSession.call_tool,
             pydantic_ai.Agent.iter,
         ]
-        print([function.__code__.co_filename == patches.__file__ for function in hooked])
+        print([function.__code__.co_filename == _patching.__file__ for function in hooked])
     """
     assert run_script(source) == f"{[True] * 5}\n"
 

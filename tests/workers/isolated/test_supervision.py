@@ -10,7 +10,6 @@ import time
 import pytest
 
 from stallwatch import Interrupted, Isolated, Limits, current
-from stallwatch._tracking.tracker import log_of
 from tests.support import ending, until
 from tests.workers.process.support import PATIENT, QUICK, is_running
 
@@ -226,13 +225,14 @@ def _allowances():
             time.sleep(100)
 
     def requested_tool():
-        log_of(current()).model_requested(("build",))
+        (call := current().begin("model")).end()
+        call.asked_for(["build"])
         hold_the_gil()
 
     def rate_limit():
-        log = log_of(current())
-        log.model_answered(429, 540.0)
-        (another_caller := threading.Thread(target=log.model_asked)).start()
+        (call := current().begin("model")).answered(429, retry_after=540.0)
+        call.end(OSError())
+        (another_caller := threading.Thread(target=current().begin, args=["model"])).start()
         another_caller.join()
         hold_the_gil()
 

@@ -29,7 +29,7 @@ async def main(mode, *argv):
         worker = ProcessWorker(Command(argv), tap=tell)
     engine = Engine(Services(), Settings(), None, None)
     engine.observers = type(engine.observers)()  # The log would join the program's output.
-    return (await engine.submit(worker).run.wait()).partial.exit_code
+    return (await engine.submit(worker, {}).run.wait()).partial.exit_code
 
 sys.exit(asyncio.run(main(*sys.argv[1:])))
 """

@@ -7,10 +7,10 @@ On both sides:
 In the gateway:
     worker      the run's side, on the event loop
     sender      the thread that writes to the child
-    replay      from the child's reports to the run's activity log
+    replay      from the child's reports to the run's journal
     dumps       faulthandler's stacks
 In the child, which must not load pydantic, structlog or yaml:
     main        from its start to the function's result
-    forwarding  the activity log that reports to the gateway
-    local_run   what a run does for its agent: hooks, followed agents, the interrupt
+    forwarding  the journal that reports to the gateway
+    local_run   what a run does for its agent: callbacks, followed agents, the interrupt
 """

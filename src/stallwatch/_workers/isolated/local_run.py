@@ -1,4 +1,4 @@
-"""In the child, what a run does for its agent: hooks, followed agents, and the interrupt."""
+"""In the child, what a run does for its agent: callbacks, followed agents, and the interrupt."""
 
 import asyncio
 import inspect
@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
+from math import inf
 from types import FrameType
 from typing import Any
 
@@ -17,10 +18,9 @@ from stallwatch._system.log import log
 from stallwatch._system.process_table import pid_of, was_reaped
 from stallwatch._system.stacks import awaited_frames, format_frames, task_stack, thread_frames
 from stallwatch._system.threads import OwnThread, on_loop, post, start_thread
-from stallwatch._tracking.followed import FollowedAgent, Seen
-from stallwatch._tracking.interrupt import Interrupt
-from stallwatch._tracking.spans import Span
-from stallwatch._workers.isolated.forwarding import ForwardingLog
+from stallwatch._tracking.scope import Callback, Scope
+from stallwatch._tracking.sources import FollowedAgent, Seen
+from stallwatch._workers.isolated.forwarding import ForwardingJournal
 from stallwatch._workers.isolated.wire import Setup
 
 _HEAD_START = 0.1
@@ -29,35 +29,36 @@ _MOST_THREADS = 8
 
 
 class LocalRun:
-    """The `ActivitySink` of the child's log. The log's lock guards what it keeps."""
+    """The `Owner` of the child's journal, whose lock guards what it keeps."""
 
-    def __init__(self, activity: ForwardingLog, setup: Setup) -> None:
-        self._log, self._setup = activity, setup
-        self._context = copy_context()  # With no tracker, as a hook has in the gateway.
+    def __init__(self, journal: ForwardingJournal, setup: Setup) -> None:
+        self._journal, self._setup = journal, setup
+        self._context = copy_context()  # With no tracker, as a callback has in the gateway.
         self._task: asyncio.Task[Any] | None = None
         self._adopted: dict[object, object] = {}
-        self._hook_threads: list[threading.Thread] = []
-        self._hook_tasks: list[asyncio.Future[Any]] = []
+        self._callback_threads: list[threading.Thread] = []
+        self._callback_tasks: list[asyncio.Future[Any]] = []
         self._reason = ""
+        self._has_returned = False
 
     def call_agent(self, function: Any, args: list[Any], then: Callable[..., None]) -> None:
-        """Call `then` with its value, or with an `error`. Then wait for the hooks."""
+        """Call `then` with its value, or with an `error`. Then wait for the callbacks."""
         try:
-            self._log.interrupt.check()
+            if self._journal.is_interrupted:
+                raise Interrupted
             value = function(*args)
         except BaseException as error:
             then(error=error)
         else:
             asyncio.run(self._await(value, then)) if inspect.isawaitable(value) else then(value)
-        with self._log.lock:
-            self._log.interrupt.close()
-        for thread in self._hook_threads:
+        self._has_returned = True
+        for thread in self._callback_threads:
             thread.join()
 
     async def _await(self, awaitable: Awaitable[Any], then: Callable[..., None]) -> None:
-        with self._log.lock:
+        with self._journal.lock:
             self._task = asyncio.current_task()
-            if self._log.interrupt.error is not None:
+            if self._journal.is_interrupted:
                 self._cancel()
         try:
             value = await awaitable
@@ -65,33 +66,31 @@ class LocalRun:
             then(error=error)
         else:
             then(value)
-        with self._log.lock:
+        with self._journal.lock:
             self._task = None
-        await asyncio.sleep(0)  # The hooks that were posted to this loop begin.
-        await asyncio.gather(*self._hook_tasks)
+        await asyncio.sleep(0)  # The callbacks that were posted to this loop begin.
+        await asyncio.gather(*self._callback_tasks)
 
     def interrupt(self, reason: str) -> None:
         """Tell the gateway where the function is, and then tell the function to stop."""
-        with self._log.lock:
-            self._log.send("stack", self._stack())
+        with self._journal.lock:
+            self._journal.send("stack", self._stack())
             self._reason = reason
-            for hook in self._log.interrupt.fire():
-                if (
-                    self._task is not None
-                    and hook.loop is self._task.get_loop()
-                    and not hook.is_quick
-                ):
-                    post(hook.loop, self.call_hook, hook.callback)
+            for callback in self._journal.cut(self._journal.root, Interrupted):
+                if self._has_returned:
+                    break
+                if callback.loop is None or callback.is_quick:
+                    self._in_thread(callback.function)
                 else:
-                    self._in_thread(hook.callback)
+                    post(callback.loop, self._call, callback.function)
             for process in self._adopted.values():
                 self._in_thread(partial(_terminate, process))
             first = [
-                self._in_thread(partial(f.agent.interrupt, reason)) for f in self._log.followed
+                self._in_thread(partial(f.agent.interrupt, reason)) for f in self._journal.followed
             ]
         for thread in first:
             thread.join(_HEAD_START / len(first))
-        with self._log.lock:
+        with self._journal.lock:
             if self._task is not None:
                 post(self._task.get_loop(), self._cancel)
 
@@ -115,36 +114,36 @@ class LocalRun:
             )
         return "\n".join(stacks)
 
-    def _in_thread(self, hook: Callable[[], object]) -> threading.Thread:
-        self._hook_threads.append(thread := start_thread("hook", self.call_hook, hook))
+    def _in_thread(self, callback: Callable[[], object]) -> threading.Thread:
+        self._callback_threads.append(thread := start_thread("callback", self._call, callback))
         return thread
 
-    def call_hook(self, callback: Callable[[], object]) -> None:
+    def _call(self, callback: Callable[[], object]) -> None:
         try:
             result = self._context.copy().run(callback)
         except BaseException as error:
-            self._hook_failed(error)
+            self._callback_failed(error)
             return
         if not inspect.isawaitable(result):
             return
-        with self._log.lock:
+        with self._journal.lock:
             if asyncio._get_running_loop() is not None:
-                self._start_hook(result)
+                self._start_callback(result)
             elif self._task is not None:
-                post(self._task.get_loop(), self._start_hook, result)
+                post(self._task.get_loop(), self._start_callback, result)
             else:
-                self._in_thread(lambda: asyncio.run(self._await_hook(result)))
+                self._in_thread(lambda: asyncio.run(self._await_callback(result)))
 
-    def _start_hook(self, awaitable: Awaitable[object]) -> None:
-        self._hook_tasks.append(asyncio.ensure_future(self._await_hook(awaitable)))
+    def _start_callback(self, awaitable: Awaitable[object]) -> None:
+        self._callback_tasks.append(asyncio.ensure_future(self._await_callback(awaitable)))
 
-    async def _await_hook(self, awaitable: Awaitable[object]) -> None:
+    async def _await_callback(self, awaitable: Awaitable[object]) -> None:
         try:
             await awaitable
         except (Exception, Interrupted) as error:
-            self._hook_failed(error)
+            self._callback_failed(error)
 
-    def _hook_failed(self, error: BaseException) -> None:
+    def _callback_failed(self, error: BaseException) -> None:
         if not isinstance(error, Interrupted):
             log("error", "callback_failed", run_id=self._setup.run_id, error=error)
 
@@ -152,73 +151,71 @@ class LocalRun:
         task = self._task
         return task is not None and on_loop(task.get_loop())
 
-    def span_changed(self, span: Span) -> None:
-        """The gateway's own log sees to this, when it gets the span."""
+    def is_agent(self) -> bool:
+        return asyncio.current_task() is self._task
 
-    def watch_steps(self) -> None:
-        """No span is cut here."""
+    def call_back(self, callback: Callback) -> None:
+        self._call(callback.function)
 
-    def look_by(self, when: float) -> None:
+    def look_by(self, when: float, limit: float = inf) -> None:
+        """Only the gateway judges."""
+
+    def judge_step(self, scope: Scope) -> None:
         """Only the gateway judges."""
 
     def pauses(self) -> Pauses:
         return Pauses()
 
-    def announce(self, kind: str) -> None:
+    def announce_soon(self, kind: str) -> None:
         """Only the gateway has events."""
 
     def follow(self, followed: FollowedAgent) -> None:
-        with self._log.lock:
-            for known in self._log.followed:
-                if known.agent is followed.agent:
-                    known.is_progress = followed.is_progress
-                    return
-            self._log.followed += (followed,)
-            late = self._log.interrupt.error is not None
-        if late:
-            self.call_hook(partial(followed.agent.interrupt, self._reason))
+        with self._journal.lock:
+            is_late = self._journal.is_interrupted
+            if not self._journal.follow(followed):
+                return
+        if is_late:
+            self._call(partial(followed.agent.interrupt, self._reason))
         else:
-            self._log.send("followed", id(followed), followed.is_progress, *Seen())
+            self._journal.send("followed", id(followed), followed.is_progress, *Seen())
             start_thread("summary", self._read_summaries, followed)
 
     def _read_summaries(self, followed: FollowedAgent) -> None:
         sent, period = Seen(), self._setup.period
         while True:
-            followed.read(self._log, self._setup.run_id)
+            followed.read(
+                self._journal.now, partial(self._journal.summarised, followed), self._setup.run_id
+            )
             seen = followed.seen
             # A summary gives an age, so the moment that follows from it wavers a little.
             is_new = seen.active_at > sent.active_at + period
             if is_new or seen[1:] != sent[1:]:
                 sent = seen if is_new else seen._replace(active_at=sent.active_at)
-                relative = min(seen.active_at - self._log.now() + 3 * period, 0.0)
+                relative = min(seen.active_at - self._journal.now() + 3 * period, 0.0)
                 active = relative if is_new else Seen().active_at
-                self._log.send("followed", id(followed), followed.is_progress, active, *seen[1:])
+                self._journal.send(
+                    "followed", id(followed), followed.is_progress, active, *seen[1:]
+                )
             time.sleep(2 * period)
 
-    def adopt(self, process: object) -> None:
-        pid = pid_of(process)
-        with self._log.lock:
-            self._adopted[pid] = process
-            if self._log.interrupt.error is not None:
-                self._in_thread(partial(_terminate, process))
-
-    def hold_process(self, process: object, scope: Interrupt | None = None) -> Callable[[], object]:
+    def adopt(self, process: object, block: Scope) -> Callable[[], None]:
+        pid_of(process)  # It raises for what is no process.
         key = object()
-        with self._log.lock:
+        with self._journal.lock:
             self._adopted[key] = process
-            if self._log.interrupt.error is not None:
+            if self._journal.is_interrupted:
                 self._in_thread(partial(_terminate, process))
         return partial(self._release, key)
 
     def _release(self, key: object) -> None:
-        with self._log.lock:
-            del self._adopted[key]
+        with self._journal.lock:
+            self._adopted.pop(key, None)
 
-    def trace_process(self, pid: int) -> None:
+    def trace(self, pid: int) -> None:
         """No descendant gets away from the keeper."""
 
-    def begin_job(self, caller: FrameType) -> Callable[[], None]:
-        return lambda: None  # A job ends with the process.
+    def thread_left(self) -> None:
+        """A job ends with the process."""
 
 
 def _terminate(process: object) -> None:

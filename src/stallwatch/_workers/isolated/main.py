@@ -12,7 +12,7 @@ from typing import IO
 
 from stallwatch._system.threads import start_thread
 from stallwatch._tracking.tracker import CURRENT, Tracker
-from stallwatch._workers.isolated.forwarding import ForwardingLog
+from stallwatch._workers.isolated.forwarding import ForwardingJournal
 from stallwatch._workers.isolated.local_run import LocalRun
 from stallwatch._workers.isolated.parcels import Packer, Unpacker
 from stallwatch._workers.isolated.wire import Message, Setup, read_messages
@@ -31,12 +31,12 @@ def main() -> None:
     for output in setup.outputs:
         os.close(output)
 
-    activity = ForwardingLog(reports, setup)
-    activity.sink = run = LocalRun(activity, setup)
-    _silence_forks(activity, orders, reports, dumps)
-    start_thread("reports", activity.send_batches)
-    CURRENT.set(Tracker(activity))
-    send_result = partial(_send_result, activity, setup.name)
+    journal = ForwardingJournal(reports, setup)
+    journal.start(run := LocalRun(journal, setup))
+    _silence_forks(journal, orders, reports, dumps)
+    start_thread("reports", journal.send_batches)
+    CURRENT.set(Tracker(journal))
+    send_result = partial(_send_result, journal, setup.name)
     try:
         job = Unpacker(message[1] for message in messages)
         for prepare in job.unpack("the gateway's set-up"):
@@ -49,7 +49,7 @@ def main() -> None:
         return
     del job
     start_thread("orders", _obey, messages, run)
-    activity.send("began")
+    journal.send("began")
     run.call_agent(function, args, send_result)
 
 
@@ -76,16 +76,16 @@ def _dump_stacks_to(pipe: IO[bytes]) -> None:
         faulthandler.register(signal.SIGTERM, pipe, chain=True)
 
 
-def _silence_forks(activity: ForwardingLog, *pipes: IO[bytes]) -> None:
+def _silence_forks(journal: ForwardingJournal, *pipes: IO[bytes]) -> None:
     """A fork may go on to return from the function, and its result is not the run's."""
 
     def in_fork() -> None:
-        activity.mutex.release()
+        journal.lock.release()
         for pipe in pipes:
             _point_at_nothing(pipe.fileno())
 
     if sys.platform != "win32":
-        mutex = activity.mutex
+        mutex = journal.lock
         os.register_at_fork(
             before=mutex.acquire, after_in_parent=mutex.release, after_in_child=in_fork
         )
@@ -97,19 +97,19 @@ def _obey(messages: Iterator[Message], run: LocalRun) -> None:
 
 
 def _send_result(
-    activity: ForwardingLog, name: str, value: object = None, error: BaseException | None = None
+    journal: ForwardingJournal, name: str, value: object = None, error: BaseException | None = None
 ) -> None:
     what, trace = f"the value of {name} ({type(value).__name__})", None
     if error is not None:
         what = f"the {type(error).__name__} that {name} raised"
         inside = error.__traceback__ and error.__traceback__.tb_next
         trace = "".join(traceback.format_exception(type(error), error, inside))
-    send = partial(activity.send, "piece")
-    activity.send("result")
+    send = partial(journal.send, "piece")
+    journal.send("result")
     try:
         Packer(send).pack(value if error is None else error, what)
     except pickle.PicklingError as failure:
-        activity.send("result")
+        journal.send("result")
         Packer(send).pack(failure, what)
         trace = trace or "".join(traceback.format_exception(failure.__cause__))
-    activity.send("done", what, trace)
+    journal.send("done", what, trace)

@@ -1,18 +1,22 @@
-"""Making the child's reports again, on the run's own activity log. Each kind has a method."""
+"""Making the child's reports again, on the run's own journal. Each kind has a method."""
 
 from math import inf
 from typing import Any
 
-from stallwatch._tracking.activity_log import ActivityLog
-from stallwatch._tracking.followed import FollowedAgent, Seen
-from stallwatch._tracking.replies import REMOTE_CALLER
-from stallwatch._tracking.spans import Kind, Span
+from stallwatch._tracking.journal import Journal
+from stallwatch._tracking.scope import Kind, Scope
+from stallwatch._tracking.sources import FollowedAgent, Seen
 
 
 class Replay:
-    def __init__(self, log: ActivityLog) -> None:
-        self._log = log
-        self._spans: dict[int, Span] = {}
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self.ready, self.answered, self.requested = (
+            journal.ready,
+            journal.answered,
+            journal.requested,
+        )
+        self._scopes: dict[int, Scope] = {}
         self._followed: dict[int, tuple[_StandIn, FollowedAgent]] = {}
 
     @property
@@ -21,52 +25,40 @@ class Replay:
         told = (stand_in.reason for stand_in, _ in list(self._followed.values()))
         return next(filter(None, told), "Stop requested")
 
-    def progress(self, age: float, description: str) -> None:
-        log = self._log
-        log.note_progress(description, max(log.now() - age, log.progress[0]))
+    def report(self, age: float, description: str, is_progress: bool) -> None:
+        self._journal.report(description, None, is_progress, at=self._journal.now() - age)
 
-    def alive(self, age: float, description: str) -> None:
-        log = self._log
-        log.note_life(description, max(log.now() - age, log.alive[0]))
-
-    def enter(
-        self, key: int, kind: str, name: str, seconds: float | None, age: float | None
+    def open(
+        self, key: int, kind: str, name: str, quiet_for: float | None, carries: int, caller: int
     ) -> None:
-        span = self._spans[key] = Span(self._log, Kind(kind), name, seconds)
-        span.raises_interrupted = False
-        span.began = None if age is None else self._log.now() - age
-        self._log.enter(span, None)
+        carried = self._scopes.get(carries)
+        scope = Scope(Kind(kind), name, quiet_for=quiet_for, carries=carried, caller=caller)
+        self._scopes[key] = scope
+        self._journal.open(scope, None)
 
-    def exit(self, key: int, failed: bool) -> None:
-        self._spans.pop(key).close(failed=failed)
-
-    def call(self, caller: int, method: str, args: tuple[object, ...]) -> None:
-        token = REMOTE_CALLER.set(caller)
-        try:
-            getattr(self._log, method)(*args)
-        finally:
-            REMOTE_CALLER.reset(token)
+    def close(self, key: int, failed: bool) -> None:
+        self._journal.close(self._scopes.pop(key), failed=failed)
 
     def followed(self, key: int, is_progress: bool, active: float, *rest: Any) -> None:
         """`active` is the moment of its last activity, counted from now."""
-        log = self._log
+        journal = self._journal
         if key not in self._followed:
-            stand_in = _StandIn(log)
+            stand_in = _StandIn(journal)
             self._followed[key] = stand_in, FollowedAgent(stand_in, "progress")
-            if log.sink is not None:
-                log.sink.follow(self._followed[key][1])
+            if journal.owner is not None:
+                journal.owner.follow(self._followed[key][1])
         stand_in, followed = self._followed[key]
         followed.is_progress = is_progress
-        active_at = max(stand_in.seen.active_at, log.now() + active)
+        active_at = max(stand_in.seen.active_at, journal.now() + active)
         stand_in.seen = Seen(active_at, *rest)
-        log.note_summary(followed, stand_in.seen)
+        journal.summarised(followed, stand_in.seen)
 
 
 class _StandIn:
     """For the run to follow, in place of an agent that is followed in the child."""
 
-    def __init__(self, log: ActivityLog) -> None:
-        self._now = log.now
+    def __init__(self, journal: Journal) -> None:
+        self._now = journal.now
         self.seen = Seen()
         self.reason = ""
 

@@ -21,7 +21,6 @@ class Setup(NamedTuple):
     """The descriptors that are to be its standard output and error, if it could be given any."""
     period: float
     """The shortest time between two reports of progress, or between two signs of life."""
-    shortest_limit: float
     max_iterations: int | None
     argument_count: int
 

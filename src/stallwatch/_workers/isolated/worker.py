@@ -17,7 +17,6 @@ from stallwatch._core.text import indented
 from stallwatch._system import process_table
 from stallwatch._system.clock import Timer
 from stallwatch._system.threads import post, start_thread
-from stallwatch._tracking.tracker import current, log_of
 from stallwatch._workers.base import Host, ProgramFacts
 from stallwatch._workers.isolated.dumps import dumped_stack, without_dumps
 from stallwatch._workers.isolated.function import PREPARATIONS, PROTOCOL, Isolated, name_of
@@ -56,10 +55,10 @@ class IsolatedWorker(ChildWorker):
         self.began = self.stopping = self._returned = self._unpacking = self._told = False
 
     def start(self, host: Host, context: Context) -> None:
-        self.host, self._log, loop = host, log_of(context.run(current)), host.services.loop
-        self._log.excused_until = lambda: (self._moved_at, self._moved_at)
-        self._log.hold_back()
-        self._replay = Replay(self._log)
+        self.host, self._journal, loop = host, host.journal, host.services.loop
+        self._journal.carry_by(self)
+        self._journal.hold_back()
+        self._replay = Replay(self._journal)
         self._sender = Sender(loop, self._moved, partial(self._fail, Reason.ERROR))
         try:
             self._copy_outputs()
@@ -82,8 +81,8 @@ class IsolatedWorker(ChildWorker):
         host, argv = self.host, [*map(str, sys.argv)]
         limit = host.plan.shortest_silence or inf
         period = min(limit / 20, _LONGEST_PERIOD)
-        counts = self._log.max_iterations, len(self._args)
-        return Setup(self._name, host.id, argv, tuple(self._outputs), period, limit, *counts)
+        counts = host.plan.limits.max_iterations, len(self._args)
+        return Setup(self._name, host.id, argv, tuple(self._outputs), period, *counts)
 
     def _job(self) -> Iterator[tuple[object, str]]:
         yield list(PREPARATIONS), "the gateway's set-up"
@@ -101,7 +100,13 @@ class IsolatedWorker(ChildWorker):
 
     def _moved(self) -> None:
         """From any thread. Starting and carrying values are our work, and not its silence."""
-        self._moved_at = self._log.now()
+        self._moved_at = self._journal.now()
+
+    def excused_until(self) -> tuple[float, float]:
+        return self._moved_at, self._moved_at
+
+    def unread_since(self) -> None:
+        """Its value is not streamed."""
 
     def program(self) -> ProgramFacts:
         # A reaper knows a run that has a process by its argv, so this has one, if only to be read.
@@ -122,7 +127,7 @@ class IsolatedWorker(ChildWorker):
         if child is None or self._told:
             return
         self._told = True
-        if self._log.interrupt.error is None:
+        if not self._journal.is_interrupted:
             child.stop(limits.terminate_grace if self._returned else 0)
             return
         if self.began and self.agent is not None:
@@ -185,12 +190,12 @@ class IsolatedWorker(ChildWorker):
         match message:
             case ("began",):
                 self.began = True
-                self._log.let_go()
+                self._journal.let_go()
                 self._moved()
             case ("stack", stack):
                 self._stack = stack
             case ("result",):  # It begins again, with an error, if it could not be pickled.
-                self._log.hold_back()
+                self._journal.hold_back()
                 self._pieces.clear()
                 self._moved()
             case ("piece", piece):
@@ -238,7 +243,7 @@ class IsolatedWorker(ChildWorker):
             self._end_stop()
 
     def _fail(self, reason: Reason, error: Exception) -> None:
-        if not self.stopping and self.error is None and self._log.interrupt.error is None:
+        if not self.stopping and self.error is None and not self._journal.is_interrupted:
             self.error = error
             self.host.finished(reason)
 
@@ -264,11 +269,11 @@ class IsolatedWorker(ChildWorker):
     def _end_stop(self) -> None:
         if self._deadline is not None:
             self._deadline.cancel()
-        if self._log.interrupt.error and (
+        if self._journal.is_interrupted and (
             stack := self._stack or dumped_stack(self._stderr.text())
         ):
             self.later_stack = f"\n{stack}"
         self._pieces.clear()
-        self._log.excused_until, self._function, self._args = None, None, ()
+        self._function, self._args = None, ()
         self.stopped = True
         self.host.changed()

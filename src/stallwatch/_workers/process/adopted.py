@@ -7,6 +7,7 @@ import math
 import os
 import threading
 import time
+from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
 from stallwatch._core.lifecycle import Liveness
@@ -33,8 +34,8 @@ class AdoptedProcess(Stoppable):
         self._stopping = threading.Lock()  # It is taken by the first stop, and never released.
         self._tree: TracedTree | None = None
         self._leads = False
-        self.holds: list[None] = [None]
-        """An item for each adoption that still lasts. `pop` ends one, and needs no lock."""
+        self.holds: set[object] = set()
+        """An item for each adoption that still lasts."""
         pid = self.pid = process_table.pid_of(process)
         entry = process_table.look_up(pid)
         # Asked after the look: if its owner had not reaped it by now, the pid was still its own.
@@ -42,6 +43,11 @@ class AdoptedProcess(Stoppable):
             entry = None
         self._root: Identity | None = None if entry is None else entry.identity
         self._leader = entry is not None and entry.group == pid
+
+    def hold(self) -> Callable[[], None]:
+        """Gives the function that ends this adoption."""
+        self.holds.add(key := object())
+        return lambda: self.holds.discard(key)
 
     def gone(self) -> bool:
         """Whether there is nothing left to stop. Cheap, and safe from any thread."""
@@ -129,7 +135,6 @@ class Adoptions(dict[int, AdoptedProcess]):
     def add(self, new: AdoptedProcess) -> AdoptedProcess:
         """Gives the earlier record of the process if there is one, so that it is stopped once."""
         if (known := self.get(new.pid)) is not None and known.is_same(new):
-            known.holds.append(None)
             return known
         if len(self) >= self._prune_at:
             for each in self.prune_released():

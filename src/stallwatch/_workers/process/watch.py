@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from stallwatch._system.file_changes import FileChanges
 from stallwatch._system.services import Services
-from stallwatch._tracking.probe import Probe
+from stallwatch._tracking.sources import Probe
 
 _MOST_THREADS = 8
 

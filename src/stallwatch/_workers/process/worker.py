@@ -13,8 +13,9 @@ from stallwatch._formats.protocols import PROTOCOLS
 from stallwatch._formats.protocols import events as said
 from stallwatch._formats.protocols.base import JsonLines
 from stallwatch._formats.protocols.plain import PlainOnTerminal
+from stallwatch._hooks.programs import Reporter
 from stallwatch._system.clock import Timer
-from stallwatch._tracking.tracker import current, log_of
+from stallwatch._tracking.tracker import current
 from stallwatch._workers.base import Host, ProgramFacts
 from stallwatch._workers.process.child import Child
 from stallwatch._workers.process.child_worker import ChildWorker
@@ -22,7 +23,6 @@ from stallwatch._workers.process.command import Command, CommandResult
 from stallwatch._workers.process.launch import Launched, Program
 from stallwatch._workers.process.on_output import OutputSender
 from stallwatch._workers.process.pipes import STDERR, STDOUT
-from stallwatch._workers.process.reporter import Reporter
 from stallwatch._workers.process.transcript import Transcript
 from stallwatch._workers.process.watch import probes_for
 
@@ -33,8 +33,6 @@ class ProcessWorker(ChildWorker):
     `tap` gets each chunk of output as it is read, undecoded, after `STDOUT` or `STDERR`. With
     `inherit_stdin` the agent reads the gateway's own standard input, and is sent nothing.
     """
-
-    has_steps = False
 
     def __init__(
         self,
@@ -70,7 +68,7 @@ class ProcessWorker(ChildWorker):
         cwd = command.cwd or "."
         with suppress(OSError):  # The gateway's own directory may have been removed.
             cwd = os.path.abspath(cwd)
-        log_of(self.reporter.tracker).probes = probes_for(command.watch, cwd, host.services)
+        host.journal.add_probes(probes_for(command.watch, cwd, host.services))
         parser = PlainOnTerminal if command.terminal else PROTOCOLS[command.protocol]
         self._parser = parser(command.prompt or "", command.resume, cwd)
         env = dict(os.environ if command.env is None else command.env)

@@ -1,0 +1,33 @@
+"""One hook for each outside library: what `instrument()` patches, and any integration.
+
+A hook uses `Tracker`, `Span`, `_formats` and `_patching`, and nothing else of ours. It has a
+function `install(module, patches)`, which is called once the library's `module` has been imported,
+and again each time that `instrument()` follows an undo. It makes every change through `patches`. If
+it raises, as for a version that lacks what it needs, the library is left alone.
+
+A hook passes straight through outside a run, and does its own work under `contain_faults`.
+"""
+
+# The module to wait for, and the name of its hook.
+HOOKS: dict[str, str] = {
+    "anyio._backends._asyncio": "threads",
+    "concurrent.futures.thread": "threads",
+    "threading": "threads",
+    "asyncio.subprocess": "processes",
+    "subprocess": "processes",
+    "aiohttp": "http.aiohttp",
+    "httpx": "http.httpx",
+    "httpx2": "http.httpx",
+    "urllib3": "http.urllib3",
+    "agent.conversation_loop": "hermes",
+    "tools.async_delegation": "hermes",
+    "agents.run": "openai_agents",
+    "claude_agent_sdk._internal.query": "claude_agent_sdk",
+    "claude_agent_sdk._internal.transport.subprocess_cli": "claude_agent_sdk",
+    "langchain_core.callbacks.manager": "langchain",
+    "langchain_core.tools.base": "langchain",
+    "langgraph.runtime": "langgraph",
+    "mcp.client.session": "mcp",
+    "mcp.shared.jsonrpc_dispatcher": "mcp",
+    "pydantic_ai": "pydantic_ai",
+}

@@ -1,0 +1,1 @@
+"""One hook for each HTTP library. They are thin: `exchange` has all that they share."""

@@ -1,0 +1,198 @@
+"""aiohttp's client, and so litellm's and google-genai's async ones."""
+
+import asyncio
+import functools
+from collections import deque
+from contextlib import ExitStack, suppress
+from types import ModuleType
+from typing import Any
+
+from stallwatch._core.errors import Interrupted
+from stallwatch._hooks.frameworks import STREAMING
+from stallwatch._hooks.http.exchange import Decoder, Exchange, open_exchange
+from stallwatch._patching import Patches, contain_faults, in_run
+
+
+def install(module: ModuleType, patches: Patches) -> None:
+    if not hasattr(module.ClientSession, "_build_url"):
+        raise RuntimeError("stallwatch needs aiohttp 3.8 or later")
+
+    request = functools.partial(_send, module)
+    patches.wrap(module.ClientSession, "_request", request, only_in_run=True)
+    patches.wrap(module.connector.Connection, "close", _close, only_in_run=True)
+
+
+def _close(wrapped: Any, connection: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Before the headers, a cut cancels the wait, and only here is the connection to be seen."""
+    with contain_faults("aiohttp"):
+        loop = asyncio._get_running_loop()
+        if loop and (task := asyncio.current_task()) and task.cancelling() and in_run():
+            _abort_once_closed(loop, connection.transport)
+    return wrapped(*args, **kwargs)
+
+
+def _abort_once_closed(
+    loop: asyncio.AbstractEventLoop, transport: asyncio.Transport | None
+) -> None:
+    """A transport that is only closed waits 30 s for a frozen server to end TLS.
+
+    One that goes back to the pool instead is left alone.
+    """
+
+    def abort() -> None:
+        with suppress(AttributeError):  # As from a TLS transport that has been closed twice.
+            if transport is not None and transport.is_closing():
+                transport.abort()
+
+    if not loop.is_closed():
+        loop.call_soon(abort)
+
+
+async def _send(
+    library: ModuleType, wrapped: Any, session: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    exchange = None
+    with contain_faults("aiohttp"):
+        body = kwargs.get("json") or kwargs.get("data")
+        body = getattr(body, "_value", body)  # That of a `Payload`.
+        method, url = _target(session, *args, **kwargs)
+        path, host = (url.path, url.raw_host or "") if url is not None else ("", "")
+        exchange = open_exchange(method, path, host, address=(url, kwargs.get("params")), body=body)
+    if exchange is None:
+        return await wrapped(*args, **kwargs)
+    wire = _Wire(library, exchange)
+    with exchange.sending(wire):
+        try:
+            response = await wrapped(*args, **kwargs)
+        except library.ClientResponseError as error:  # As from `raise_for_status=True`.
+            with exchange.following():
+                exchange.receive(error.status, (error.headers or {}).get)
+            raise
+    with exchange.following():
+        is_decoded = kwargs.get("auto_decompress")
+        wire.follow(response, session.auto_decompress if is_decoded is None else is_decoded)
+    return response
+
+
+def _target(session: Any, method: str, str_or_url: Any, **_: object) -> tuple[str, Any]:
+    try:
+        return method, session._build_url(str_or_url)
+    except (ValueError, TypeError):  # A bad URL is for aiohttp to report.
+        return method, None
+
+
+class _Wire:
+    is_async = True
+
+    def __init__(self, library: ModuleType, exchange: Exchange) -> None:
+        self._library = library
+        self._exchange = exchange
+        self._loop = asyncio.get_running_loop()
+        self._response: Any = None
+
+    def cut(self) -> None:
+        self._loop.call_soon(self._close)  # A runaway is cut from inside one of aiohttp's reads.
+
+    def _close(self) -> None:
+        if (response := self._response) is None or response.content.is_eof():
+            return
+        try:
+            self._exchange.check()
+        except (Exception, Interrupted) as error:
+            response.content.set_exception(error)
+            self._exchange.end(error)
+            response.close()
+
+    def release(self) -> None:
+        self._response = None
+
+    def broken(self, text: str) -> Exception:
+        error: Exception = self._library.ClientConnectionError(text)
+        return error
+
+    def timed_out(self, text: str) -> Exception:
+        library = self._library  # Before 3.10, aiohttp has only the wider class.
+        error: Exception = getattr(library, "SocketTimeoutError", library.ServerTimeoutError)(text)
+        return error
+
+    def decoder(self, encoding: str) -> Decoder | None:
+        name = {"gzip": "ZLib", "deflate": "ZLib", "br": "Brotli", "zstd": "ZSTD"}.get(encoding)
+        try:
+            kind = getattr(self._library.compression_utils, f"{name}Decompressor")
+            decode: Decoder = (kind(encoding) if name == "ZLib" else kind()).decompress_sync
+        except (AttributeError, RuntimeError):  # It is unknown, or needs a missing package.
+            return None
+        return decode
+
+    def follow(self, response: Any, is_decoded: bool) -> None:
+        exchange, content = self._exchange, response.content
+        exchange.receive(response.status, response.headers.get, is_decoded=is_decoded)
+        if response.status == 101 or not hasattr(content, "_buffer"):  # A WebSocket, or no body.
+            exchange.finish()
+            return
+        buffer = content._buffer = _Buffer(content._buffer, exchange)
+        content._timer = _Timer(content._timer, exchange)
+
+        transport = response.connection and response.connection.transport
+
+        def connection_released() -> None:
+            if exchange.is_cut:
+                _abort_once_closed(self._loop, transport)
+            error = content.exception()
+            if content.is_eof():
+                buffer.hear_the_rest()
+                exchange.finish()
+            elif type(error) is self._library.ClientConnectionError:
+                # aiohttp sets this very class when the reader has had enough, which is no failure.
+                buffer.hear_the_rest()
+                exchange.end()
+            else:
+                exchange.end(error)
+
+        if response.connection is None:
+            connection_released()
+            return
+        response.connection.add_callback(connection_released)
+        self._response = response
+        if exchange.is_cut:  # The cut may have come just as the headers did.
+            self._close()
+
+
+class _Timer:
+    """aiohttp waits for more of a body inside its timer, and nowhere else."""
+
+    def __init__(self, timer: Any, exchange: Exchange) -> None:
+        self._timer, self._exchange = timer, exchange
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._timer, name)
+
+    def __enter__(self) -> None:
+        with ExitStack() as both:
+            both.enter_context(self._exchange.reading())
+            both.enter_context(self._timer)
+            self._both = both.pop_all()
+
+    def __exit__(self, *details: Any) -> Any:
+        return self._both.__exit__(*details)
+
+
+class _Buffer(deque[bytes]):
+    """The pieces of a body that have arrived. Every way of reading takes them from the left."""
+
+    def __init__(self, pieces: deque[bytes], exchange: Exchange) -> None:
+        super().__init__(pieces)
+        self._exchange, self._rest_is_progress = exchange, False
+
+    def popleft(self) -> bytes:
+        piece = super().popleft()
+        if not self._exchange.ended:
+            self._exchange.hear(piece)
+        elif self._rest_is_progress:
+            self._exchange.span.touch(STREAMING)
+        return piece
+
+    def hear_the_rest(self) -> None:
+        """No more will arrive. An agent that is still reading its content is still working."""
+        if self and not self._exchange.ended:
+            self._rest_is_progress = self._exchange.hear(b"".join(self))

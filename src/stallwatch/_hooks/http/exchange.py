@@ -1,0 +1,228 @@
+"""One request and its response, as the run that made it hears them. It knows no HTTP library."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from contextvars import ContextVar
+from typing import Protocol
+
+from stallwatch._core.errors import Interrupted, Stalled
+from stallwatch._core.fingerprints import UNKNOWN
+from stallwatch._formats.model import ReplyReader, is_model_request, retry_after
+from stallwatch._formats.model.rate_limits import RATE_LIMITS
+from stallwatch._hooks.frameworks import NO_CONTENT, STREAMING, WAITING, CallFailed
+from stallwatch._patching import contain_faults, in_run, log_hook_fault, working_for_run
+from stallwatch._tracking.span import Span
+from stallwatch._tracking.tracker import Tracker
+
+_OTHER_REQUEST = "an HTTP request"
+_STREAM_TYPES = ("event-stream", "eventstream", "ndjson")
+_UNKNOWN_TYPE = "application/octet-stream"
+
+Header = Callable[[str], str | None]
+Decoder = Callable[[bytes], bytes | Iterable[bytes]]
+
+# The model call that is waiting for its headers here. Its transport may be another hooked library.
+_sending: ContextVar["Exchange | None"] = ContextVar("stallwatch.sending", default=None)
+
+
+class Wire(Protocol):
+    """One library's side of an exchange."""
+
+    is_async: bool
+
+    def cut(self) -> None:
+        """Make the request's reads and writes fail: on its loop if it is async, else anywhere."""
+
+    def release(self) -> None:
+        """The exchange is over, and `cut` must no longer reach its connection."""
+
+    def broken(self, text: str) -> Exception:
+        """The library's own error for a broken connection."""
+
+    def timed_out(self, text: str) -> Exception:
+        """The library's own read timeout."""
+
+    def decoder(self, encoding: str) -> Decoder | None:
+        """A new decoder of the library's own for this Content-Encoding, if it has one."""
+
+
+def open_exchange(
+    method: str,
+    path: str,
+    host: str = "",
+    *,
+    is_call: bool = False,
+    address: object = None,
+    body: object = None,
+) -> "Exchange | None":
+    """The exchange for a request, or None if the request is no concern of a run's.
+
+    A model request is a model call, and so is any other if `is_call` says so. Its `address` holds
+    all of its URL, in any form.
+    """
+    is_model = is_model_request(method, path, host)
+    if (tracker := in_run() if is_model else working_for_run()) is None:
+        return None
+    if is_model or is_call:
+        return Exchange(tracker, host, body if is_model else None, is_call=True)
+    is_comparable = isinstance(body, bytes | str | dict | list | None)
+    return Exchange(tracker, host, (method, address, body if is_comparable else UNKNOWN))
+
+
+class Exchange:
+    """Lasts from before the request is sent until its response is closed or fails."""
+
+    span: Span
+
+    def __init__(self, tracker: Tracker, host: str, request: object, is_call: bool = False) -> None:
+        self._tracker, self._host, self._request, self._is_call = tracker, host, request, is_call
+        self.ended = self.is_cut = False
+        self._is_transport = False
+        """Whether it carries another exchange, whose span it then shares."""
+        self._transport: Exchange | None = None
+        self._reader: ReplyReader | None = None
+        self._decode: Decoder | None = None
+        self._is_undecodable = False
+
+    @contextmanager
+    def sending(self, wire: Wire) -> Iterator[None]:
+        """Begin, around the wait for the headers."""
+        self._wire, outer = wire, _sending.get()
+        if outer and outer._tracker is self._tracker and outer._reader is None and not outer.ended:
+            self.span, self._is_transport, outer._transport = outer.span, True, self
+        else:
+            self.span = self._tracker.begin(
+                "model" if self._is_call else "request",
+                "" if self._is_call else self._host,
+                cut=self._cut,
+                threadsafe=not wire.is_async,
+                request=self._request,
+            )
+        self._request = None
+        if not self._is_call:
+            self.span.keepalive(_OTHER_REQUEST)
+        token = _sending.set(self if self._is_call else outer)
+        try:
+            with self.guard(), self.reading():
+                yield
+        finally:
+            with suppress(ValueError):  # The collector closes a coroutine in another context.
+                _sending.reset(token)
+
+    def _cut(self) -> None:
+        self.is_cut = True
+        self._wire.cut()
+        if self._transport is not None:
+            self._transport._cut()
+
+    def check(self) -> None:
+        """Raise if it has been cut, which to its reader can look like the end of the body.
+
+        A step's cut is the library's own timeout, so that an SDK retries as it would for that.
+        """
+        try:
+            self.span.check()
+        except Stalled as cut:
+            raise self._wire.timed_out(str(cut)) from cut
+        except ConnectionAbortedError as cut:
+            raise self._wire.broken(str(cut)) from None
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Around one wait for the server."""
+        try:
+            with nullcontext() if self._is_transport else self.span.reading():
+                yield
+        except (Exception, Interrupted):
+            self.check()
+            raise
+
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        """Around the library's I/O, whose failure ends the exchange."""
+        try:
+            yield
+        except GeneratorExit:  # The reader has had enough, which is no failure.
+            raise
+        except BaseException as error:
+            self.end(error)
+            raise
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        """Around our own work on a response. If that fails, the response goes on unheard."""
+        try:
+            yield
+        except Exception as error:
+            log_hook_fault("http", error)
+            self.end(error)
+
+    def receive(self, status: int, header: Header, *, is_decoded: bool = False) -> None:
+        """The headers are in. The body that `hear` will get `is_decoded` if it is decompressed."""
+        content_type = header("content-type") or ""
+        encoding = "" if is_decoded else (header("content-encoding") or "").strip().lower()
+        if encoding not in ("", "identity"):
+            # A download is not worth decompressing twice: only its size matters.
+            if self._is_call or any(kind in content_type.lower() for kind in _STREAM_TYPES):
+                self._decode = self._wire.decoder(encoding)
+            if self._decode is None:
+                content_type = _UNKNOWN_TYPE
+        is_judged = self._is_call and self._tracker.counts_repeats and self._transport is None
+        listener = self.span.heard if is_judged else None
+        self._reader = ReplyReader(
+            status, content_type, known_only=not self._is_call, listener=listener
+        )
+        self.span.keepalive(WAITING if self._is_call else _OTHER_REQUEST)
+        if self._is_call:
+            rate_limit = status if status in RATE_LIMITS else None
+            self.span.answered(rate_limit, retry_after(status, header, time.time()))
+
+    def hear(self, data: bytes) -> bool:
+        """Take the next piece of the body, and say whether it was progress. Never raises."""
+        try:
+            is_progress = self._read(data)
+        except Exception as error:
+            log_hook_fault("http", error)
+            is_progress = True  # As for any format that we cannot read.
+        if is_progress:
+            self.span.touch(STREAMING)
+        else:
+            self.span.keepalive(NO_CONTENT if self._is_call else _OTHER_REQUEST)
+        return is_progress
+
+    def _read(self, data: bytes) -> bool:
+        assert self._reader is not None
+        if self._decode is None:
+            return self._reader.feed(data)
+        found = False
+        try:
+            decoded = self._decode(data)
+            for piece in (decoded,) if isinstance(decoded, bytes) else decoded:
+                found |= self._reader.feed(piece)
+        except Exception:  # It is for the client's own decoder to report.
+            self._is_undecodable = True
+        return found
+
+    def finish(self) -> None:
+        """The whole body has been heard."""
+        with contain_faults("http"):
+            if not self.ended and self._reader is not None and self._reader.finish():
+                self.span.touch(STREAMING)
+        self.end()
+
+    def end(self, error: BaseException | None = None) -> None:
+        """Only the first call counts. Never raises."""
+        if self.ended:
+            return
+        self.ended, reader = True, self._reader
+        with contain_faults("http"):
+            self._wire.release()
+            if self._is_transport:
+                return
+            self._transport = None
+            if error is None and not (reader and reader.succeeded and not self._is_undecodable):
+                error = CallFailed()
+            self.span.end(error)
+            if error is None and reader and reader.requested_tools and self._is_call:
+                self.span.asked_for(reader.requested_tools)

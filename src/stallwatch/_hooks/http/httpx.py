@@ -1,0 +1,275 @@
+"""httpx2 and httpx, and so the openai, anthropic, ollama, google-genai and litellm clients."""
+
+import functools
+import sys
+import warnings
+import weakref
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from types import FrameType, ModuleType
+from typing import Any, TypeVar
+
+from stallwatch._hooks.http.exchange import Decoder, Exchange, open_exchange
+from stallwatch._hooks.http.sockets import SocketHold
+from stallwatch._patching import Patches, contain_faults, in_run, log_hook_fault
+
+_Client = TypeVar("_Client")
+
+# The method that sends one request and returns at the headers. Not `send`: the openai SDK reads
+# and retries differently when that is replaced, and response hooks, which may read, run inside it.
+_SEND = "_send_single_request"
+
+
+def install(module: ModuleType, patches: Patches) -> None:
+    def send(wrapped: Any, client: Any, args: Any, kwargs: Any) -> Any:
+        # A client that was given to the integration has reported this request already.
+        if isinstance(vars(client).get(_SEND), _ClientSend):
+            return wrapped(*args, **kwargs)
+        request = args[0] if args else kwargs.get("request")
+        return _send(module, client, functools.partial(wrapped, *args, **kwargs), request)
+
+    patches.wrap(module.Client, _SEND, send, only_in_run=True)
+    patches.wrap(module.AsyncClient, _SEND, send, only_in_run=True)
+
+
+def instrument(client: _Client) -> _Client:
+    """Report each of `client`'s requests to the run that makes it, and return `client`.
+
+    A request is an API call. Content in its response is progress; pings, comments and empty
+    deltas are only signs of life. When the run is interrupted the request is cut off, and it
+    and any retry raise `Interrupted`.
+
+    `client` is an openai or anthropic client, or an httpx2 or httpx one, sync or async. It may
+    serve many runs at once, and calls outside any run. Instrumenting it again changes nothing.
+    """
+    http, library = _find_http_client(client)
+    send = getattr(http, _SEND, None)
+    release = f"{library.__name__} {library.__version__}"
+    if send is None:
+        raise RuntimeError(
+            f"stallwatch cannot instrument {release}, whose clients have no {_SEND}. "
+            f"Upgrade stallwatch, or install an earlier {library.__name__}."
+        )
+    if not hasattr(library.Response, "_get_content_decoder"):
+        message = f"With {release}, stallwatch will take compressed pings for progress."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    if not isinstance(send, _ClientSend):
+        setattr(http, _SEND, _ClientSend(library, http))
+    return client
+
+
+def _find_http_client(client: object) -> tuple[Any, ModuleType]:
+    # Whichever library made the client is already imported, so neither is required.
+    for candidate in (client, getattr(client, "_client", None)):
+        for library in map(sys.modules.get, ("httpx2", "httpx")):
+            if library and isinstance(candidate, library.Client | library.AsyncClient):
+                return candidate, library
+    given = f"the class {client.__name__}" if isinstance(client, type) else type(client).__name__
+    raise TypeError(f"instrument() takes an openai, anthropic, httpx2 or httpx client, not {given}")
+
+
+class _ClientSend:
+    """Stands in for the `_SEND` method of one client, all of whose requests are API calls."""
+
+    def __init__(self, library: ModuleType, client: object) -> None:
+        self._library, self._client, self._send = library, client, getattr(client, _SEND)
+
+    def __call__(self, request: Any) -> Any:
+        send = functools.partial(self._send, request)
+        return _send(self._library, self._client, send, request, True) if in_run() else send()
+
+
+def _send(
+    library: ModuleType,
+    client: object,
+    send: Callable[[], Any],
+    request: Any,
+    is_call: bool = False,
+) -> Any:
+    """Gives what `send` does: a response, or an awaitable of one."""
+    wire, is_async = None, isinstance(client, library.AsyncClient)
+    with contain_faults("httpx"):
+        url, body = request.url, getattr(request, "_content", request.stream)
+        if exchange := open_exchange(
+            request.method, url.path, url.host, is_call=is_call, address=url, body=body
+        ):
+            wire = _Wire(library, request, exchange, is_async=is_async)
+    if wire is None or exchange is None:
+        return send()
+    if is_async:
+        return _send_async(send, exchange, wire, library.AsyncByteStream)
+    with exchange.sending(wire):
+        response = send()
+    return _followed(response, exchange, wire, library.SyncByteStream)
+
+
+async def _send_async(
+    send: Callable[[], Any], exchange: Exchange, wire: "_Wire", stream_type: type
+) -> Any:
+    with exchange.sending(wire):
+        response = await send()
+    return _followed(response, exchange, wire, stream_type)
+
+
+def _followed(response: Any, exchange: Exchange, wire: "_Wire", stream_type: type) -> Any:
+    with exchange.following():
+        is_whole = response.is_closed  # A mock or a cache gave it.
+        exchange.receive(response.status_code, response.headers.get, is_decoded=is_whole)
+        if is_whole:
+            exchange.hear(getattr(response, "_content", b""))
+        if is_whole or response.status_code == 101:  # Or the socket has become a WebSocket's.
+            exchange.finish()
+        else:
+            wire.hold_stream(response.extensions.get("network_stream"))
+            response.stream = _body_type(stream_type)(response.stream, exchange)
+    return response
+
+
+class _Body:
+    """A response's raw stream, passed on unchanged."""
+
+    def __init__(self, stream: Any, exchange: Exchange) -> None:
+        self._stream, self._exchange = stream, exchange
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)  # `Response.elapsed` is kept on the stream.
+
+
+class _SyncBody(_Body):
+    def __iter__(self) -> Iterator[bytes]:
+        exchange, chunks = self._exchange, iter(self._stream)
+        with exchange.guard():
+            while True:
+                with exchange.reading():
+                    chunk = next(chunks, None)
+                exchange.check()
+                if chunk is None:
+                    break
+                exchange.hear(chunk)
+                yield chunk
+        exchange.finish()
+
+    def close(self) -> None:
+        self._exchange.end()
+        self._stream.close()
+
+
+class _AsyncBody(_Body):
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        exchange, chunks = self._exchange, aiter(self._stream)
+        try:
+            with exchange.guard():
+                while True:
+                    with exchange.reading():
+                        chunk = await anext(chunks, None)
+                    exchange.check()
+                    if chunk is None:
+                        break
+                    exchange.hear(chunk)
+                    yield chunk
+            exchange.finish()
+        finally:
+            if isinstance(chunks, AsyncGenerator):
+                await chunks.aclose()
+
+    async def aclose(self) -> None:
+        self._exchange.end()
+        await self._stream.aclose()
+
+
+@functools.cache
+def _body_type(stream_type: type) -> type:
+    """httpx2 and httpx each insist on their own base class."""
+    body = _AsyncBody if hasattr(stream_type, "aclose") else _SyncBody
+    return type(body.__name__, (body, stream_type), {})
+
+
+class _Wire(SocketHold):
+    """Finds a request's socket through httpcore's `trace` extension, to which it attaches itself.
+
+    A request holds a socket during a TLS handshake, and in HTTP/1 from its first write until its
+    response closes. An HTTP/2 socket is shared with other requests, and is never held.
+    """
+
+    def __init__(
+        self, library: ModuleType, request: Any, exchange: Exchange, *, is_async: bool
+    ) -> None:
+        super().__init__()
+        self._library, self.is_async = library, is_async
+        self._request = weakref.ref(request)
+        self._exchange: Exchange | None = exchange
+        self._newest: Any = None  # The stream that a handshake would run on.
+        self._in_http1 = False
+        theirs = request.extensions.get("trace")
+        earlier = getattr(theirs, "__self__", None)  # A redirect inherits the extensions.
+        self._theirs: Any = earlier._theirs if isinstance(earlier, _Wire) else theirs
+        ours = self._atrace if is_async else self._trace
+        request.extensions = {**request.extensions, "trace": ours}
+
+    def broken(self, text: str) -> Exception:
+        error: Exception = self._library.ReadError(text)
+        return error
+
+    def timed_out(self, text: str) -> Exception:
+        error: Exception = self._library.ReadTimeout(text, request=self._request())
+        return error
+
+    def decoder(self, encoding: str) -> Decoder | None:
+        headers = {"content-encoding": encoding}
+        twin = self._library.Response(200, headers=headers, content=iter(()))
+        return twin._get_content_decoder().decode if hasattr(twin, "_get_content_decoder") else None
+
+    def release(self) -> None:
+        # The request outlives its exchange, and may be sent again outside the run.
+        self._exchange, self._in_http1 = None, False
+        super().release()
+
+    def hold_stream(self, stream: Any) -> None:
+        """Note that the request is using `stream`, unless its response has already closed."""
+        if self._in_http1 and stream is not None:
+            self.hold(stream.get_extra_info("socket"))
+
+    def _trace(self, event: str, info: dict[str, Any]) -> None:
+        self._note(event, info)
+        if self._theirs is not None:
+            self._theirs(event, info)
+
+    async def _atrace(self, event: str, info: dict[str, Any]) -> None:
+        self._note(event, info)
+        if self._theirs is not None:
+            await self._theirs(event, info)
+
+    def _note(self, event: str, info: dict[str, Any]) -> None:
+        if (exchange := self._exchange) is None:
+            return
+        layer, _, step = event.partition(".")
+        if step == "send_request_headers.started":
+            exchange.check()  # It may have waited long for this connection.
+        try:
+            match step:
+                case "connect_tcp.complete" | "connect_unix_socket.complete":
+                    self._newest = info["return_value"]
+                case "start_tls.started" if self._newest is not None:
+                    if (sock := self._newest.get_extra_info("socket")) is not None:
+                        self.hold_through_handshake(sock)
+                case "start_tls.complete" | "start_tls.failed" | "response_closed.started":
+                    self._newest, self._in_http1 = info.get("return_value"), False
+                    self.hold(None)
+                case "send_request_headers.started" if layer == "http11":
+                    self._in_http1 = True
+                    self.hold_stream(_stream_of_caller() or self._newest)
+        except Exception as error:
+            log_hook_fault("httpcore", error)
+
+
+def _stream_of_caller() -> Any:
+    """The stream of the connection that is calling `trace`.
+
+    The extension shows a connection when it is made, but not which one a later request is given.
+    The stack does, whatever transports wrap the pool, and at no cost to requests outside a run.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_name in ("handle_request", "handle_async_request"):
+            return getattr(frame.f_locals.get("self"), "_network_stream", None)
+        frame = frame.f_back
+    return None

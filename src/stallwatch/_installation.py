@@ -1,0 +1,92 @@
+"""Hooking each library when it is imported, from `instrument()` until its undo.
+
+The lock is never held during an import. A thread that is importing a library takes the lock in
+that library's hook, so one that held it and waited for the same import would wait for ever.
+"""
+
+import functools
+import importlib
+import sys
+import threading
+from collections.abc import Callable
+
+from stallwatch import _hooks
+from stallwatch._patching import Patches
+from stallwatch._system.log import log
+from stallwatch._workers.isolated.function import PREPARATIONS
+
+_lock = threading.RLock()
+_current: "_Installation | None" = None
+_awaited: set[str] = set()  # wrapt cannot take an import hook back, so each is registered once.
+_refused: set[str] = set()
+
+
+class _Installation:
+    def __init__(self) -> None:
+        self._claimed: set[str] = set()
+        self._patches: list[Patches] = []
+
+    def hook(self, library: str) -> None:
+        with _lock:
+            if library in self._claimed:
+                return
+            self._claimed.add(library)
+        patches = Patches()
+        try:
+            # If another thread is still importing the library, this waits for it.
+            module = importlib.import_module(library)
+            hook = importlib.import_module(f"{_hooks.__name__}.{_hooks.HOOKS[library]}")
+            hook.install(module, patches)
+        except Exception as error:
+            patches.undo()
+            _log_refusal(library, error)
+            return
+        with _lock:
+            if _current is self:
+                patches.active = True
+                self._patches.append(patches)
+            else:
+                patches.undo()
+
+    def undo(self) -> None:
+        global _current
+        with _lock:
+            if _current is self:
+                _current = None
+                PREPARATIONS.discard(instrument)
+            while self._patches:
+                self._patches.pop().undo()
+
+
+def instrument() -> Callable[[], None]:
+    """Report the work of HTTP clients, threads, processes and frameworks to the run that does it.
+
+    Call it once, at start-up. It covers the whole process, whether a library is imported before
+    or after, and imports none. Calling it again changes nothing. Gives a function that undoes it.
+    """
+    import wrapt  # Not at the top, so that a program which never calls this never loads it.
+
+    global _current
+    with _lock:
+        installation = _current = _current or _Installation()
+        PREPARATIONS.add(instrument)
+        libraries = [library for library in _hooks.HOOKS if library not in _awaited]
+        _awaited.update(libraries)
+    for library in libraries:
+        wrapt.register_post_import_hook(functools.partial(_imported, library), library)
+    return installation.undo
+
+
+def _imported(library: str, module: object) -> None:
+    with _lock:
+        _awaited.discard(library)
+        installation = _current
+    if installation is not None:
+        installation.hook(library)
+
+
+def _log_refusal(library: str, error: Exception) -> None:
+    if library not in _refused:
+        _refused.add(library)
+        version = getattr(sys.modules.get(library.partition(".")[0]), "__version__", None)
+        log("warning", "not_instrumented", library=library, version=version, error=error)

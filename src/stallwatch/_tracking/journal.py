@@ -1,0 +1,509 @@
+"""All that one agent has reported. Any thread writes it, and the poll loop reads it.
+
+Only its own methods change it, and readers get a snapshot. A run claims its final state under the
+same lock, so a scope is either opened before the look that gives a verdict, or refused.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from math import inf
+from typing import Literal, Protocol
+
+from stallwatch._core.activity import Activity, Reading, Repeats, ScopeLimits, Withheld
+from stallwatch._core.durations import format_duration
+from stallwatch._core.errors import Interrupted, Stalled
+from stallwatch._core.pauses import Credit
+from stallwatch._core.text import as_text
+from stallwatch._formats.model.providers.base import Event
+from stallwatch._tracking import steps
+from stallwatch._tracking.excuses import Excuses
+from stallwatch._tracking.repeats import StepCounter
+from stallwatch._tracking.scope import INNERMOST, Callback, Cut, Kind, Scope
+from stallwatch._tracking.signs import Signs
+from stallwatch._tracking.sources import FollowedAgent, Probe, Seen
+
+WAITING = "waiting for a reply"
+_TRAIL = 8
+_SPANS = frozenset({Kind.MODEL, Kind.TOOL, Kind.WAIT, Kind.CHILD})
+"""The scopes that an agent's activity shows."""
+
+
+class Owner(Protocol):
+    """The run that keeps a journal. It hears only what cannot wait until its next look.
+
+    These are called in any thread, and the first three with the lock held.
+    """
+
+    def look_by(self, when: float, limit: float = inf) -> None:
+        """Have the journal read by then. `limit` is that of a step which has begun."""
+
+    def pauses(self) -> Credit: ...
+    def announce_soon(self, kind: Literal["waiting", "resumed"]) -> None: ...
+    def judge_step(self, scope: Scope) -> None: ...
+    def call_back(self, callback: Callback) -> None: ...
+    def follow(self, followed: FollowedAgent) -> None: ...
+    def adopt(self, process: object, block: Scope) -> Callable[[], None]: ...
+    def trace(self, pid: int) -> None: ...
+    def thread_left(self) -> None: ...
+    def on_loop(self) -> bool: ...
+    def is_agent(self) -> bool:
+        """Whether the caller is the agent's own task or thread."""
+
+
+class Courier(Protocol):
+    """What carries the agent's output, and so may be the one that keeps it silent."""
+
+    def excused_until(self) -> tuple[float, float]:
+        """Up to when it is to blame for a lack of life, and for a lack of progress."""
+
+    def unread_since(self) -> float | None: ...
+
+
+class Journal:
+    def __init__(self, now: Callable[[], float], limits: ScopeLimits, run_id: str = "") -> None:
+        # Reentrant, because the collector can close a generator, and so a scope, at any moment.
+        self.lock = threading.RLock()
+        self.now, self.limits, self.run_id = now, limits, run_id
+        self.owner: Owner | None = None
+        """None before the agent starts, and once it has ended by itself."""
+        self.root = Scope(Kind.RUN, is_open=True)
+        self._signs, self._excuses = Signs(), Excuses(limits)
+        self._spans: dict[Scope, None] = {}  # Those that are open, oldest first.
+        self._in_threads: dict[Scope, None] = {}
+        self._trail: tuple[tuple[str, str, float], ...] = ()
+        self._api_calls = self._cuts = 0
+        self.has_failed_since_cut = False
+        """Whether a step that began after the last cut has failed by itself, as a fallback can."""
+        self._said_ready = False
+        self._outside_at = self._workers_at = -inf  # See `steps.read_steps`.
+        self._courier: Courier | None = None
+        self._withheld = Withheld()
+        self._counter = None
+        if limits.repeat_limit:
+            self._counter = StepCounter(limits.repeat_limit, limits.repeat_exempt)
+
+    # Its beginning and its end.
+
+    def start(self, owner: Owner) -> float:
+        self.owner, self._signs.started = owner, self.now()
+        return self._signs.started
+
+    def finish(self, heir: Owner | None = None) -> None:
+        """Let go of all that belongs to the agent. Only an `heir` hears of what comes later."""
+        with self.lock:
+            self.owner, self._courier, self._counter = heir, None, None
+            self._signs.followed, self._excuses = (), Excuses(self.limits)
+            ahead = list(self.root.children or ())
+            for scope in ahead:
+                ahead += scope.children or ()
+                scope.is_open = False
+                scope.children = scope.on_cut = scope.place = scope.frames = None
+            self.root.children, self._spans, self._in_threads = None, {}, {}
+
+    # Signs of life and of progress.
+
+    def report(
+        self, description: str, scope: Scope | None, is_progress: bool, at: float | None = None
+    ) -> None:
+        """`scope` is where it was made. The usual report takes no lock."""
+        if self.owner is None:
+            return
+        now = self.now()
+        if at is not None:  # A late report moves no deadline earlier.
+            now = max(at, self._signs.progress_at if is_progress else self._signs.alive_at)
+        if self._signs.is_notable(now):
+            with self._ending_silence(now, is_progress):
+                self._write(description, scope, is_progress, now)
+        else:
+            self._write(description, scope, is_progress, now)
+
+    def _write(self, description: str, scope: Scope | None, is_progress: bool, now: float) -> None:
+        signs = self._signs
+        signs.alive_at, signs.description = now, description
+        if is_progress:
+            signs.progress_at = now
+            while scope is not None and scope not in self._spans:
+                scope = scope.parent
+            if scope is None:
+                self._outside_at = now
+            while scope is not None:
+                scope.progress_at, scope = now, scope.parent
+
+    @contextmanager
+    def _ending_silence(self, at: float, is_progress: bool) -> Iterator[None]:
+        """Around writing down a sign that was given at that time."""
+        with self.lock:
+            has_resumed = self._signs.end_warnings(at, is_progress=is_progress)
+            self._measure(at)
+            yield
+            if has_resumed and self.owner is not None:
+                self.owner.announce_soon("resumed")
+
+    def _measure(self, now: float) -> None:
+        """Call this before anything that ends a silence or begins to excuse it."""
+        if self.owner is not None:
+            signs = self._signs
+            longest = signs.silences(now, self._excuses, self.owner.pauses())
+            signs.longest_idle, signs.longest_without_progress = longest
+
+    def ready(self) -> None:
+        with self.lock:
+            if self.owner is not None and not self._said_ready:
+                self._said_ready = True
+                self.report("ready", None, is_progress=False)
+
+    def follow(self, followed: FollowedAgent) -> bool:
+        """False if that agent is followed already."""
+        with self.lock:
+            for known in self._signs.followed:
+                if known.agent is followed.agent:
+                    known.is_progress = followed.is_progress
+                    return False
+            self._signs.followed += (followed,) if self.owner else ()
+            return True
+
+    def summarised(self, followed: FollowedAgent, seen: Seen) -> None:
+        """It tells only of the latest activity, so all since the one before counts as silence."""
+        with self._ending_silence(seen.active_at, followed.is_progress):
+            followed.seen = seen
+
+    def add_probes(self, probes: tuple[Probe, ...]) -> None:
+        self._signs.probes += probes
+
+    def probed(self, probe: Probe, progress_at: float) -> None:
+        with self._ending_silence(progress_at, is_progress=True):
+            probe.progress_at = progress_at
+
+    def carry_by(self, courier: Courier) -> None:
+        self._courier = courier
+
+    def hold_back(self) -> None:
+        """Until `let_go`, the agent's silence is not its own, and is not measured."""
+        with self.lock:
+            self._measure(self.now())
+            self._excuses.free_since = inf
+
+    def let_go(self) -> None:
+        self._excuses.free_since = self.now()
+
+    # The tree.
+
+    def block_around(self, scope: Scope | None, worker: object) -> Scope:
+        """The block, or else the run, whose cut stops the code that is in `scope`.
+
+        A block that was cut still counts after its end, for the jobs and tasks that it left behind.
+        """
+        if scope is not None and self.root.cut is None:
+            *blocks, top = scope.lineage()
+            for each in blocks if top is self.root else ():
+                if each.is_block and each.worker is worker and (each.is_open or each.cut):
+                    return each
+        return self.root
+
+    def open(self, scope: Scope, within: Scope | None) -> None:
+        """Put it in the tree, under the nearest scope of this run that can hold it."""
+        with self.lock:
+            owner, now = self.owner, self.now()
+            # A stop may leave a job running, so one that begins during the stop is still counted.
+            if owner is None or (self.root.cut is not None and scope.kind is not Kind.JOB):
+                return
+            scope.attach(self._parent_for(scope, within))
+            scope.began = now if scope.began is None else scope.began
+            if scope.frames is not None:
+                self._in_threads[scope] = None
+            if scope.kind not in _SPANS:
+                return
+            is_first_wait = scope.kind is Kind.WAIT and not self._excuses.is_waiting
+            with self._ending_silence(now, is_progress=scope.kind in (Kind.WAIT, Kind.CHILD)):
+                is_nearer = self._open_span(scope, now)
+            if is_first_wait:
+                owner.announce_soon("waiting")
+            if is_nearer:
+                owner.look_by(scope.began + min(self.limits.first_look, scope.quiet_for or inf))
+            self.start_clock(scope)
+
+    def _parent_for(self, new: Scope, within: Scope | None) -> Scope:
+        """Callbacks begin many spans in one context, and those are not inside one another."""
+        for scope in within.lineage() if within else ():
+            is_beside = scope.is_model_request or (
+                scope.kind is new.kind and not scope.is_block and not new.is_block
+            )
+            is_cut = scope.cut is not None and scope.worker is new.worker
+            if scope in self._spans and not is_beside and not is_cut:
+                return scope
+        return self.root
+
+    def _open_span(self, scope: Scope, now: float) -> bool:
+        """Gives whether that may have brought a deadline nearer."""
+        excuses, ends_quiet, ends_wait = self._excuses, False, False
+        if scope.kind is Kind.TOOL and (listed := excuses.listed(scope.name)):
+            scope.quiet_for = max(scope.quiet_for or 0.0, listed)
+        elif scope.is_hidden:
+            scope.quiet_for = self.limits.hidden_quiet_for
+        if scope.is_model_request and scope.on_cut:
+            calls = (s for s in list(self._spans) if s.is_model_request and not s.on_cut)
+            scope.carries = next((call for call in calls if not call.is_carried), None)
+        if scope.carries is not None:
+            scope.carries.is_carried = True
+        elif scope.kind in (Kind.MODEL, Kind.TOOL):
+            self._api_calls += scope.kind is Kind.MODEL
+            ends_quiet = excuses.moved_on(scope)
+        if scope.kind is Kind.MODEL:
+            ends_wait = excuses.asked(scope.caller)
+        # A quiet tool ends in progress, or the progress limit could be overdue at once.
+        self._write(WAITING if scope.carries else scope.label, None, False, now)
+        self._signs.progress_at = now if ends_quiet else self._signs.progress_at
+        self._spans[scope], scope.cuts_before = None, self._cuts
+        return excuses.opened(scope, now) or ends_quiet or ends_wait
+
+    def start_clock(self, scope: Scope) -> None:
+        """It has just become possible to cut this scope."""
+        with self.lock:
+            if scope.is_open and scope.clock is None and self.owner is not None:
+                clock = scope.clock = steps.clock_for(scope, self.limits, self.now())
+                if clock is not None and clock.shortest < inf:
+                    self.owner.look_by(clock.counts_from + clock.shortest, clock.shortest)
+
+    def close(self, scope: Scope, *, failed: bool = False) -> None:
+        """Only the first call counts."""
+        with self.lock:
+            if not scope.is_open or (owner := self.owner) is None:
+                return
+            scope.is_open, was_in_thread = False, self._in_threads.pop(scope, False) is None
+            if scope in self._spans:
+                self._close_span(scope, owner, failed)
+            scope.detach()
+        if (innermost := INNERMOST.get()) is not None and scope in innermost.lineage():
+            INNERMOST.set(scope.parent)
+        if was_in_thread and self.root.cut is not None:
+            owner.thread_left()
+
+    def _close_span(self, scope: Scope, owner: Owner, failed: bool) -> None:
+        now, excuses, carried = self.now(), self._excuses, scope.carries
+        # A failed call is no progress, as retries can fail for ever. A tool's error is an answer.
+        succeeded = not (failed and scope.kind is Kind.MODEL) and scope.cut is None
+        is_progress = succeeded and carried is None
+        description = scope.ending(failed=failed)
+        with self._ending_silence(now, is_progress):
+            del self._spans[scope]
+            is_nearer = excuses.closed(scope, now)
+            if carried is None:
+                status = "failed after" if failed else "done in"
+                entry = (scope.label, status, now - (scope.began or 0.0))
+                self._trail = (*self._trail[1 - _TRAIL :], entry)
+            else:
+                carried.is_carried, description = False, description if failed else WAITING
+            self._write(description, None, False, now)
+            self._signs.progress_at = now if is_progress else self._signs.progress_at
+            for above in scope.lineage() if succeeded else ():
+                above.progress_at = now
+        if failed and scope.cuts_before == self._cuts:
+            self.has_failed_since_cut = True
+        if scope.kind in (Kind.WAIT, Kind.CHILD) and scope.parent is self.root:
+            self._outside_at = now  # It had stopped the clocks of all the steps.
+        elif steps.is_workers_call(scope):
+            self._workers_at = max(self._workers_at, scope.progress_at)
+        steps.restart_parent(scope, now, failed=not succeeded)
+        if scope.kind is Kind.WAIT and not excuses.is_waiting:
+            owner.announce_soon("resumed")
+        if is_nearer:
+            owner.look_by(now + self.limits.first_look)
+        if scope.clock is not None and scope.clock.shortest < inf:
+            # A verdict on the run may have been waiting for this step's limit.
+            owner.look_by(self._signs.latest().progress_at + self.limits.shortest_silence)
+
+    def on_cut(self, callback: Callback, within: Scope | None, worker: object = None) -> Scope:
+        """A scope that only waits for a cut. If that has come already, it is not opened."""
+        scope = Scope(Kind.CALLBACK, worker=worker, on_cut=callback)
+        with self.lock:
+            scope.cut = self.block_around(within, worker).cut
+            if scope.cut is None:
+                self.open(scope, within)
+        return scope
+
+    def cut(self, scope: Scope, error: Stalled | type[Interrupted]) -> list[Callback]:
+        """Gives the callbacks that are now due, for the caller to call once it holds no lock."""
+        with self.lock:
+            if scope is not self.root:
+                self._cuts, self.has_failed_since_cut = self._cuts + 1, False
+                self.report(scope.ending(failed=True), None, is_progress=False)
+            return scope.cut_down(Cut(error))
+
+    # What a model call says.
+
+    def set_reading(self, scope: Scope, is_reading: bool) -> None:
+        if scope.clock is not None and is_reading:
+            steps.resume_clocks(scope, self._outside_at, self.now())
+        elif scope.clock is not None:
+            scope.clock.unread_since = self.now()
+
+    def answered(self, caller: int, rate_limit: int | None, retry_after: float | None) -> None:
+        with self.lock:
+            if self.owner is not None:
+                self._excuses.answered(caller, self.now(), rate_limit, retry_after)
+
+    def requested(self, tools: tuple[str, ...]) -> None:
+        with self.lock:
+            if self.owner is None:
+                return
+            self._measure(self.now())
+            begun = {scope.name for scope in list(self._spans) if scope.kind is Kind.TOOL}
+            self._excuses.request(tuple(name for name in tools if name not in begun), self.now())
+
+    def ran_away(self, scope: Scope) -> None:
+        scope.ran_away = True
+        if (owner := self.owner) is not None:
+            owner.judge_step(scope)
+
+    # Repetition. Values are hashed with no lock held.
+
+    def count_step(self, name: str, arguments: object, result: object, *, from_span: bool) -> None:
+        if (counter := self._counter) and counter.report(
+            name, arguments, result, from_span=from_span
+        ):
+            self.look_now()
+
+    def count_request(self, body: object) -> None:
+        """Count the steps that a model request is the first to show."""
+        if (counter := self._counter) and counter.read_request(body):
+            self.look_now()
+
+    def count_event(self, event: Event) -> None:
+        if counter := self._counter:
+            counter.history.hear(event)
+
+    def look_now(self) -> None:
+        if (owner := self.owner) is not None:
+            owner.look_by(self.now())
+
+    # What the poll loop has done. It holds the lock.
+
+    def warned(self, now: float, *, of_progress: bool) -> None:
+        """Have the end of this silence told."""
+        if of_progress:
+            self._signs.warned_progress_at = now
+        else:
+            self._signs.warned_idle_at = now
+
+    def withheld(self, withheld: Withheld, *, of_repeats: bool) -> None:
+        self._withheld = withheld
+        if of_repeats and self._counter is not None:
+            self._counter.go_on()
+
+    def spare(self, scope: Scope, *, until_heard: bool) -> None:
+        """Its cut is not made. Its limit runs anew, from now or from its next progress."""
+        scope.ran_away = False
+        if scope.clock is not None and until_heard:
+            scope.clock.spared_at = self.now()
+        elif scope.clock is not None:
+            scope.clock.counts_from = self.now()
+
+    # Snapshots.
+
+    @property
+    def is_interrupted(self) -> bool:
+        return self.root.cut is not None
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._excuses.is_waiting
+
+    @property
+    def has_courier(self) -> bool:
+        return self._courier is not None
+
+    @property
+    def followed(self) -> tuple[FollowedAgent, ...]:
+        return self._signs.followed
+
+    @property
+    def probes(self) -> tuple[Probe, ...]:
+        return self._signs.probes
+
+    def in_threads(self) -> list[Scope]:
+        """The open jobs, and the open spans of the threads that the agent started."""
+        return list(self._in_threads)
+
+    def is_ready(self, handshake: bool) -> bool:
+        """With a handshake, only `ready` counts. Otherwise progress and spans do too."""
+        signs = self._signs
+        if self._said_ready or handshake:
+            return self._said_ready
+        return (
+            bool(signs.progress_at > -inf or self._spans or self._trail)
+            or any(f.is_progress and f.seen.active_at >= signs.started for f in signs.followed)
+            or any(probe.progress_at >= signs.started for probe in signs.probes)
+        )
+
+    def read(self, *, is_ready: bool, excused: bool = True) -> Reading:
+        """What deadlines depend on. Unless `excused`, the courier is to blame for nothing."""
+        signs, excuses, courier = self._signs, self._excuses, self._courier if excused else None
+        alive_at, progress_at, _ = signs.latest()
+        repeats = self._counter.repeats if self._counter else Repeats()
+        is_unheard = signs.alive_at == -inf and not signs.followed and progress_at <= signs.started
+        clues = excuses.clues(progress_at, has_spans=bool(self._spans))
+        if courier is not None:
+            alive_at, progress_at = map(max, (alive_at, progress_at), courier.excused_until())
+        followed_at = (each.seen.active_at for each in signs.followed if each.is_progress)
+        return Reading(
+            started=signs.started,
+            alive_at=alive_at,
+            progress_at=progress_at,
+            ready=is_ready,
+            quiet=tuple(excuses.quiet()),
+            waits=excuses.waits(),
+            waited=excuses.waited,
+            has_children=excuses.has_children,
+            retry_at=excuses.retry_at,
+            clues=clues._replace(reported_nothing=is_unheard, repeated_tools=repeats.tools),
+            steps=steps.read_steps(
+                list(self._spans),
+                outside_at=max([self._outside_at, *followed_at]),
+                workers_at=self._workers_at,
+                retry_at=excuses.retry_at,
+            ),
+            repeats=repeats,
+            withheld=self._withheld,
+            unread_since=courier.unread_since() if courier else None,
+            run_id=self.run_id,
+        )
+
+    def snapshot(self) -> Activity:
+        with self.lock:
+            now, signs = self.now(), self._signs
+            alive_at, progress_at, said = signs.latest()
+            spans = [scope for scope in list(self._spans) if scope.carries is None]
+            still_open = [(s.label, "open for", now - (s.began or 0.0)) for s in spans[:_TRAIL]]
+            trail = (*self._trail, *still_open)[-_TRAIL:]
+            tool = next((scope.name for scope in spans if scope.kind is Kind.TOOL), None)
+            description = as_text(said) or (spans[-1].label if spans else "")
+            count, most = self._api_calls, self.limits.max_iterations
+            for seen in (followed.seen for followed in signs.followed):
+                count, most = max(count, seen.api_call_count), seen.max_iterations or most
+                tool, description = tool or seen.tool, description or seen.description
+            longest = signs.longest_idle
+            if now - alive_at > longest and self.owner is not None:
+                longest, _ = signs.silences(now, self._excuses, self.owner.pauses())
+            return Activity(
+                seconds_since_activity=max(now - alive_at, 0.0),
+                seconds_since_progress=max(now - progress_at, 0.0),
+                last_activity_desc=description,
+                current_tool=tool,
+                api_call_count=count,
+                max_iterations=most,
+                trail=tuple(f"{what}: {how} {format_duration(took)}" for what, how, took in trail),
+                repeats=self._counter.repeats.length if self._counter else 0,
+                longest_silence=longest,
+            )
+
+    def last_snapshot(self, activity: Activity | None = None) -> tuple[Activity, float]:
+        """End the silences that are under way. Gives the longest time without progress too.
+
+        An `activity` from an earlier moment is brought up to date in that one respect.
+        """
+        self._measure(self.now())
+        signs = self._signs
+        activity = activity and replace(activity, longest_silence=signs.longest_idle)
+        return activity or self.snapshot(), signs.longest_without_progress

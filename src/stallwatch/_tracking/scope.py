@@ -1,0 +1,267 @@
+"""All the work of one run is a tree of scopes.
+
+The root is the run. Under it are its model calls, tools, requests, waits, child runs and jobs,
+and the callbacks and processes that wait for a cut. Three rules hold the tree together:
+
+- Progress goes up. A scope's progress is also that of each scope above it.
+- A cut goes down. Cutting a scope cuts all that is open under it, and stopping a run is cutting
+  its root. Only that cut reaches the scopes of a shared worker, which may be serving others too.
+- A scope that ends leaves what is still open under it to its parent.
+
+A new scope goes under the one that was last entered in the caller's context. The run's lock guards
+the tree, and only its journal changes the shape.
+"""
+
+import asyncio
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from enum import StrEnum
+from inspect import CO_ASYNC_GENERATOR, CO_GENERATOR
+from math import inf
+from types import FrameType
+from typing import NamedTuple
+
+from stallwatch._core.activity import StepLimit
+from stallwatch._core.errors import Interrupted, Stalled
+from stallwatch._system.stacks import awaited_frames, format_frames, task_stack, thread_frames
+
+INNERMOST: ContextVar["Scope | None"] = ContextVar("stallwatch.scope", default=None)
+"""The scope that was last entered in this context. It may have ended, or be another run's."""
+
+
+class Kind(StrEnum):
+    """The values are the words of a trail."""
+
+    RUN = "run"
+    MODEL = "API call"
+    TOOL = "tool"
+    REQUEST = "request"
+    WAIT = "wait for"
+    CHILD = "child run"
+    JOB = "job"
+    CALLBACK = "callback"
+
+
+class Callback(NamedTuple):
+    """A way to cut a scope. It is called with no lock held."""
+
+    function: Callable[[], object]
+    loop: asyncio.AbstractEventLoop | None = None
+    """Where it is called. With no loop it gets a thread of its own."""
+    is_quick: bool = False
+    """It is safe in any thread and never blocks, so it is called at once."""
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Cut:
+    """What the scopes that were cut together have in common."""
+
+    error: Stalled | type[Interrupted]
+    stopped_work: bool = False
+    """Whether it reached a request, a process or a callback, so that a result may be partial."""
+    requests: set[bytes] = field(default_factory=set)
+    """The fingerprints of the requests that it failed with an error which invites a retry."""
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class StepClock:
+    """The limits of a model call or a tool that can be cut, and how far they have run."""
+
+    first: StepLimit | None
+    later: StepLimit | None
+    """These two are its limits before and after its first progress."""
+    allows: StepLimit | None
+    """A silence that it has announced, which the steps around it allow too."""
+    counts_from: float
+    unread_since: float | None = None
+    """Set while nobody is reading its reply."""
+    spared_at: float = -inf
+    """When `observe_only` withheld its cut. Its limit rests until it is heard from again."""
+
+    @property
+    def shortest(self) -> float:
+        return min((limit.seconds for limit in (self.first, self.later) if limit), default=inf)
+
+
+class Place:
+    """The thread, and the task if there is one, that is doing a scope's work."""
+
+    __slots__ = ("_cancels_before", "_may_cancel", "_was_cancelled", "generator", "task", "thread")
+
+    def __init__(self, *, may_cancel: bool = False, generator: FrameType | None = None) -> None:
+        self.thread = threading.get_ident()
+        self.task = asyncio.current_task() if asyncio._get_running_loop() else None
+        self.generator = generator
+        """The generator that holds the scope open, which another task may resume."""
+        self._may_cancel, self._was_cancelled = may_cancel, False
+        self._cancels_before = self.task.cancelling() if self.task else 0
+
+    @property
+    def caller(self) -> int:
+        """The same for all that one task or thread does."""
+        return self.thread if self.task is None else id(self.task)
+
+    def cancellation(self) -> list[Callback]:
+        task = self.task
+        return [Callback(self._cancel, task.get_loop())] if task and self._may_cancel else []
+
+    def leave(self) -> bool:
+        """Take our cancellation back. True if there was one, and nobody else has asked for one."""
+        was_cancelled, self._may_cancel, self._was_cancelled = self._was_cancelled, False, False
+        return (
+            was_cancelled and self.task is not None and self.task.uncancel() <= self._cancels_before
+        )
+
+    def is_at_yield(self) -> bool:
+        frame = self.generator
+        return frame is not None and frame.f_back is None and self._task_inside() is None
+
+    def is_running_in(self, thread: int) -> bool:
+        task = self.task
+        is_running = task is None or asyncio.current_task(task.get_loop()) is task
+        return is_running and self.thread == thread
+
+    def stack(self) -> str:
+        task = self._task_inside()
+        if task is None or asyncio.current_task(task.get_loop()) is task:
+            return format_frames(thread_frames(self.thread))
+        return task_stack(task)
+
+    def _cancel(self) -> None:
+        """On the task's loop, so the task is suspended, and the cancellation arrives inside."""
+        if self._may_cancel and (task := self._task_inside()) is not None:
+            if task is not self.task:
+                self.task, self._cancels_before = task, task.cancelling()
+            self._was_cancelled = task.cancel()
+
+    def _task_inside(self) -> "asyncio.Task[object] | None":
+        task, frame = self.task, self.generator
+        if task is None or frame is None:
+            return task
+        tasks = asyncio.all_tasks(task.get_loop()) if task.done() else {task}
+        return next((each for each in tasks if frame in awaited_frames(each.get_coro())), None)
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Scope:
+    kind: Kind
+    name: str = ""
+    worker: object = None
+    """Stands for the shared worker that began it, if one did."""
+    is_block: bool = False
+    """Whether it is a `with` block, whose own code a cut stops."""
+    quiet_for: float | None = None
+    """The silence that a tool has announced, or the limit of a wait."""
+    is_hidden: bool = False
+    """Whether it stands for work that a program shows nothing of."""
+    idle_timeout: float | None = None
+    """A limit of its own, in place of the run's step limits."""
+    on_cut: Callback | None = None
+    sleeper: threading.Event | None = None
+
+    parent: "Scope | None" = None
+    children: "dict[Scope, None] | None" = None
+    is_open: bool = False
+    began: float | None = None
+    progress_at: float = -inf
+    clock: StepClock | None = None
+    cut: Cut | None = None
+    cuts_before: int = 0
+    """How many steps of the run had been cut when it began."""
+    ran_away: bool = False
+    carries: "Scope | None" = None
+    """For a model request: the call that a framework has reported, which this one sends."""
+    is_carried: bool = False
+    place: Place | None = None
+    caller: int = 0
+    """Stands for the task or thread that began it."""
+    frames: list[FrameType] | None = None
+    """The stack that began it, if that is in a thread which stopping the agent does not end."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.kind} {self.name}" if self.name else self.kind.removesuffix(" for")
+
+    def ending(self, *, failed: bool) -> str:
+        return f"{self.label} {'failed' if failed else 'finished'}"
+
+    @property
+    def is_model_request(self) -> bool:
+        """Whether it is a model call that is cut alone, with nothing under it."""
+        return self.kind is Kind.MODEL and not self.is_block
+
+    def anew(self) -> "Scope":
+        """One like this, which has not begun."""
+        return Scope(
+            self.kind,
+            self.name,
+            self.worker,
+            quiet_for=self.quiet_for,
+            idle_timeout=self.idle_timeout,
+        )
+
+    def lineage(self) -> Iterator["Scope"]:
+        """This scope and those above it, whether or not they have ended."""
+        scope: Scope | None = self
+        while scope is not None:
+            yield scope
+            scope = scope.parent
+
+    def attach(self, parent: "Scope") -> None:
+        self.parent, self.is_open = parent, True
+        parent.children = parent.children or {}
+        parent.children[self] = None
+
+    def detach(self) -> None:
+        parent, children = self.parent, list(self.children or ())
+        self.is_open = False
+        self.children = self.on_cut = self.frames = None
+        if parent is not None:
+            (parent.children or {}).pop(self, None)
+            for child in children:
+                child.attach(parent)
+
+    def cut_down(self, cut: Cut) -> list[Callback]:
+        """Gives the callbacks that are now due, for the caller to call once it holds no lock."""
+        due: list[Callback] = []
+        ahead = [self]
+        for scope in ahead:
+            cut.stopped_work |= scope.on_cut is not None
+            if scope.cut is None:
+                scope.cut = cut
+                # A block under this one is in the same task, or in one that this task awaits.
+                is_target = scope is self or not scope.is_block
+                due += scope.place.cancellation() if scope.place and is_target else []
+                due += [scope.on_cut] if scope.on_cut else []
+                if scope.sleeper is not None:
+                    scope.sleeper.set()
+            children = list(scope.children or ())
+            ahead += [c for c in children if self.kind is Kind.RUN or c.worker is self.worker]
+        return due
+
+
+def running_frames() -> list[FrameType]:
+    """The caller's stack, innermost first, without the generators, which may be suspended."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return [frame for frame in frames if not frame.f_code.co_flags & CO_GENERATOR]
+
+
+def generator_holding(frame: FrameType | None) -> FrameType | None:
+    """The generator in which `frame` enters a block, if it is one.
+
+    A generator that `contextlib` drives holds nothing: the block that uses it does.
+    """
+    while frame is not None:
+        is_generator = frame.f_code.co_flags & (CO_GENERATOR | CO_ASYNC_GENERATOR)
+        if not (_is_contextlib(frame) or (is_generator and _is_contextlib(frame.f_back))):
+            return frame if is_generator else None
+        frame = frame.f_back
+    return None
+
+
+def _is_contextlib(frame: FrameType | None) -> bool:
+    return frame is not None and frame.f_globals.get("__name__") == "contextlib"

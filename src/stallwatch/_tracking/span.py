@@ -1,0 +1,238 @@
+"""The handle on one scope, for the agent or the hook that began it."""
+
+import asyncio
+import sys
+from asyncio import CancelledError
+from collections.abc import Iterable
+from types import FrameType, TracebackType
+from typing import NoReturn
+
+from stallwatch._core.errors import Interrupted, Stalled, chain_of
+from stallwatch._core.fingerprints import fingerprint
+from stallwatch._formats.model.providers.base import Event
+from stallwatch._formats.model.runaway import RunawayWatch
+from stallwatch._system.threads import in_own_thread
+from stallwatch._tracking.journal import Journal
+from stallwatch._tracking.scope import (
+    INNERMOST,
+    Cut,
+    Kind,
+    Place,
+    Scope,
+    generator_holding,
+    running_frames,
+)
+
+_CUT = "stallwatch cut this request, because its run was interrupted"
+
+
+class Span:
+    """A model call, a tool, a request or a wait. Get one from a `Tracker`. Safe from any thread.
+
+    It belongs to the run that began it, whoever calls it. As a `with` block it ends with the block,
+    and a cut stops the block's own code too.
+    """
+
+    __slots__ = ("_is_whole", "_journal", "_request", "_runaway", "_scope")
+
+    def __init__(self, journal: Journal, scope: Scope, request: object = None, /) -> None:
+        self._journal, self._scope, self._request = journal, scope, request
+        self._runaway: RunawayWatch | None = None
+        self._is_whole = False
+
+    def touch(self, description: str = "") -> None:
+        """Report progress of this span, and of those that it is in."""
+        self._journal.report(description, self._scope, True)
+
+    def keepalive(self, description: str = "") -> None:
+        """Report a sign of life that is not progress."""
+        self._journal.report(description, self._scope, False)
+
+    def end(self, error: BaseException | None = None) -> None:
+        """End it, as failed if there is an error. A second call does nothing. Never raises.
+
+        If the span has been cut, the error is taken to have come of that.
+        """
+        scope = self._scope
+        if scope.is_open and scope.cut and isinstance(error, Exception) and not scope.is_block:
+            chain = list(chain_of(error))
+            if isinstance(stalled := scope.cut.error, Stalled) and stalled not in chain:
+                chain[-1].__cause__ = stalled
+        # A consumer that closes a stream early has not made the call fail.
+        self._journal.close(scope, failed=error is not None and type(error) is not GeneratorExit)
+
+    def check(self) -> None:
+        """Raise if it has been cut: `Stalled` for a step's limit, and `Interrupted` for a stop.
+
+        Code that may be serving other runs gets `ConnectionAbortedError` in place of the second.
+        """
+        if (cut := self._scope.cut) is not None and not self._is_whole:
+            self._raise(cut)
+
+    def reading(self) -> "_Reading":
+        """A `with` block around one wait for more of a reply.
+
+        A cut cancels that wait, and the block fails as `check` does. Between two such blocks the
+        span's limit does not run, since a reply that nobody reads is not silent.
+        """
+        return _Reading(self)
+
+    # What a model call or a tool can say about itself.
+
+    def answered(self, rate_limit: int | None = None, retry_after: float | None = None) -> None:
+        """The reply has begun. If it is a rate limit, give its status and the wait it asks for."""
+        self._journal.answered(self._scope.caller, rate_limit, retry_after)
+
+    def asked_for(self, tools: Iterable[str]) -> None:
+        """The reply is complete, and has asked for these tools."""
+        self._journal.requested(tuple(tools))
+
+    def wrote(self, part: str, text: object) -> None:
+        """More of one text of the reply. Under `repeat_limit`, one that repeats itself is cut."""
+        if (watch := self._watch()) is not None and watch.add(part, text):
+            self._journal.ran_away(self._scope)
+
+    def heard(self, event: Event) -> None:
+        """Like `wrote`, for a whole event in a provider's own format."""
+        self._journal.count_event(event)
+        if (watch := self._watch()) is not None:
+            watch.hear(event)
+            if watch.ran_away:
+                self._journal.ran_away(self._scope)
+
+    def tool_result(self, arguments: object, result: object) -> None:
+        """Like `Tracker.tool_result`. The call counts once if the tool reports it too."""
+        self._journal.count_step(self._scope.name, arguments, result, from_span=True)
+
+    @property
+    def is_carried(self) -> bool:
+        """For a model call with no `cut`: whether a request is reporting what its bytes hold."""
+        return self._scope.is_carried
+
+    # As a `with` block.
+
+    def __enter__(self) -> "Span":
+        self._enter(sys._getframe(1))
+        return self
+
+    def __exit__(
+        self,
+        error_type: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        scope, place = self._scope, self._scope.place
+        self.end(error if error_type is None or error else error_type())
+        cancel_is_ours = place is not None and place.leave()
+        if scope.cut is None or not isinstance(stalled := scope.cut.error, Stalled):
+            return
+        # The context in which it began may not be the one that it ends in, and must stay free.
+        scope.is_block = scope.caller == Place().caller
+        scope.place = None
+        self._is_whole = error is None and not scope.cut.stopped_work
+        if _comes_of_cut(error, cancel_is_ours) and not isinstance(error, Stalled):
+            raise stalled from error
+
+    async def __aenter__(self) -> "Span":
+        self._enter(sys._getframe(1))
+        return self
+
+    async def __aexit__(
+        self,
+        error_type: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.__exit__(error_type, error, traceback)
+
+    def _enter(self, frame: FrameType) -> None:
+        journal, scope = self._journal, self._scope
+        with journal.lock:
+            if journal.is_interrupted and scope.worker is None:
+                raise_cut(Interrupted)
+            if scope.is_open and scope.is_block:
+                return
+            if scope.began is not None and not scope.is_open:  # It is being used again.
+                scope = self._scope = scope.anew()
+            scope.is_block = scope.kind is not Kind.WAIT
+            scope.place = Place(may_cancel=True, generator=generator_holding(frame))
+            if scope.is_open:
+                journal.start_clock(scope)
+            else:
+                open_here(journal, scope)
+            if scope.is_open and scope.is_block:
+                INNERMOST.set(scope)
+
+    def _watch(self) -> RunawayWatch | None:
+        if not self._journal.limits.repeat_limit or self._scope.is_carried:
+            return None
+        self._runaway = self._runaway or RunawayWatch()
+        return None if self._runaway.ran_away else self._runaway
+
+    def _raise(self, cut: Cut) -> NoReturn:
+        journal, scope = self._journal, self._scope
+        is_request = scope.kind is Kind.REQUEST
+        # A task or a job that makes some other request may be a library's, and serve other runs.
+        is_runs_own = scope.worker is None and (not is_request or _is_agent(journal))
+        if journal.is_interrupted and is_runs_own:
+            raise_cut(Interrupted)
+        if is_request and self._request is not None:
+            cut.requests.add(fingerprint(self._request))
+        raise ConnectionAbortedError(_CUT) if journal.is_interrupted else cut.error
+
+
+class _Reading:
+    __slots__ = ("_place", "_span")
+
+    def __init__(self, span: Span) -> None:
+        self._span = span
+
+    def __enter__(self) -> None:
+        span = self._span
+        self._place = span._scope.place = Place(may_cancel=True)
+        span.check()
+        span._journal.set_reading(span._scope, True)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        span, cancel_is_ours = self._span, self._place.leave()
+        span._journal.set_reading(span._scope, False)
+        if _comes_of_cut(error, cancel_is_ours):
+            span.check()
+
+
+def _is_agent(journal: Journal) -> bool:
+    if (here := Place()).task is not None:
+        return journal.owner is not None and journal.owner.is_agent()
+    jobs = (scope.place for scope in journal.in_threads() if scope.kind is Kind.JOB)
+    return not any(job and job.thread == here.thread for job in jobs)
+
+
+def _comes_of_cut(error: BaseException | None, cancel_is_ours: bool) -> bool:
+    return isinstance(error, Exception) or (cancel_is_ours and isinstance(error, CancelledError))
+
+
+def open_here(journal: Journal, scope: Scope) -> None:
+    """Open it for the caller. Inside a block that has been cut, a step begins cut."""
+    within, owner = INNERMOST.get(), journal.owner
+    on_runs_loop = owner is not None and owner.on_loop()
+    scope.caller = scope.place.caller if scope.place else 0
+    if scope.kind is not Kind.REQUEST:
+        scope.cut = journal.block_around(within, scope.worker).cut
+        scope.frames = None if on_runs_loop or in_own_thread() else running_frames()
+    journal.open(scope, within)
+
+
+def raise_cut(error: Stalled | type[Interrupted]) -> NoReturn:
+    """A task that an agent has spawned can meet the interrupt after its spawner was cancelled.
+
+    Nobody then takes the `Interrupted` that ends it, so asyncio is kept from logging that.
+    """
+    if asyncio._get_running_loop() is not None and (task := asyncio.current_task()):
+        task.remove_done_callback(_take_interrupted)
+        task.add_done_callback(_take_interrupted)
+    raise error
+
+
+def _take_interrupted(task: "asyncio.Task[object]") -> None:
+    if isinstance(getattr(task, "_exception", None), Interrupted):  # Any other is still logged.
+        task.exception()
