@@ -1,6 +1,7 @@
 """What one call or one run costs. Rivals take turns in one process, and each figure is a median."""
 
 import asyncio
+import gc
 import multiprocessing
 import random
 import socket
@@ -10,7 +11,7 @@ import timeit
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from stallwatch import Limits, Supervisor, current
+from stallwatch import Limits, Supervisor, current, instrument
 
 from . import poll_loop
 from .peers import PEERS
@@ -114,10 +115,11 @@ async def each_peer() -> dict[str, float]:
 def _serve_deltas(listener: socket.socket) -> None:
     event = (
         b'data: {"id":"c","object":"chat.completion.chunk","created":1,"model":"m","choices":'
-        b'[{"index":0,"delta":{"content":" word"},"finish_reason":null}]}\n\n'
+        b'[{"index":0,"delta":{"content":" word %d"},"finish_reason":null}]}\n\n'
     )
     head = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\nconnection: close\r\n"
-    body = b"%x\r\n%s\r\n" % (len(event), event) * DELTAS + b"0\r\n\r\n"
+    events = (event % number for number in range(DELTAS))
+    body = b"".join(b"%x\r\n%s\r\n" % (len(each), each) for each in events) + b"0\r\n\r\n"
     while True:
         with listener.accept()[0] as connection:
             while not connection.recv(65536).endswith(b"}"):
@@ -125,20 +127,26 @@ def _serve_deltas(listener: socket.socket) -> None:
             connection.sendall(head + b"transfer-encoding: chunked\r\n\r\n" + body)
 
 
-async def stream() -> list[float]:
-    """The CPU for each delta, with one delta in each HTTP chunk."""
+async def turn() -> list[float]:
+    """The CPU of three streamed calls: in a run, in one with `repeat_limit`, and bare."""
     import openai
 
-    from stallwatch.integrations.http import instrument
+    async def agent() -> None:
+        for _ in range(3):
+            messages: Any = [{"role": "user", "content": "hi"}]
+            async for _ in await create(model="m", messages=messages, stream=True):
+                pass
 
-    def read(client: Any) -> float:
-        began, messages = time.thread_time(), [{"role": "user", "content": "hi"}]
-        deltas = list(client.chat.completions.create(model="m", messages=messages, stream=True))
-        return (time.thread_time() - began) / len(deltas)
-
-    def trial(client: Any) -> Trial:
+    def trial(call: Callable[[], Awaitable[object]], *, is_bare: bool = False) -> Trial:
         async def run() -> float:
-            return (await supervisor.run(read, client)).value
+            undo = instrument()  # Changing a class empties the interpreter's caches, so all do it.
+            if is_bare:
+                undo()
+            gc.collect(1)
+            try:
+                return await cpu_for_each(call, 1)()
+            finally:
+                undo()
 
         return run
 
@@ -146,10 +154,17 @@ async def stream() -> list[float]:
         context = multiprocessing.get_context("spawn")
         server = context.Process(target=_serve_deltas, args=(listener,), daemon=True)
         server.start()
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
-        ours, plain = (openai.OpenAI(base_url=url, api_key="unused") for _ in range(2))
+        url, counting = f"http://127.0.0.1:{listener.getsockname()[1]}/v1", Limits(repeat_limit=10)
         try:
-            async with Supervisor() as supervisor:
-                return await medians(trial(instrument(ours)), trial(plain), rounds=201)
+            async with (
+                Supervisor() as supervisor,
+                openai.AsyncOpenAI(base_url=url, api_key="-") as sdk,
+            ):
+                create = sdk.chat.completions.create
+                return await medians(
+                    trial(lambda: supervisor.run(agent)),
+                    trial(lambda: supervisor.run(agent, limits=counting)),
+                    trial(agent, is_bare=True),
+                )
         finally:
             server.kill()

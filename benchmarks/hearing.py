@@ -2,9 +2,6 @@
 
 Each stream is read in two ways: as programs really read one, and by a bare client that only
 iterates over its bytes. A delta's CPU time is what it adds to a reply of one delta.
-
-What arrives within a second of progress is put aside, and read in one go. These deltas come far
-more quickly than a model's, so that second is shortened in proportion.
 """
 
 import contextlib
@@ -24,10 +21,8 @@ import time
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, NamedTuple
-from unittest import mock
 
 from stallwatch import Supervisor, instrument
-from stallwatch.integrations.http import _hearing
 
 from .costs import Trial
 
@@ -37,7 +32,6 @@ REQUESTS = 4
 DELTAS = {"single": 1, "paced": 100, "backlog": 300}
 # As from a model, each delta arrives by itself: this is far more than a client needs to read one.
 GAP = 0.0002
-DELTAS_EACH_SECOND = {"fast": 100, "slow": 10}
 
 OPENAI, OLLAMA, BEDROCK = "/v1/chat/completions", "/api/chat", "/model/m/converse-stream"
 
@@ -311,13 +305,6 @@ async def each_stack() -> dict[str, dict[str, Cost]]:
                 async with connect(url) as client:
                     cost = costs[stack] = {"request": await _cost(_request(client))}
                     for how, read in (("real", client.real), ("bare", client.bare)):
-                        cost[f"{how} backlog"] = await _cost(_delta(supervisor, read, "backlog"))
-                    for how, read, model in (
-                        ("real", client.real, "fast"),
-                        ("real", client.real, "slow"),
-                        ("bare", client.bare, "fast"),
-                    ):
-                        a_second = DELTAS_EACH_SECOND[model] * GAP
-                        with mock.patch.object(_hearing, "RESOLUTION", a_second):
-                            cost[f"{how} {model}"] = await _cost(_delta(supervisor, read, "paced"))
+                        for pace in ("paced", "backlog"):
+                            cost[f"{how} {pace}"] = await _cost(_delta(supervisor, read, pace))
     return costs

@@ -78,6 +78,11 @@ class PacedHandler(Handler):
         """A slow reply and a stream of pings each wait for `server.tick()`, not for time."""
         while seconds and not self.server.ticks.acquire(blocking=False):
             super().pause(0.002)
+        try:
+            super().pause(seconds and 1e-6)
+        except OSError:  # The client has left, so that tick was meant for a later request.
+            self.server.ticks.release()
+            raise
 
     def stall(self, ping=None):
         if ping:

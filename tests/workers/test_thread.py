@@ -1,5 +1,7 @@
 import asyncio
 import contextlib
+import gc
+import sqlite3
 import threading
 import time
 
@@ -29,6 +31,30 @@ async def test_no_run_meets_what_another_left_in_a_threading_local(supervisor):
     local = threading.local()
     await supervisor.run(setattr, local, "user", "alice")
     assert (await supervisor.run(getattr, local, "user", None)).value is None
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # It is not closed.
+async def test_a_stopped_threads_transaction_neither_holds_its_lock_nor_is_saved(make, tmp_path):
+    supervisor, local, debited = make(real_time=True), threading.local(), threading.Event()
+
+    def transfer():
+        local.connection = sqlite3.connect(tmp_path / "ledger")
+        local.connection.execute("CREATE TABLE ledger (entry)")
+        local.connection.execute("INSERT INTO ledger VALUES ('debit')")
+        debited.set()
+        current().sleep_blocking(60)
+
+    def note():
+        with contextlib.closing(sqlite3.connect(tmp_path / "ledger", timeout=30)) as connection:
+            connection.execute("INSERT INTO ledger VALUES ('note')")
+            return connection.execute("SELECT entry FROM ledger").fetchall()
+
+    run = supervisor.start(transfer)
+    await until(debited.is_set)
+    gc.collect()  # As in a long turn, the connection is no longer young.
+    run.cancel()
+    await run.wait()
+    assert (await supervisor.run(note)).value == [("note",)]
 
 
 async def test_a_runs_thread_is_a_daemon_that_ends_with_it(supervisor):

@@ -32,7 +32,8 @@ from stallwatch._run.verdicts import Sequel, enforce
 from stallwatch._system.log import wait_for_the_log
 from stallwatch._system.services import Services
 from stallwatch._tracking.journal import Journal
-from stallwatch._tracking.scope import Callback, Scope
+from stallwatch._tracking.place import Callback
+from stallwatch._tracking.scope import Scope
 from stallwatch._tracking.sources import FollowedAgent
 from stallwatch._tracking.tracker import CURRENT, Tracker, caller_context, owner_of
 from stallwatch._workers.base import Worker
@@ -348,9 +349,8 @@ class Execution:
         self.context, self.observers = _NO_CONTEXT, NOBODY
         del self.launcher
         # Work that was left behind may still come to be interrupted, but must not keep the outcome.
-        is_interrupted = self.journal.is_interrupted
-        heir = replace(self, session=None, outcome=None, metadata={}) if is_interrupted else None
-        self.journal.finish(heir)
+        if self.journal.is_interrupted:
+            self.journal.finish(heir=replace(self, session=None, outcome=None, metadata={}))
 
     async def wait(self, *, owns: bool = False) -> Outcome[Any]:
         """If the caller `owns` the run, cancelling this cancels the run."""

@@ -12,7 +12,8 @@ from stallwatch._system.log import log
 from stallwatch._system.stacks import format_frames, thread_frames
 from stallwatch._system.threads import on_loop, post
 from stallwatch._tracking.journal import Journal
-from stallwatch._tracking.scope import Callback, Kind, Scope
+from stallwatch._tracking.place import Callback
+from stallwatch._tracking.scope import Kind, Scope
 from stallwatch._workers.base import Host, Stoppable
 
 # Their frames go on from one job to the next, and so say nothing of this one.

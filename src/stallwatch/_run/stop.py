@@ -7,7 +7,7 @@ from stallwatch._core.errors import Interrupted
 from stallwatch._core.lifecycle import Liveness
 from stallwatch._run.parts import CallbackCall, Threads
 from stallwatch._system.clock import Timer
-from stallwatch._tracking.scope import Callback
+from stallwatch._tracking.place import Callback
 from stallwatch._tracking.sources import Followable
 from stallwatch._workers.base import Host, Stoppable, Worker
 from stallwatch._workers.process.adopted import AdoptedProcess

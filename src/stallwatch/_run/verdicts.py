@@ -10,7 +10,8 @@ from stallwatch._core.causes import stalled_by
 from stallwatch._core.deadlines import Verdict, withheld_after
 from stallwatch._core.lifecycle import Liveness, Reason, State
 from stallwatch._run.state import RunState
-from stallwatch._tracking.scope import Callback, Kind, Scope
+from stallwatch._tracking.place import Callback
+from stallwatch._tracking.scope import Kind, Scope
 from stallwatch._workers.base import Host
 
 Sequel = list[Callable[[], object]]

@@ -6,6 +6,7 @@ from functools import partial
 
 from stallwatch._system.callbacks import Callbacks
 from stallwatch._system.clock import Clock, LoopClock
+from stallwatch._system.garbage import Collector
 from stallwatch._system.log import logger
 from stallwatch._system.loop_monitor import LoopMonitor
 from stallwatch._system.threads import on_loop, post, start_thread
@@ -22,6 +23,7 @@ class Services:
         self.clock: Clock = self.real_clock
         """For limits and notices."""
         self.monitor = LoopMonitor(self.clock, self.loop)
+        self.collector = Collector(self.real_clock)
         self.callbacks = Callbacks(self.loop)
         self.store_files: Callable[[], set[str]] = set
         """Gives the real paths of the files that the store writes. It may block."""

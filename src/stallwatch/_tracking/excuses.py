@@ -106,7 +106,7 @@ class Excuses:
     @property
     def retry_at(self) -> float:
         """When the longest wait that a server asked for is over."""
-        return max(self._retry_at.values(), default=-inf)
+        return max(self._retry_at.values()) if self._retry_at else -inf
 
     def listed(self, tool: str) -> float | None:
         return (self._limits.quiet_tools or {}).get(tool)

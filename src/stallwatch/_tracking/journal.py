@@ -19,9 +19,10 @@ from stallwatch._core.text import as_text
 from stallwatch._formats.model.providers.base import Event
 from stallwatch._tracking import steps
 from stallwatch._tracking.excuses import Excuses
+from stallwatch._tracking.place import Callback
 from stallwatch._tracking.repeats import StepCounter
-from stallwatch._tracking.scope import INNERMOST, Callback, Cut, Kind, Scope
-from stallwatch._tracking.signs import Signs
+from stallwatch._tracking.scope import INNERMOST, Cut, Kind, Scope
+from stallwatch._tracking.signs import Signs, Warned
 from stallwatch._tracking.sources import FollowedAgent, Probe, Seen
 
 WAITING = "waiting for a reply"
@@ -94,7 +95,7 @@ class Journal:
         """Let go of all that belongs to the agent. Only an `heir` hears of what comes later."""
         with self.lock:
             self.owner, self._courier, self._counter = heir, None, None
-            self._signs.followed, self._excuses = (), Excuses(self.limits)
+            self._signs.followed = ()
             ahead = list(self.root.children or ())
             for scope in ahead:
                 ahead += scope.children or ()
@@ -110,10 +111,11 @@ class Journal:
         """`scope` is where it was made. The usual report takes no lock."""
         if self.owner is None:
             return
-        now = self.now()
+        signs, now = self._signs, self.now()
         if at is not None:  # A late report moves no deadline earlier.
-            now = max(at, self._signs.progress_at if is_progress else self._signs.alive_at)
-        if self._signs.is_notable(now):
+            now = max(at, signs.progress_at if is_progress else signs.alive_at)
+        # Most signs follow the last one so closely that they can set no record.
+        if now - signs.progress_at > signs.longest_idle or signs.warnings:
             with self._ending_silence(now, is_progress):
                 self._write(description, scope, is_progress, now)
         else:
@@ -312,7 +314,7 @@ class Journal:
             owner.look_by(now + self.limits.first_look)
         if scope.clock is not None and scope.clock.shortest < inf:
             # A verdict on the run may have been waiting for this step's limit.
-            owner.look_by(self._signs.latest().progress_at + self.limits.shortest_silence)
+            owner.look_by(self._signs.latest()[1] + self.limits.shortest_silence)
 
     def on_cut(self, callback: Callback, within: Scope | None, worker: object = None) -> Scope:
         """A scope that only waits for a cut. If that has come already, it is not opened."""
@@ -382,10 +384,7 @@ class Journal:
 
     def warned(self, now: float, *, of_progress: bool) -> None:
         """Have the end of this silence told."""
-        if of_progress:
-            self._signs.warned_progress_at = now
-        else:
-            self._signs.warned_idle_at = now
+        self._signs.warnings += (Warned(now, of_progress),)
 
     def withheld(self, withheld: Withheld, *, of_repeats: bool) -> None:
         self._withheld = withheld
@@ -472,38 +471,52 @@ class Journal:
 
     def snapshot(self) -> Activity:
         with self.lock:
-            now, signs = self.now(), self._signs
-            alive_at, progress_at, said = signs.latest()
-            spans = [scope for scope in list(self._spans) if scope.carries is None]
-            still_open = [(s.label, "open for", now - (s.began or 0.0)) for s in spans[:_TRAIL]]
-            trail = (*self._trail, *still_open)[-_TRAIL:]
-            tool = next((scope.name for scope in spans if scope.kind is Kind.TOOL), None)
-            description = as_text(said) or (spans[-1].label if spans else "")
-            count, most = self._api_calls, self.limits.max_iterations
-            for seen in (followed.seen for followed in signs.followed):
-                count, most = max(count, seen.api_call_count), seen.max_iterations or most
-                tool, description = tool or seen.tool, description or seen.description
-            longest = signs.longest_idle
-            if now - alive_at > longest and self.owner is not None:
-                longest, _ = signs.silences(now, self._excuses, self.owner.pauses())
-            return Activity(
-                seconds_since_activity=max(now - alive_at, 0.0),
-                seconds_since_progress=max(now - progress_at, 0.0),
-                last_activity_desc=description,
-                current_tool=tool,
-                api_call_count=count,
-                max_iterations=most,
-                trail=tuple(f"{what}: {how} {format_duration(took)}" for what, how, took in trail),
-                repeats=self._counter.repeats.length if self._counter else 0,
-                longest_silence=longest,
-            )
+            now, longest = self.now(), self._signs.longest_idle
+            if self.owner is not None:
+                longest, _ = self._signs.silences(now, self._excuses, self.owner.pauses())
+            return self._activity(now, longest)
 
-    def last_snapshot(self, activity: Activity | None = None) -> tuple[Activity, float]:
+    def last_snapshot(self, earlier: Activity | None) -> tuple[Activity, float]:
         """End the silences that are under way. Gives the longest time without progress too.
 
-        An `activity` from an earlier moment is brought up to date in that one respect.
+        A snapshot from an `earlier` moment is brought up to date in that one respect.
         """
-        self._measure(self.now())
-        signs = self._signs
-        activity = activity and replace(activity, longest_silence=signs.longest_idle)
-        return activity or self.snapshot(), signs.longest_without_progress
+        self._measure(now := self.now())
+        longest = self._signs.longest_idle
+        last = (
+            replace(earlier, longest_silence=longest) if earlier else self._activity(now, longest)
+        )
+        return last, self._signs.longest_without_progress
+
+    def _activity(self, now: float, longest_silence: float) -> Activity:
+        alive_at, progress_at, said = self._signs.latest()
+        description = said = as_text(said)
+        tool, trail = None, self._trail
+        for scope in list(self._spans):
+            if tool is None and scope.kind is Kind.TOOL:
+                tool = scope.name
+            if scope.carries is None:
+                description = description if said else scope.label
+                if len(trail) < len(self._trail) + _TRAIL:
+                    trail += ((scope.label, "open for", now - (scope.began or 0.0)),)
+        count, most = self._api_calls, self.limits.max_iterations
+        for followed in self._signs.followed:
+            seen = followed.seen
+            count, most = max(count, seen.api_call_count), seen.max_iterations or most
+            tool, description = tool or seen.tool, description or seen.description
+        return Activity(
+            seconds_since_activity=max(now - alive_at, 0.0),
+            seconds_since_progress=max(now - progress_at, 0.0),
+            last_activity_desc=description,
+            current_tool=tool,
+            api_call_count=count,
+            max_iterations=most,
+            trail=tuple(map(_trail_entry, trail[-_TRAIL:])),
+            repeats=self._counter.repeats.length if self._counter else 0,
+            longest_silence=longest_silence,
+        )
+
+
+def _trail_entry(entry: tuple[str, str, float]) -> str:
+    label, status, seconds = entry
+    return f"{label}: {status} {format_duration(seconds)}"

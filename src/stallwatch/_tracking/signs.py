@@ -15,10 +15,9 @@ from stallwatch._tracking.excuses import Excuses
 from stallwatch._tracking.sources import FollowedAgent, Probe
 
 
-class Latest(NamedTuple):
-    alive_at: float
-    progress_at: float
-    description: str
+class Warned(NamedTuple):
+    at: float
+    of_progress: bool
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -33,20 +32,11 @@ class Signs:
     probes: tuple[Probe, ...] = ()
     longest_idle: float = 0.0
     longest_without_progress: float = 0.0
-    warned_idle_at: float | None = None
-    warned_progress_at: float | None = None
-    """With the one above, when the present silence of each kind had its warning."""
+    warnings: tuple[Warned, ...] = ()
+    """Those that the present silences have had."""
 
-    def is_notable(self, now: float) -> bool:
-        """Whether a sign that came now could set a record, or end a silence that had a warning."""
-        return (
-            now - self.progress_at > self.longest_idle
-            or self.warned_idle_at is not None
-            or self.warned_progress_at is not None
-        )
-
-    def latest(self) -> Latest:
-        """With what the followed agents and the probes have shown."""
+    def latest(self) -> tuple[float, float, str]:
+        """When the agent was last alive, when it last made progress, and what it last said."""
         alive_at, description = self.alive_at, self.description
         progress_at = max(self.progress_at, self.started)
         for followed in self.followed:
@@ -59,7 +49,7 @@ class Signs:
             if probe.progress_at > max(alive_at, progress_at):
                 description = probe.description
             progress_at = max(progress_at, probe.progress_at)
-        return Latest(max(alive_at, progress_at), progress_at, description)
+        return max(alive_at, progress_at), progress_at, description
 
     def silences(self, now: float, excuses: Excuses, pauses: Credit) -> tuple[float, float]:
         """The longest without a sign of life and without progress, if the present ones ended."""
@@ -75,12 +65,9 @@ class Signs:
 
     def end_warnings(self, at: float, *, is_progress: bool) -> bool:
         """True if a sign that was given at that time ends a silence that had its warning."""
-        before = idle, progress = self.warned_idle_at, self.warned_progress_at
-        if idle is not None and at >= idle:
-            self.warned_idle_at = None
-        if progress is not None and at >= progress and is_progress:
-            self.warned_progress_at = None
-        return (self.warned_idle_at, self.warned_progress_at) != before
+        before = self.warnings
+        self.warnings = tuple(w for w in before if at < w.at or (w.of_progress and not is_progress))
+        return self.warnings != before
 
 
 def _length(since: float, now: float, allowed: Iterable[Quiet], pauses: Credit) -> float:

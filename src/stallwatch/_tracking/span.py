@@ -13,15 +13,8 @@ from stallwatch._formats.model.providers.base import Event
 from stallwatch._formats.model.runaway import RunawayWatch
 from stallwatch._system.threads import in_own_thread
 from stallwatch._tracking.journal import Journal
-from stallwatch._tracking.scope import (
-    INNERMOST,
-    Cut,
-    Kind,
-    Place,
-    Scope,
-    generator_holding,
-    running_frames,
-)
+from stallwatch._tracking.place import Place, generator_holding, running_frames
+from stallwatch._tracking.scope import INNERMOST, Cut, Kind, Scope
 
 _CUT = "stallwatch cut this request, because its run was interrupted"
 

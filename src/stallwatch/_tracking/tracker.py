@@ -17,7 +17,8 @@ from stallwatch._core.fingerprints import fingerprint
 from stallwatch._core.text import as_text
 from stallwatch._system.process_table import pid_of
 from stallwatch._tracking.journal import Journal, Owner
-from stallwatch._tracking.scope import INNERMOST, Callback, Cut, Kind, Place, Scope
+from stallwatch._tracking.place import Callback, Place
+from stallwatch._tracking.scope import INNERMOST, Cut, Kind, Scope
 from stallwatch._tracking.sources import Followable, FollowedAgent
 from stallwatch._tracking.span import Span, open_here, raise_cut
 

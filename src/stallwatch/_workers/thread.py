@@ -48,10 +48,12 @@ class ThreadWorker(TaskWorker):
                 self.value = self._context.run(self.agent, *self.args)
         except BaseException as error:
             self.error = error
-        self.thread_id = 0
+        self.thread_id, services = 0, self.host.services
+        if self.host.journal.is_interrupted:
+            services.post(services.collector.after, threading.current_thread())
         if inspect.isawaitable(self.value):
             awaitable, self.value = self.value, None
-            if not self.host.services.post(self._await, awaitable):
+            if not services.post(self._await, awaitable):
                 discard(awaitable)
         else:
             self.finish()

@@ -168,13 +168,14 @@ class _Timer:
         return getattr(self._timer, name)
 
     def __enter__(self) -> None:
-        with ExitStack() as both:
-            both.enter_context(self._exchange.reading())
-            both.enter_context(self._timer)
-            self._both = both.pop_all()
+        with ExitStack() as entered:
+            entered.enter_context(self._exchange.guard(is_fatal=False))  # The reader may try again.
+            entered.enter_context(self._exchange.reading())
+            entered.enter_context(self._timer)
+            self._entered = entered.pop_all()
 
     def __exit__(self, *details: Any) -> Any:
-        return self._both.__exit__(*details)
+        return self._entered.__exit__(*details)
 
 
 class _Buffer(deque[bytes]):

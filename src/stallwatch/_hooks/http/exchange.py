@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Protocol
 
@@ -128,25 +128,22 @@ class Exchange:
         except ConnectionAbortedError as cut:
             raise self._wire.broken(str(cut)) from None
 
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        """Around one wait for the server."""
-        try:
-            with nullcontext() if self._is_transport else self.span.reading():
-                yield
-        except (Exception, Interrupted):
-            self.check()
-            raise
+    def reading(self) -> AbstractContextManager[object]:
+        """Around one wait for the server, and inside `guard`."""
+        return nullcontext() if self._is_transport else self.span.reading()
 
     @contextmanager
-    def guard(self) -> Iterator[None]:
-        """Around the library's I/O, whose failure ends the exchange."""
+    def guard(self, *, is_fatal: bool = True) -> Iterator[None]:
+        """Around the library's I/O. If it fails of a cut, that is what is raised."""
         try:
             yield
         except GeneratorExit:  # The reader has had enough, which is no failure.
             raise
         except BaseException as error:
-            self.end(error)
+            if is_fatal:
+                self.end(error)
+            if isinstance(error, Exception | Interrupted):
+                self.check()
             raise
 
     @contextmanager

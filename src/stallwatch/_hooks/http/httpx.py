@@ -141,11 +141,11 @@ class _SyncBody(_Body):
             while True:
                 with exchange.reading():
                     chunk = next(chunks, None)
-                exchange.check()
                 if chunk is None:
                     break
                 exchange.hear(chunk)
                 yield chunk
+            exchange.check()
         exchange.finish()
 
     def close(self) -> None:
@@ -161,11 +161,11 @@ class _AsyncBody(_Body):
                 while True:
                     with exchange.reading():
                         chunk = await anext(chunks, None)
-                    exchange.check()
                     if chunk is None:
                         break
                     exchange.hear(chunk)
                     yield chunk
+                exchange.check()
             exchange.finish()
         finally:
             if isinstance(chunks, AsyncGenerator):

@@ -18,7 +18,8 @@ from stallwatch._system.log import log
 from stallwatch._system.process_table import pid_of, was_reaped
 from stallwatch._system.stacks import awaited_frames, format_frames, task_stack, thread_frames
 from stallwatch._system.threads import OwnThread, on_loop, post, start_thread
-from stallwatch._tracking.scope import Callback, Scope
+from stallwatch._tracking.place import Callback
+from stallwatch._tracking.scope import Scope
 from stallwatch._tracking.sources import FollowedAgent, Seen
 from stallwatch._workers.isolated.forwarding import ForwardingJournal
 from stallwatch._workers.isolated.wire import Setup
