@@ -44,6 +44,7 @@ nav:
       - instrument.md
       - integrations.md
       - threads-and-processes.md
+      - hooks.md
   - Agents as processes:
       - commands.md
       - protocols.md

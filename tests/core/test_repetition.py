@@ -1,8 +1,8 @@
 import pytest
 from pydantic import BaseModel
 
-from stallwatch._core.fingerprints import fingerprint
 from stallwatch._core.repetition import RecentSteps, ReplyTail
+from stallwatch._formats.fingerprints import fingerprint
 
 
 def repeats_after(steps):

@@ -90,6 +90,22 @@ async def test_an_sdk_that_stalls_on_every_try_ends_the_run(supervisor, clock, s
     assert "first_token_timeout" in outcome.message
 
 
+@in_sdk_group
+async def test_a_fallback_that_is_refused_ends_the_run_as_failed(supervisor, clock, server):
+    import openai
+
+    async def agent():
+        async with openai.AsyncOpenAI(base_url=server.base_url, api_key="-", max_retries=0) as sdk:
+            try:
+                await sdk.chat.completions.create(model="m", messages=chat("model:silent"))
+            except openai.APITimeoutError:
+                await sdk.chat.completions.create(model="m", messages=chat("model:error=401"))
+
+    outcome = await stall(supervisor.start(agent), clock, server)
+    assert ending(outcome) == ("failed", "error")
+    assert isinstance(outcome.error, openai.AuthenticationError)
+
+
 @pytest.mark.parametrize("kind", ["httpx2-async", "requests", "aiohttp"])
 async def test_of_two_calls_only_the_silent_one_is_cut(bench, connect, kind):
     client = connect(kind)

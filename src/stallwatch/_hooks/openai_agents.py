@@ -9,7 +9,7 @@ from agents.lifecycle import RunHooks, RunHooksBase
 from agents.tool import FunctionTool
 
 from stallwatch._core.errors import Interrupted
-from stallwatch._core.fingerprints import UNKNOWN
+from stallwatch._formats.fingerprints import UNKNOWN
 from stallwatch._formats.model.history import parsed
 from stallwatch._hooks.frameworks import Call, end_call, find
 from stallwatch._patching import Patches, contain_faults, in_run, working_for_run

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from stallwatch._core.fingerprints import UNKNOWN, fingerprint
+from stallwatch._formats.fingerprints import UNKNOWN, fingerprint
 from stallwatch._formats.protocols import events as said
 from stallwatch._tracking.span import Span
 from stallwatch._tracking.tracker import Tracker

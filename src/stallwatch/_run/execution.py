@@ -28,7 +28,7 @@ from stallwatch._run.parts import CallbackCall, thread_stacks
 from stallwatch._run.poll import PollLoop
 from stallwatch._run.state import RunState
 from stallwatch._run.stop import Stop
-from stallwatch._run.verdicts import Sequel, enforce
+from stallwatch._run.verdicts import enforce
 from stallwatch._system.log import wait_for_the_log
 from stallwatch._system.services import Services
 from stallwatch._tracking.journal import Journal
@@ -218,13 +218,10 @@ class Execution:
             if reason is Reason.ERROR and self.worker is not None:
                 only_causes = self.journal.has_failed_since_cut
                 verdict = verdict_behind(self.worker.error, self.id, only_causes=only_causes)
-            if verdict is not None:
-                sequel = enforce(self, [verdict])
-            else:
-                sequel = Sequel([self.stop_soon] if self.claim(reason) else [])
-        for step in sequel:
-            step()
-        return bool(sequel)
+            has_ended = bool(enforce(self, [verdict])) if verdict else self.claim(reason)
+        if has_ended:
+            self.stop_soon()
+        return has_ended
 
     def claim(self, reason: Reason | None, verdict: Verdict | None = None) -> bool:
         """The half of `end` that is done under the lock. If it is true, `begin_stop` is owed."""

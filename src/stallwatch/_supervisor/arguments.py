@@ -25,8 +25,9 @@ class RunOptions(TypedDict, total=False):
 
 def check_names(method: str, options: Mapping[str, object]) -> None:
     """The options are spelled out once, above, so no signature refuses a wrong one."""
-    for name in options.keys() - RunOptions.__annotations__.keys():
-        raise TypeError(f"{method}() got an unexpected keyword argument {name!r}")
+    for name in options:
+        if name not in RunOptions.__annotations__:
+            raise TypeError(f"{method}() got an unexpected keyword argument {name!r}")
 
 
 def session_name(session: object) -> str:

@@ -70,7 +70,8 @@ class Engine:
         self._plan = lru_cache(maxsize=256)(partial(_make_plan, settings))
 
     def submit(self, worker: Worker, options: RunOptions, *, caller_waits: bool = False) -> Turn:
-        check_options(options)
+        if options:
+            check_options(options)
         session, parent = options.get("session"), options.get("parent")
         if_busy = options.get("if_busy", "queue")
         name = None if session is None else session_name(session)
@@ -86,7 +87,8 @@ class Engine:
     def _new_run(self, worker: Worker, session: str | None, options: RunOptions) -> Execution:
         limits, metadata = options.get("limits"), options.get("metadata")
         overrides = () if limits is None else tuple(chosen(limits).items())
-        templates = self.templates + read_templates(options.get("messages"))
+        messages = options.get("messages")
+        templates = self.templates + (() if messages is None else read_templates(messages))
         plan, observers = self._plan(overrides, worker.handshake, templates), self.observers
         if (notify := options.get("notify")) is not None:
             kinds = FOR_NOTIFY_WHILE_OBSERVING if plan.limits.observe_only else FOR_NOTIFY

@@ -107,7 +107,7 @@ def awaited_frames(awaitable: object) -> Iterator[FrameType]:
             frame, awaitable = awaitable.ag_frame, awaitable.ag_await
         elif isinstance(awaitable, GeneratorType):
             frame, awaitable = awaitable.gi_frame, awaitable.gi_yieldfrom
-        elif type(awaitable).__name__ in ("async_generator_asend", "anext_awaitable"):
+        elif type(awaitable).__name__ == "async_generator_asend":
             # One step of an `async for`. Only the collector can see which generator it is of.
             awaitable = next(iter(gc.get_referents(awaitable)), None)
         else:

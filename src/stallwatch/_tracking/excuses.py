@@ -118,8 +118,9 @@ class Excuses:
         for scope in list(self._quiet):  # The collector can close one at any moment.
             is_listed = scope.is_hidden or scope.quiet_for == self.listed(scope.name)
             yield Quiet(scope.began or 0.0, scope.quiet_for or 0.0, is_listed)
-        for seconds in filter(None, map(self.listed, self.requested)):
-            yield Quiet(self._requested_at, seconds, is_listed=True)
+        for tool in self.requested:
+            if seconds := self.listed(tool):
+                yield Quiet(self._requested_at, seconds, is_listed=True)
 
     def clues(self, progress_at: float, *, has_spans: bool) -> Clues:
         hidden = [scope.name for scope in list(self._quiet) if scope.is_hidden]

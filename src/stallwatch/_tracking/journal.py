@@ -101,7 +101,9 @@ class Journal:
                 ahead += scope.children or ()
                 scope.is_open = False
                 scope.children = scope.on_cut = scope.place = scope.frames = None
-            self.root.children, self._spans, self._in_threads = None, {}, {}
+            self.root.children = None
+            self._spans.clear()
+            self._in_threads.clear()
 
     # Signs of life and of progress.
 

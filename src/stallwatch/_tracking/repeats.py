@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stallwatch._core.activity import Repeats
-from stallwatch._core.fingerprints import fingerprint
 from stallwatch._core.repetition import RecentSteps, warning_length
 from stallwatch._core.text import as_text
+from stallwatch._formats.fingerprints import fingerprint
 from stallwatch._formats.model.history import History
 
 _LONGEST_NAME = 1000

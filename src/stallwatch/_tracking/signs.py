@@ -58,10 +58,10 @@ class Signs:
         alive_at, progress_at, _ = self.latest()
         alive_at = max(alive_at, excuses.free_since, excuses.retry_at)
         progress_at = max(progress_at, excuses.free_since)
-        return (
-            max(self.longest_idle, _length(alive_at, now, excuses.quiet(), pauses)),
-            max(self.longest_without_progress, _length(progress_at, now, excuses.quiet(), pauses)),
-        )
+        idle = stalled = _length(alive_at, now, excuses.quiet(), pauses)
+        if progress_at != alive_at:
+            stalled = _length(progress_at, now, excuses.quiet(), pauses)
+        return max(self.longest_idle, idle), max(self.longest_without_progress, stalled)
 
     def end_warnings(self, at: float, *, is_progress: bool) -> bool:
         """True if a sign that was given at that time ends a silence that had its warning."""

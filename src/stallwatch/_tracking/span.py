@@ -4,11 +4,12 @@ import asyncio
 import sys
 from asyncio import CancelledError
 from collections.abc import Iterable
+from math import inf
 from types import FrameType, TracebackType
 from typing import NoReturn
 
 from stallwatch._core.errors import Interrupted, Stalled, chain_of
-from stallwatch._core.fingerprints import fingerprint
+from stallwatch._formats.fingerprints import fingerprint
 from stallwatch._formats.model.providers.base import Event
 from stallwatch._formats.model.runaway import RunawayWatch
 from stallwatch._system.threads import in_own_thread
@@ -26,16 +27,30 @@ class Span:
     and a cut stops the block's own code too.
     """
 
-    __slots__ = ("_is_whole", "_journal", "_request", "_runaway", "_scope")
+    __slots__ = (
+        "_fresh_until",
+        "_is_runs_own",
+        "_is_whole",
+        "_journal",
+        "_request",
+        "_runaway",
+        "_scope",
+    )
 
     def __init__(self, journal: Journal, scope: Scope, request: object = None, /) -> None:
         self._journal, self._scope, self._request = journal, scope, request
         self._runaway: RunawayWatch | None = None
-        self._is_whole = False
+        # A task or a job that makes some other request may be a library's, and serve other runs.
+        is_request = scope.kind is Kind.REQUEST
+        self._is_runs_own = scope.worker is None and (not is_request or _is_agent(journal))
+        self._is_whole, self._fresh_until = False, -inf
 
     def touch(self, description: str = "") -> None:
         """Report progress of this span, and of those that it is in."""
-        self._journal.report(description, self._scope, True)
+        journal = self._journal
+        journal.report(description, self._scope, True)
+        limits = [each.clock.shortest for each in self._scope.lineage() if each.clock]
+        self._fresh_until = journal.now() + min(journal.limits.shortest_silence, 100, *limits) / 100
 
     def keepalive(self, description: str = "") -> None:
         """Report a sign of life that is not progress."""
@@ -62,13 +77,27 @@ class Span:
         if (cut := self._scope.cut) is not None and not self._is_whole:
             self._raise(cut)
 
+    @property
+    def has_limit(self) -> bool:
+        """Whether a step limit may cut it. Otherwise `reading` makes no difference."""
+        return self._scope.clock is not None
+
     def reading(self) -> "_Reading":
         """A `with` block around one wait for more of a reply.
 
-        A cut cancels that wait, and the block fails as `check` does. Between two such blocks the
-        span's limit does not run, since a reply that nobody reads is not silent.
+        Between two such blocks the span's limit does not run, since a reply that nobody reads is
+        not silent. A cut cancels the wait, and the block then fails as `check` does.
         """
         return _Reading(self)
+
+    def touch_again(self, description: str = "") -> bool:
+        """Take something for progress unread, if the last `touch` was so recent that no deadline
+        could move by much: within a hundredth of the shortest limit, and a second. Else give False.
+        """
+        if self._journal.now() >= self._fresh_until:
+            return False
+        self._journal.report(description, self._scope, True)
+        return True
 
     # What a model call or a tool can say about itself.
 
@@ -163,13 +192,10 @@ class Span:
         return None if self._runaway.ran_away else self._runaway
 
     def _raise(self, cut: Cut) -> NoReturn:
-        journal, scope = self._journal, self._scope
-        is_request = scope.kind is Kind.REQUEST
-        # A task or a job that makes some other request may be a library's, and serve other runs.
-        is_runs_own = scope.worker is None and (not is_request or _is_agent(journal))
-        if journal.is_interrupted and is_runs_own:
+        journal = self._journal
+        if journal.is_interrupted and self._is_runs_own:
             raise_cut(Interrupted)
-        if is_request and self._request is not None:
+        if self._request is not None:
             cut.requests.add(fingerprint(self._request))
         raise ConnectionAbortedError(_CUT) if journal.is_interrupted else cut.error
 

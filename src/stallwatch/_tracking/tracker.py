@@ -13,8 +13,8 @@ from typing import Any, Literal, TypeVar, cast
 
 from stallwatch._core.activity import Activity, ScopeLimits
 from stallwatch._core.durations import Duration, seconds_argument
-from stallwatch._core.fingerprints import fingerprint
 from stallwatch._core.text import as_text
+from stallwatch._formats.fingerprints import fingerprint
 from stallwatch._system.process_table import pid_of
 from stallwatch._tracking.journal import Journal, Owner
 from stallwatch._tracking.place import Callback, Place

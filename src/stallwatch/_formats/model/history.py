@@ -5,7 +5,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from stallwatch._core.fingerprints import fingerprint
+from stallwatch._formats.fingerprints import fingerprint
 from stallwatch._formats.model.providers.base import Event, dig, objects
 
 _CALLS = ("function_call", "custom_tool_call", "tool_use")

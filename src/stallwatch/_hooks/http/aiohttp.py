@@ -63,11 +63,14 @@ async def _send(
     wire = _Wire(library, exchange)
     with exchange.sending(wire):
         try:
-            response = await wrapped(*args, **kwargs)
+            async with asyncio.timeout(None) as wire.waiting:
+                response = await wrapped(*args, **kwargs)
         except library.ClientResponseError as error:  # As from `raise_for_status=True`.
             with exchange.following():
                 exchange.receive(error.status, (error.headers or {}).get)
             raise
+        finally:
+            wire.waiting = None
     with exchange.following():
         is_decoded = kwargs.get("auto_decompress")
         wire.follow(response, session.auto_decompress if is_decoded is None else is_decoded)
@@ -89,11 +92,15 @@ class _Wire:
         self._exchange = exchange
         self._loop = asyncio.get_running_loop()
         self._response: Any = None
+        self.waiting: asyncio.Timeout | None = None
+        """Around the wait for the headers, so that a cut ends connecting too."""
 
     def cut(self) -> None:
         self._loop.call_soon(self._close)  # A runaway is cut from inside one of aiohttp's reads.
 
     def _close(self) -> None:
+        if self.waiting is not None and not self.waiting.expired():
+            self.waiting.reschedule(self._loop.time())
         if (response := self._response) is None or response.content.is_eof():
             return
         try:
@@ -131,7 +138,8 @@ class _Wire:
             exchange.finish()
             return
         buffer = content._buffer = _Buffer(content._buffer, exchange)
-        content._timer = _Timer(content._timer, exchange)
+        if exchange.is_timed:
+            content._timer = _Timer(content._timer, exchange)
 
         transport = response.connection and response.connection.transport
 
@@ -196,4 +204,4 @@ class _Buffer(deque[bytes]):
     def hear_the_rest(self) -> None:
         """No more will arrive. An agent that is still reading its content is still working."""
         if self and not self._exchange.ended:
-            self._rest_is_progress = self._exchange.hear(b"".join(self))
+            self._rest_is_progress = self._exchange.judge(b"".join(self))

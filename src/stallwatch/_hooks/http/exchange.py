@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import Protocol
 
 from stallwatch._core.errors import Interrupted, Stalled
-from stallwatch._core.fingerprints import UNKNOWN
+from stallwatch._formats.fingerprints import UNKNOWN
 from stallwatch._formats.model import ReplyReader, is_model_request, retry_after
 from stallwatch._formats.model.rate_limits import RATE_LIMITS
 from stallwatch._hooks.frameworks import NO_CONTENT, STREAMING, WAITING, CallFailed
@@ -17,6 +17,7 @@ from stallwatch._tracking.tracker import Tracker
 
 _OTHER_REQUEST = "an HTTP request"
 _STREAM_TYPES = ("event-stream", "eventstream", "ndjson")
+_MOST_PUT_ASIDE = 1 << 15
 _UNKNOWN_TYPE = "application/octet-stream"
 
 Header = Callable[[str], str | None]
@@ -74,14 +75,16 @@ class Exchange:
     """Lasts from before the request is sent until its response is closed or fails."""
 
     span: Span
+    _reader: ReplyReader
 
     def __init__(self, tracker: Tracker, host: str, request: object, is_call: bool = False) -> None:
         self._tracker, self._host, self._request, self._is_call = tracker, host, request, is_call
-        self.ended = self.is_cut = False
+        self.ended = self.is_cut = self.is_timed = False
         self._is_transport = False
         """Whether it carries another exchange, whose span it then shares."""
         self._transport: Exchange | None = None
-        self._reader: ReplyReader | None = None
+        self._has_headers = self._is_judged = False
+        self._aside = bytearray()
         self._decode: Decoder | None = None
         self._is_undecodable = False
 
@@ -89,7 +92,7 @@ class Exchange:
     def sending(self, wire: Wire) -> Iterator[None]:
         """Begin, around the wait for the headers."""
         self._wire, outer = wire, _sending.get()
-        if outer and outer._tracker is self._tracker and outer._reader is None and not outer.ended:
+        if outer and outer._tracker is self._tracker and not (outer._has_headers or outer.ended):
             self.span, self._is_transport, outer._transport = outer.span, True, self
         else:
             self.span = self._tracker.begin(
@@ -99,12 +102,14 @@ class Exchange:
                 threadsafe=not wire.is_async,
                 request=self._request,
             )
+            self.is_timed = self.span.has_limit
         self._request = None
         if not self._is_call:
             self.span.keepalive(_OTHER_REQUEST)
         token = _sending.set(self if self._is_call else outer)
         try:
             with self.guard(), self.reading():
+                self.span.check()
                 yield
         finally:
             with suppress(ValueError):  # The collector closes a coroutine in another context.
@@ -128,9 +133,9 @@ class Exchange:
         except ConnectionAbortedError as cut:
             raise self._wire.broken(str(cut)) from None
 
-    def reading(self) -> AbstractContextManager[object]:
+    def reading(self) -> AbstractContextManager[None]:
         """Around one wait for the server, and inside `guard`."""
-        return nullcontext() if self._is_transport else self.span.reading()
+        return self.span.reading() if self.is_timed else nullcontext()
 
     @contextmanager
     def guard(self, *, is_fatal: bool = True) -> Iterator[None]:
@@ -165,33 +170,53 @@ class Exchange:
                 self._decode = self._wire.decoder(encoding)
             if self._decode is None:
                 content_type = _UNKNOWN_TYPE
-        is_judged = self._is_call and self._tracker.counts_repeats and self._transport is None
-        listener = self.span.heard if is_judged else None
+        # A reply that repeats itself is cut at the delta that shows it, so none is put aside.
+        self._is_judged = self._is_call and self._tracker.counts_repeats and not self._transport
+        listener = self.span.heard if self._is_judged else None
         self._reader = ReplyReader(
             status, content_type, known_only=not self._is_call, listener=listener
         )
+        self._has_headers = True
         self.span.keepalive(WAITING if self._is_call else _OTHER_REQUEST)
         if self._is_call:
             rate_limit = status if status in RATE_LIMITS else None
             self.span.answered(rate_limit, retry_after(status, header, time.time()))
 
-    def hear(self, data: bytes) -> bool:
-        """Take the next piece of the body, and say whether it was progress. Never raises."""
-        try:
-            is_progress = self._read(data)
-        except Exception as error:
-            log_hook_fault("http", error)
-            is_progress = True  # As for any format that we cannot read.
-        if is_progress:
+    def hear(self, data: bytes) -> None:
+        """Take the next piece of the body. Never raises.
+
+        Most pieces follow progress at once. They are put aside and read in one go, for the
+        failures and the tools that they may name, which is far cheaper.
+        """
+        may_wait = not self._is_judged and len(self._aside) < _MOST_PUT_ASIDE
+        if may_wait and self.span.touch_again(STREAMING):
+            self._aside += data
+        else:
+            self.judge(data)
+
+    def judge(self, data: bytes) -> bool:
+        """Like `hear`, but read the piece now, and say whether it was progress."""
+        self._catch_up()
+        if is_progress := self._read(data):
             self.span.touch(STREAMING)
         else:
             self.span.keepalive(NO_CONTENT if self._is_call else _OTHER_REQUEST)
         return is_progress
 
+    def _catch_up(self) -> None:
+        if self._aside:
+            aside, self._aside = bytes(self._aside), bytearray()
+            self._read(aside)
+
     def _read(self, data: bytes) -> bool:
-        assert self._reader is not None
-        if self._decode is None:
-            return self._reader.feed(data)
+        try:
+            return self._read_encoded(data) if self._decode else self._reader.feed(data)
+        except Exception as error:
+            log_hook_fault("http", error)
+            return True  # As for any format that we cannot read.
+
+    def _read_encoded(self, data: bytes) -> bool:
+        assert self._decode is not None
         found = False
         try:
             decoded = self._decode(data)
@@ -204,7 +229,8 @@ class Exchange:
     def finish(self) -> None:
         """The whole body has been heard."""
         with contain_faults("http"):
-            if not self.ended and self._reader is not None and self._reader.finish():
+            self._catch_up()
+            if not self.ended and self._has_headers and self._reader.finish():
                 self.span.touch(STREAMING)
         self.end()
 
@@ -212,12 +238,13 @@ class Exchange:
         """Only the first call counts. Never raises."""
         if self.ended:
             return
-        self.ended, reader = True, self._reader
+        self.ended, reader = True, self._reader if self._has_headers else None
         with contain_faults("http"):
             self._wire.release()
             if self._is_transport:
                 return
             self._transport = None
+            self._catch_up()
             if error is None and not (reader and reader.succeeded and not self._is_undecodable):
                 error = CallFailed()
             self.span.end(error)

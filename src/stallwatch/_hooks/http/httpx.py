@@ -138,10 +138,8 @@ class _SyncBody(_Body):
     def __iter__(self) -> Iterator[bytes]:
         exchange, chunks = self._exchange, iter(self._stream)
         with exchange.guard():
-            while True:
-                with exchange.reading():
-                    chunk = next(chunks, None)
-                if chunk is None:
+            for chunk in _Timed(chunks, exchange) if exchange.is_timed else chunks:
+                if exchange.is_cut:
                     break
                 exchange.hear(chunk)
                 yield chunk
@@ -158,10 +156,8 @@ class _AsyncBody(_Body):
         exchange, chunks = self._exchange, aiter(self._stream)
         try:
             with exchange.guard():
-                while True:
-                    with exchange.reading():
-                        chunk = await anext(chunks, None)
-                    if chunk is None:
+                async for chunk in _Timed(chunks, exchange) if exchange.is_timed else chunks:
+                    if exchange.is_cut:
                         break
                     exchange.hear(chunk)
                     yield chunk
@@ -174,6 +170,26 @@ class _AsyncBody(_Body):
     async def aclose(self) -> None:
         self._exchange.end()
         await self._stream.aclose()
+
+
+class _Timed:
+    """Chunks whose step limit runs only while one is being waited for."""
+
+    def __init__(self, chunks: Any, exchange: Exchange) -> None:
+        self._chunks, self._exchange = chunks, exchange
+
+    def __iter__(self) -> Any:
+        return self
+
+    __aiter__ = __iter__
+
+    def __next__(self) -> Any:
+        with self._exchange.reading():
+            return next(self._chunks)
+
+    async def __anext__(self) -> Any:
+        with self._exchange.reading():
+            return await anext(self._chunks)
 
 
 @functools.cache
