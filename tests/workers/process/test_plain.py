@@ -114,11 +114,18 @@ async def test_invalid_utf8_is_replaced():
     assert (outcome.value.text, outcome.value.stderr_tail) == ("a\ufffdb\ufffd", "\ufffd")
 
 
-async def test_only_the_end_of_long_output_is_kept():
+async def test_only_the_end_of_long_output_is_kept_and_the_first_line_says_so():
     code = "for f in sys.stdout, sys.stderr: print('x' * 9_000_000 + 'end', end='', file=f)"
     value = (await run(python(code))).value
-    assert (len(value.text), len(value.stderr_tail)) == (8 * 1024 * 1024, 64 * 1024)
-    assert (value.text[-4:], value.stderr_tail[-4:]) == ("xend", "xend")
+    notice, text = value.text.split("\n")
+    assert notice == "[Shortened by stallwatch: these are the last 8 MB of 9,000,003 bytes.]"
+    assert (len(text), len(value.stderr_tail)) == (8 * 1024 * 1024, 64 * 1024)
+    assert (text[-4:], value.stderr_tail[-4:]) == ("xend", "xend")
+
+
+async def test_output_that_just_fits_is_whole():
+    value = (await run(python("print('x' * 8 * 1024 * 1024, end='')"))).value
+    assert (len(value.text), set(value.text)) == (8 * 1024 * 1024, {"x"})
 
 
 async def test_a_prompt_larger_than_a_pipe_arrives_whole():

@@ -71,7 +71,10 @@ class CommandResult:
     """What a `Command` left: an outcome's `value`, or its `partial` if it did not complete."""
 
     text: str = ""
-    """The agent's answer, or a plain program's standard output: the last 8 MB."""
+    """The agent's answer, or a plain program's standard output.
+
+    Of a longer text it has the last 8 MB, after a first line that says so.
+    """
     exit_code: int | None = None
     """Minus the signal's number if one ended it. None if it never ran or was not seen to end."""
     agent_session_id: str | None = None

@@ -14,13 +14,20 @@ _CONTINUATIONS = range(0x80, 0xC0)
 class Tail:
     """The last `limit` bytes of some UTF-8."""
 
-    __slots__ = ("_data", "_limit")
+    __slots__ = ("_data", "_limit", "total")
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._data = bytearray()
+        self.total = 0
+        """How many bytes have been added, whether they are kept or not."""
+
+    @property
+    def is_shortened(self) -> bool:
+        return self.total > self._limit
 
     def add(self, data: bytes) -> None:
+        self.total += len(data)
         self._data += data[-self._limit - 1 :]
         cut = len(self._data) - self._limit
         if cut > 0:
@@ -41,7 +48,10 @@ class Transcript:
     def take_answer(self) -> str:
         """The result has it from now on, and megabytes are not kept twice."""
         answer, self.answer = self.answer, Tail(MAX_TEXT)
-        return answer.text()
+        if not answer.is_shortened:
+            return answer.text()
+        kept = f"these are the last {MAX_TEXT >> 20} MB of {answer.total:,} bytes"
+        return f"[Shortened by stallwatch: {kept}.]\n{answer.text()}"
 
     def whereabouts(self, agent: Identity | None) -> str:
         if agent is None:
