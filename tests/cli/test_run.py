@@ -182,3 +182,12 @@ def test_with_the_store_off_a_run_leaves_nothing_to_continue(cli, monkeypatch, t
     assert "continue" not in result.err
     assert [path.name for path in tmp_path.iterdir()] == ["work"]
     assert "STALLWATCH_STORE turns the store off" in cli.refusal(1, "status")
+
+
+def test_its_own_lines_have_no_secret_of_the_programs_environment(cli, monkeypatch):
+    monkeypatch.setenv("API_KEY", "made-up-value")
+    script = 'echo "bad key $API_KEY" >&2; exit 3'
+    result = cli("run", "--protocol", "pi", "--prompt", "hello", *sh(script))
+    programs, ours = result.err.splitlines()
+    assert programs == "bad key made-up-value"
+    assert ours.endswith("before finishing its work: bad key ***")

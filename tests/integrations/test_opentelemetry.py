@@ -194,3 +194,10 @@ async def test_a_span_that_ended_before_its_run_is_left_alone(tracer, hasty, cap
             run = supervisor.start(hang)
         await run.wait()
     assert [each for each in caplog.records if each.name.startswith("opentelemetry")] == []
+
+
+async def test_a_url_in_a_tools_name_loses_its_query(tracer, hasty):
+    async with Supervisor(**hasty) as supervisor:
+        with tracer.start_as_current_span("request") as span:
+            await supervisor.run(hang_in_tool, "https://host/v1?key=made-up")
+    assert timeouts(span) == [("stallwatch.timed_out", "idle", "https://host/v1?***")]

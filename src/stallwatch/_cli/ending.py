@@ -20,6 +20,7 @@ from stallwatch._core.lifecycle import Liveness, Reason, State
 from stallwatch._core.limits import Limits
 from stallwatch._core.messages import STORE
 from stallwatch._core.outcome import Outcome
+from stallwatch._core.redaction import redacted, redacted_text
 from stallwatch._core.text import one_line
 from stallwatch._workers.process.command import CommandResult
 
@@ -60,7 +61,8 @@ class Ending:
             return self._not_started(error)
         code = result.exit_code if result and self.outcome.reason is Reason.EXITED else 0
         if not self.relay.is_plain or code is None:
-            self._say(str(error))
+            assert error is not None
+            self._say(redacted_text(error))
         elif code < 0 and -code not in (signal.SIGINT, signal.SIGPIPE):  # As a shell would.
             self._say(f"{self._program}: {signal.strsignal(-code) or f'Signal {-code}'}")
         if code is None:
@@ -90,6 +92,7 @@ class Ending:
         return exits.TIMED_OUT
 
     def _repeated(self, limit: int, tools: tuple[str, ...]) -> int:
+        tools = tuple(map(redacted, tools))
         named, source = ", ".join(map(quoted, tools)), self.sources.of("repeat_limit")
         self._say(f"Stopped for repeating earlier steps with {named}, {limit} in a row ({source}).")
         self._suggest("To continue")

@@ -2,6 +2,11 @@
 
 import unicodedata
 
+from stallwatch._core.redaction import redacted
+
+_MOST_READ = 65_536
+"""Of a text of any size only this much is redacted, which is far more than is ever shown."""
+
 # What chats read as code, emphasis, spoilers, links, mentions, HTML or an entity. An underscore
 # stays, because tool names need it and the worst it does is italics.
 _MARKUP = str.maketrans(
@@ -29,16 +34,26 @@ def _visible(text: str) -> str:
     )
 
 
+def excerpt(text: str, limit: int) -> str:
+    """The start of a text, redacted."""
+    return redacted(text[:_MOST_READ])[:limit]
+
+
 def one_line(text: str, limit: int = 200) -> str:
-    """One short line with no control or invisible characters, for a log or a terminal."""
+    """One short, redacted line with no control or invisible characters, for a log or a terminal."""
+    return unredacted_line(excerpt(text, limit * 8), limit)
+
+
+def unredacted_line(text: str, limit: int = 200) -> str:
+    """As `one_line`, for an error that the gateway is handed, which must keep all that it says."""
     line = " ".join(_visible(text[: limit * 8]).split())
     return line if len(line) <= limit else line[: limit - 3].rstrip() + "..."
 
 
 def inert(text: str, limit: int = 60) -> str:
-    """One short line that no chat turns into a mention, a link or formatting."""
-    plain = _visible(text[: limit * 8]).translate(_MARKUP).replace("://", ": //")
-    return one_line(plain, limit)
+    """One short, redacted line that no chat turns into a mention, a link or formatting."""
+    plain = _visible(excerpt(text, limit * 8)).translate(_MARKUP).replace("://", ": //")
+    return unredacted_line(plain, limit)
 
 
 def indented(text: str) -> str:

@@ -13,7 +13,7 @@ from stallwatch._core.deadlines import Verdict, deadline_of, next_deadline
 from stallwatch._core.lifecycle import Reason, State
 from stallwatch._core.limits import chosen_json
 from stallwatch._core.messages import STORE
-from stallwatch._core.text import as_text
+from stallwatch._core.text import as_text, excerpt
 from stallwatch._run.observers import Snapshot
 from stallwatch._sessions.turn import Turn
 from stallwatch._sessions.waiter import Waiter
@@ -132,7 +132,7 @@ class RunRecord:
         details: Details = {
             **self._fixed,  # type: ignore[typeddict-item]
             "last_activity": wall - run.activity.seconds_since_activity,
-            "last_activity_desc": run.activity.last_activity_desc[:1000],
+            "last_activity_desc": excerpt(run.activity.last_activity_desc, 1000),
             "longest_silence": run.activity.longest_silence,
             "longest_without_progress": run.longest_without_progress,
             "written": uptime,

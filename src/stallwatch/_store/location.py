@@ -5,7 +5,7 @@ import os
 import re
 
 from stallwatch._core.errors import ConfigError
-from stallwatch._core.text import one_line
+from stallwatch._core.text import unredacted_line
 from stallwatch._store.base import Store
 
 _REDIS_SCHEMES = ("redis://", "rediss://", "unix://")
@@ -20,7 +20,7 @@ def open_store(location: str, prefix: str) -> Store:
 
     `prefix` starts every Redis key. SQLite has no use for it.
     """
-    name = one_line(redact(location), 500)
+    name = unredacted_line(redact(location), 500)
     scheme = _SCHEME.match(location.strip())
     if scheme and scheme[0].lower() in _REDIS_SCHEMES:
         try:

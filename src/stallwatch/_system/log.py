@@ -5,13 +5,13 @@ import logging
 import os
 import stat
 import sys
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from functools import cache, lru_cache, partial
 from typing import Any
 
+from stallwatch._core.redaction import redacted, redacted_traceback, secrets_in
 from stallwatch._core.text import indented, one_line
 from stallwatch._system.log_writer import LogWriter
 
@@ -37,22 +37,30 @@ def _bound_logger(*config: object) -> Any:
 def log(level: str, event: str, wait: bool = True, /, **fields: object) -> None:
     """Write one event. A log that is broken or blocked, such as a pipe, never stops supervision.
 
-    An exception given as `error` becomes the fields `error_type` and `exception`. Unless
-    `wait` is false, a sink that keeps up has the line when this returns.
+    Text is redacted. An exception given as `error` becomes the fields `error_type` and `exception`.
+    Unless `wait` is false, a sink that keeps up has the line when this returns.
     """
     if not is_logged(level):
         return
     with suppress(Exception):
         error = fields.pop("error", None)
-        for key, value in fields.items():
-            if isinstance(value, str) and key != "stack":
-                fields[key] = one_line(value, 2000) if key == "diagnosis" else one_line(value)
+        fields = {key: _safe(key, value) for key, value in fields.items()}
         if isinstance(error, BaseException):
             # Text rather than `exc_info`, from which some renderers print local variables.
             fields["error_type"] = type(error).__name__
-            fields["exception"] = indented("".join(traceback.format_exception(error)))
+            fields["exception"] = indented(redacted_traceback(error, secrets_in(os.environ)))
         line = partial(copy_context().run, partial(_write, level, event, fields))
         line() if _writer is None else _writer.write(line, wait=wait)
+
+
+def _safe(key: str, value: object) -> object:
+    if isinstance(value, list | tuple):
+        return [_safe(key, item) for item in value]
+    if not isinstance(value, str):
+        return value
+    if key == "stack":
+        return redacted(value)
+    return one_line(value, 2000) if key == "diagnosis" else one_line(value)
 
 
 def wait_for_the_log() -> None:

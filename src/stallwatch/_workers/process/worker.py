@@ -5,6 +5,7 @@ import subprocess
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from contextvars import Context
+from itertools import pairwise
 from math import inf
 
 from stallwatch._core.lifecycle import Liveness, Reason
@@ -75,6 +76,8 @@ class ProcessWorker(ChildWorker):
         if command.cwd is not None and "PWD" in env and env["PWD"] == os.environ.get("PWD"):
             env["PWD"] = cwd  # opencode believes it, and would work in the gateway's directory.
         env.update(self._parser.environment)
+        # An option names the argument after it, as a variable names its value.
+        self._transcript = Transcript(command.argv[0], dict(pairwise(command.argv)) | env)
         stdin = None if self._inherit_stdin else subprocess.PIPE
         program = Program([*command.argv, *self._parser.arguments()], command.cwd, env, stdin)
         program = program._replace(terminal=command.terminal)
@@ -208,7 +211,7 @@ class ProcessWorker(ChildWorker):
                 case said.Finishing() if not self.stopping:
                     self._finishing = self._after_a_moment(self._settle_if_silent)
             if not self.stopping:
-                self.reporter.report(event)
+                self.reporter.report(self._transcript.without_secrets(event))
 
     def text_arrived(self, text: str) -> None:
         self._transcript.answer.add(text.encode())
