@@ -292,10 +292,9 @@ async def test_the_next_turn_sees_a_stopped_answer_but_not_a_reset_one(page, mod
     first = asyncio.create_task(page.take_turn("1", "model:hang", seen.put))
     await until(lambda: seen.qsize() == 3)
     if how == "stop":
-        page.stop_turn("1")
-    else:
         await page.supervisor.cancel("1")
-        await first
+    else:
+        await page.reset("1")
     await page.take_turn("1", "continue", seen.put)
     await first
     asked = [message["content"] for message in model.requests[-1].body["messages"]]

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from stallwatch import SessionBusy
-from tests.support import answer, ending, hang, kinds, logged, started, turns
+from tests.support import Puppet, answer, ending, hang, kinds, logged, started, turns
 
 
 class Handler:
@@ -131,7 +131,8 @@ async def test_a_waiter_that_does_not_get_the_session_is_told(make, clock, setti
         (lambda s: s.run(answer, session="a", if_busy="replace"), "superseded"),
     ],
 )
-async def test_leases_are_revoked_held_or_awaited_but_no_task_is(supervisor, revoke, reason):
+async def test_leases_are_revoked_held_or_awaited_but_no_task_is(make, revoke, reason):
+    supervisor = make(interrupt_grace=1)  # Its clock never moves, and still nothing hangs.
     holder, waiter = await handlers(supervisor, 2)
     run, _ = await started(supervisor, session=holder.lease)
     await revoke(supervisor)
@@ -159,3 +160,108 @@ async def test_a_lease_is_for_its_own_supervisor(make):
     async with make().lock("a") as lease:
         with pytest.raises(ValueError, match="another Supervisor"):
             await make().run(answer, session=lease)
+
+
+class Saver:
+    """A handler that saves what its stopped run left, and takes until `may_save` over that."""
+
+    def __init__(self, supervisor):
+        self.agent, self.history, self.lease = Puppet(stubborn=True), [], None
+        self.is_saving, self.may_save = False, asyncio.Event()
+        self.task = asyncio.create_task(self._handle(supervisor))
+
+    async def _handle(self, supervisor):
+        async with supervisor.lock("a") as self.lease:
+            outcome = await supervisor.run(self.agent, session=self.lease)
+            self.is_saving = True
+            await self.may_save.wait()
+            if self.lease.held:
+                self.history.append(outcome.partial)
+
+    async def read(self):
+        return list(self.history)
+
+
+async def stopped_saver(supervisor, stop):
+    """Gives a saver that has begun to save, and the task of the call that stopped its run."""
+    saver = Saver(supervisor)
+    await turns()
+    stopping = asyncio.create_task(stop(saver))
+    await turns()
+    saver.agent.finish("half")
+    await turns()
+    assert saver.is_saving
+    return saver, stopping
+
+
+async def test_after_a_cancel_the_holder_saves_before_the_session_passes_on(supervisor):
+    saver, _ = await stopped_saver(supervisor, lambda _: supervisor.cancel("a"))
+    following = supervisor.start(saver.read, session="a")
+    await turns()
+    saver.may_save.set()
+    assert (await following.wait()).value == ["half"]
+
+
+async def test_a_holder_that_is_replaced_saves_before_the_session_passes_on(supervisor):
+    saver, newer = await stopped_saver(
+        supervisor, lambda saver: supervisor.run(saver.read, session="a", if_busy="replace")
+    )
+    saver.may_save.set()
+    assert (await newer).value == ["half"]
+
+
+async def test_a_cancel_returns_after_the_save_so_that_a_reset_is_not_undone(supervisor):
+    async def reset(saver):
+        await supervisor.cancel("a")
+        saver.history.clear()
+
+    saver, resetting = await stopped_saver(supervisor, reset)
+    assert not resetting.done()
+    saver.may_save.set()
+    await asyncio.gather(resetting, saver.task)
+    assert saver.history == []
+
+
+@pytest.mark.parametrize(("grace", "allowed"), [(20, 20), (0.5, 2)])
+async def test_a_holder_that_hangs_in_its_save_loses_the_session(make, clock, grace, allowed):
+    supervisor = make(interrupt_grace=grace)
+    saver, cancelling = await stopped_saver(supervisor, lambda _: supervisor.cancel("a"))
+    await clock.advance(allowed - 0.5)
+    assert saver.lease.held
+    following = supervisor.start(answer, session="a", if_busy="replace")  # It adds no time.
+    await clock.advance(0.5)
+    assert (saver.lease.held, following.state, await cancelling) == (False, "completed", True)
+    saver.task.cancel()
+
+
+async def test_a_cancel_does_not_cut_into_a_save_that_had_begun(supervisor):
+    saver, _ = await stopped_saver(supervisor, lambda _: turns())
+    cancelling = asyncio.create_task(supervisor.cancel("a"))
+    await turns()
+    saver.may_save.set()
+    assert (await cancelling, len(saver.history)) == (True, 1)
+
+
+async def test_a_holder_that_cancels_its_own_session_can_save_but_run_no_more(supervisor):
+    async with supervisor.lock("a") as lease:
+        await started(supervisor, session=lease)
+        assert await supervisor.cancel("a")
+        assert lease.held
+        assert ending(await supervisor.run(answer, session=lease)) == ("rejected", "evicted")
+
+
+async def test_a_holder_that_has_had_no_run_loses_the_session_at_once(supervisor):
+    (holder,) = await handlers(supervisor, 1)
+    cancelling = asyncio.create_task(supervisor.cancel("a"))
+    await turns()
+    assert (cancelling.done(), holder.lease.held) == (True, False)
+    await holder.leave()
+
+
+async def test_a_shutdown_with_no_drain_does_not_wait_for_a_save(supervisor):
+    saver, _ = await stopped_saver(supervisor, lambda _: supervisor.cancel("a"))
+    closing = asyncio.create_task(supervisor.shutdown())
+    await turns()
+    assert not saver.lease.held
+    await closing
+    saver.task.cancel()

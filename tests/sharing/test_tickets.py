@@ -12,6 +12,7 @@ from stallwatch import Limits, SessionBusy, Settings
 from stallwatch._sessions.turn import Turn
 from stallwatch._store import StoreError
 from tests.inside import STORE_PATIENCE
+from tests.sessions.test_leases import Saver
 from tests.sharing.support import queued, running
 from tests.support import Puppet, answer, ending, hang, kinds, logged, run_script, turns, until
 from tests.trials import trial
@@ -105,6 +106,28 @@ async def test_cancel_reaches_every_process_and_returns_when_they_have_stopped(g
     assert not await three.cancel("a")
     assert (await one.run(answer, session="a")).ok
     agent.finish()
+
+
+@pytest.mark.parametrize("stop", ["cancel", "replace"])
+@pytest.mark.parametrize("where", ["here", "elsewhere"])
+async def test_a_stopped_holder_saves_before_another_process_has_the_session(gateway, stop, where):
+    one, two = gateway(interrupt_grace=60), gateway(interrupt_grace=60)
+    saver, stopper = Saver(one), one if where == "here" else two
+    await until(lambda: saver.agent.tracker)
+    if stop == "cancel":
+        stopping = asyncio.create_task(stopper.cancel("a"))
+    else:
+        stopping = asyncio.create_task(stopper.run(answer, session="a", if_busy="replace"))
+    await until(lambda: saver.agent.cancels)
+    saver.agent.finish("half")
+    await until(lambda: saver.is_saving)
+    await one.record("a")  # By now the store has heard of the cancel, and of any release.
+    following = two.start(saver.read, session="a")
+    await two.record("a")
+    assert not stopping.done()
+    saver.may_save.set()
+    assert (await following.wait()).value == ["half"]
+    assert await stopping
 
 
 async def test_a_cancel_from_inside_a_run_returns_and_reaches_other_processes(gateway, events):

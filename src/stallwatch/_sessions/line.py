@@ -76,5 +76,5 @@ class Line:
 
     def clear(self, reason: Reason) -> bool:
         """End everything here, the last first so that none starts. True if any was still going."""
-        ended = [waiter.end(reason) for waiter in reversed(self.holders + self.waiting)]
+        ended = [waiter.revoke(reason) for waiter in reversed(self.holders + self.waiting)]
         return any(ended)

@@ -3,13 +3,14 @@
 import asyncio
 import itertools
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from stallwatch._core import messages
 from stallwatch._core.activity import Activity
 from stallwatch._core.deadlines import Verdict, silence_ends
 from stallwatch._core.lifecycle import TRANSITIONS, Liveness, Reason, State
-from stallwatch._core.limits import Plan
+from stallwatch._core.limits import CONFIRM_TIME, Limits, Plan
 from stallwatch._core.outcome import Event, SessionBusy
 from stallwatch._sessions.line import Line
 from stallwatch._sessions.waiter import Waiter, WaitingRoom
@@ -35,7 +36,7 @@ class Lease:
 
     @property
     def held(self) -> bool:
-        """False once the block is left, or the lease is evicted or revoked."""
+        """Whether it is still safe to save, as nobody else can have the session yet."""
         lock = self._lock
         return lock.held and (lock.place is None or lock.place.is_valid)
 
@@ -46,6 +47,11 @@ class Lease:
 
     def __repr__(self) -> str:
         return f"<Lease of {self.session!r}, {'held' if self.held else 'not held'}>"
+
+
+def time_to_save(limits: Limits) -> float:
+    """How long the holder of a revoked lease keeps the session once its runs have stopped."""
+    return max(limits.interrupt_grace, CONFIRM_TIME)
 
 
 def lock_of(lease: Lease) -> "SessionLock":
@@ -76,6 +82,9 @@ class SessionLock(Waiter):
         self.task = asyncio.current_task()
         self.runs = Line(messages.SESSION, 1, lambda _: self._runs_ended())
         self.held = self.has_run = False
+        self.revoked: Reason | None = None
+        """Once this is set it takes no more runs, though it may still be held for a save."""
+        self.ended = asyncio.Event()
         self.token = 0
         self.last_activity = "locked the session"
         self._locks, self._services = locks, room.services
@@ -83,6 +92,7 @@ class SessionLock(Waiter):
         self._verdict: Verdict | None = None
         self._last_call: Reason | None = None
         self._next_look: Timer | None = None
+        self._save_limits: list[Timer] = []
         self._answered = asyncio.Event()
         self._context = caller_context()
         self._granted = self._idle_since = self.created
@@ -101,14 +111,25 @@ class SessionLock(Waiter):
         self._reason, self._verdict, self.task = reason, verdict, None
         self.stop_waiting()
         self._stop_looking()
+        for timer in self._save_limits:
+            timer.cancel()
         if self.held:
             self.held = False
             self._services.monitor.release(self.plan.limits.idle_timeout)
         self._answered.set()
-        if self.runs.is_full:
-            self.runs.clear(reason)
-        else:
-            self._runs_ended()
+        self.ended.set()
+        self._end_runs(reason)
+        return True
+
+    def revoke(self, reason: Reason) -> bool:
+        """A holder that has had a run keeps the session for a moment, to save what that left."""
+        if not (self.held and self.has_run):
+            return self.end(reason)
+        if self.revoked is not None:
+            return False
+        self.revoked = reason
+        self._stop_looking()
+        self._end_runs(reason)
         return True
 
     def end_when_idle(self, reason: Reason) -> None:
@@ -124,12 +145,23 @@ class SessionLock(Waiter):
         self._answered.set()
         self._runs_ended()
 
+    def _end_runs(self, reason: Reason) -> None:
+        if self.runs.is_full:
+            self.runs.clear(reason)
+        else:
+            self._runs_ended()
+
     def _runs_ended(self) -> None:
         if not self.held:
             self._locks.granted.pop(self, None)
             self.leave_gates()
         elif self._last_call is not None:
             self.end(self._last_call)
+        elif self.revoked is not None:
+            # Real time counts too, or a cancel would hang in a test that never advances its clock.
+            seconds, end = time_to_save(self.plan.limits), partial(self.end, self.revoked)
+            for clock in {self._services.clock, self._services.real_clock}:
+                self._save_limits.append(clock.call_later(seconds, end))
         else:
             self._idle_since = self._services.clock.now()
             self._look()

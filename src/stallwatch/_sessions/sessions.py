@@ -69,7 +69,7 @@ class Sessions:
         turn = Turn(self.room, self.roster, run)
         above = None if parent is None else execution_of(parent)
         run.parent_id = None if above is None else above.id
-        if lock is not None and not lock.held:
+        if lock is not None and (lock.revoked or not lock.held):
             run.end(Reason.EVICTED)
         elif self.room.closed:
             run.end(Reason.CLOSED)
@@ -151,18 +151,22 @@ class Sessions:
                 "would never end; leave `session` out, and pass parent=current() for a child run"
             )
         task = asyncio.current_task()
-        if not lock and any(isinstance(h, SessionLock) and h.task is task for h in line.holders):
+        if not lock and any(each.task is task and not each.revoked for each in _locks_of(line)):
             raise RuntimeError(
                 f"session {session!r} is locked by this task or thread, so waiting for it would "
                 "never end; inside lock(), pass session=lease"
             )
 
-    def cancel(self, session: str) -> tuple[bool, list[Execution]]:
-        """End a session's runs and locks. Gives whether any ended, and the runs to wait for."""
+    def cancel(self, session: str) -> tuple[bool, list[Execution | asyncio.Event]]:
+        """End a session's runs and locks. Gives whether any ended, and what to wait for.
+
+        That includes a holder's save, which could otherwise undo what the caller does next.
+        """
         if (line := self.lines.get(session)) is None:
             return False, []
-        runs = list(_runs_in(line))
-        return line.clear(Reason.REQUESTED), runs
+        runs, task = list(_runs_in(line)), asyncio.current_task()
+        saves = [lock.ended for lock in _locks_of(line) if lock.task is not task]
+        return line.clear(Reason.REQUESTED), [*runs, *saves]
 
     def close(self, drain: float) -> None:
         """Refuse new work, drop what has not begun, and cancel the rest after `drain`."""
@@ -197,6 +201,10 @@ class Sessions:
         if self._drain_timer is not None:
             self._drain_timer.cancel()
         self._drain_timer = timer
+
+
+def _locks_of(line: Line) -> list[SessionLock]:
+    return [holder for holder in line.holders if isinstance(holder, SessionLock)]
 
 
 def _runs_in(line: Line) -> Iterator[Execution]:

@@ -80,6 +80,10 @@ class Waiter(ABC):
     def end(self, reason: Reason, verdict: Verdict | None = None) -> bool:
         """True only for the call that ended it."""
 
+    def revoke(self, reason: Reason) -> bool:
+        """End it for a cancel or a replacement, which can wait a moment. True only once."""
+        return self.end(reason)
+
     @abstractmethod
     def admitted(self) -> None:
         """It has passed its last gate."""

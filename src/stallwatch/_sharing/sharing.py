@@ -6,6 +6,8 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from stallwatch._config import Settings
+from stallwatch._core.limits import Limits
+from stallwatch._sessions.lock import time_to_save
 from stallwatch._sessions.turn import Turn
 from stallwatch._sessions.waiter import IfBusy, Waiter
 from stallwatch._sharing.batch_writer import PATIENCE, Outages
@@ -73,14 +75,17 @@ class Sharing:
         return [ticket for ticket in tickets if not ticket.startswith(f"{self._owner}:")]
 
     async def wait_gone(self, session: str, tickets: list[str]) -> bool:
-        """False if they are still in line after the stop budget of the session's run."""
-        begun, budget = self._clock.now(), self._settings.stop_budget
+        """False if they are still in line when their runs should have stopped, and been saved."""
+        begun = self._clock.now()
+        limits: Limits = self._settings
         with suppress(StoreError):
             async with self._visit() as store:
                 with suppress(StoreError):
                     row = await store.records.latest(session)
                     if row is not None and row.state == ACTIVE:
-                        budget = limits_of(details_of(row)).stop_budget
+                        limits = limits_of(details_of(row))
+                is_locked = any(held.is_lock for held in await store.leases.held(session))
+                budget = limits.stop_budget + (time_to_save(limits) if is_locked else 0)
                 while not set(tickets).isdisjoint(await store.leases.line(session)):
                     if self._clock.now() > begun + POLL + budget:
                         return False

@@ -190,7 +190,7 @@ class Tickets:
             place.is_behind = True
             place.waiter.wait_elsewhere()
         else:
-            place.waiter.end(_ENDINGS[news.kind])
+            place.waiter.revoke(_ENDINGS[news.kind])
 
     def _let_through(self) -> None:
         for place in list(self._at_gate):
