@@ -94,3 +94,13 @@ def test_watch_follows_changes_until_nobody_reads(cli):
     assert next(filter(None, map(json.loads, watcher.stdout)))[0]["session"] == "s"
     watcher.stdout.close()
     assert (watcher.wait(30), watcher.stderr.read()) == (0, b"")
+
+
+def test_watching_the_status_reaps_nothing(cli):
+    owner, _ = cli.hanging("s")
+    owner.kill()
+    owner.wait()
+    watcher = cli.start("status", "--watch", "--json")
+    for _ in range(3):  # By the third, a gateway would have swept the store.
+        watcher.stdout.readline()
+    assert cli("reap").out.startswith("Reaped s as lost")

@@ -7,7 +7,7 @@ import pytest
 
 from stallwatch import Command, current
 from tests.sharing.support import running
-from tests.sharing.test_reaper import SLEEPER, freeze, is_running
+from tests.sharing.test_reaper import SLEEPER, TASK, freeze, is_running
 from tests.support import answer, ending, hang, hang_in_tool
 
 
@@ -162,3 +162,15 @@ async def test_no_reaper_stops_an_observed_command_of_a_frozen_owner(
     assert await gateway().reap() == []
     assert is_running(plain)
     assert is_running(watched)
+
+
+async def test_it_takes_the_session_of_a_killed_owner_of_today(old, spawn, store):
+    holder = spawn(TASK, store=store, lease_timeout=1000)
+    await holder.says()
+    holder.kill()
+    holder.wait()
+    owner = await old("""
+        say(*[record.state for record in await supervisor.reap()])
+        say((await supervisor.run(asyncio.sleep, 0, session="a", if_busy="reject")).state)
+    """)
+    assert [await owner.says(), await owner.says()] == ["lost", "completed"]

@@ -47,6 +47,8 @@ class Context:
         if self._engine is None:
             store = configured_store(self.settings)
             self._engine = Engine(Services(), self.settings, store, lambda e: self.on_event(e))
+            if self._engine.sharing is not None:  # A command touches only what it was asked about.
+                self._engine.sharing.lookout.stop_sweeping()
         return self._engine
 
     @property

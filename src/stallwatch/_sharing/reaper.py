@@ -42,10 +42,14 @@ _LONGEST_SCAN = 10.0
 async def reap(rows: list[Row], store: Store, services: Services) -> list[SessionRecord]:
     reaper = _Reaper(store, services)
     results = await asyncio.gather(*map(reaper.consider, rows), return_exceptions=True)
+    ended = [row for row in results if isinstance(row, Row)]
+    # Dropping an owner frees all its sessions, so it waits until all its commands have stopped.
+    for owner in {row.owner for row in ended if row.state == LOST and is_local(row)}:
+        await store.leases.drop(owner)
     for result in results:
         if isinstance(result, BaseException):
             raise result
-    return [session_record(row) for row in results if isinstance(row, Row)]
+    return [session_record(row) for row in ended]
 
 
 class _Reaper:
@@ -112,11 +116,9 @@ class _Reaper:
         if stopping is None:
             return None
         stopped = await asyncio.shield(stopping)
-        async with self._turn:
-            if stopped != ended:
+        if stopped != ended:
+            async with self._turn:
                 await self._store.records.write([stopped])
-            if local and state == LOST:
-                await self._store.leases.drop(row.owner)
         return stopped
 
     async def _claim(self, row: Row, why: str, *, local: bool) -> asyncio.Task[Row] | None:

@@ -1,14 +1,14 @@
 """Writing the records of one supervisor's runs, in batches."""
 
 import asyncio
-import os
 from math import inf
 from typing import Any, Protocol
 
 from stallwatch._sharing.batch_writer import BatchWriter, Outages
+from stallwatch._sharing.owners import this_process
 from stallwatch._sharing.record import TIMEOUT
 from stallwatch._store import Records, Row
-from stallwatch._system import machine, process_table
+from stallwatch._system import machine
 from stallwatch._system.clock import Clock
 
 _BATCH = 500
@@ -28,7 +28,7 @@ class Recorder:
         self, clock: Clock, records: Records, owner: str, retention: float | None, outages: Outages
     ) -> None:
         self.owner = owner
-        process = process_table.identify(os.getpid()) or (os.getpid(), 0.0)
+        process = this_process()
         self.identity: dict[str, Any] = {"place": list(machine.here()), "process": list(process)}
         self.active: dict[str, ActiveRecord] = {}
         self.writer = BatchWriter(clock, self._write, outages)

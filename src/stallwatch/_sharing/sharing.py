@@ -11,6 +11,8 @@ from stallwatch._sessions.lock import time_to_save
 from stallwatch._sessions.turn import Turn
 from stallwatch._sessions.waiter import IfBusy, Waiter
 from stallwatch._sharing.batch_writer import PATIENCE, Outages
+from stallwatch._sharing.lookout import Lookout
+from stallwatch._sharing.owners import ticket_prefix
 from stallwatch._sharing.reaper import reap
 from stallwatch._sharing.record import SessionRecord, details_of, limits_of, session_records
 from stallwatch._sharing.recorder import Recorder
@@ -28,9 +30,10 @@ class Sharing:
         retention = settings.record_retention
         self._recorder = Recorder(self._clock, store.records, owner, retention, self._outages)
         self._tickets = Tickets(self._clock, settings, store.leases, owner, self._outages)
-        self.writers = (self._recorder.writer, self._tickets.writer)
+        self.lookout = Lookout(services, store, self._tickets, owner, self._outages)
+        self.writers = (self._recorder.writer, self._tickets.writer, self.lookout.for_waiters)
         self.renewal, self.is_store_down = self._tickets.renewal, self._tickets.is_store_down
-        self._numbers = itertools.count(1)
+        self._prefix, self._numbers = ticket_prefix(owner), itertools.count(1)
         self._closing: asyncio.Task[None] | None = None
         self._last_resort = self._close_with_the_loop()
         with suppress(StopIteration):
@@ -41,7 +44,7 @@ class Sharing:
         return not self._outages.failing
 
     def take_place(self, waiter: Waiter, session: str, if_busy: IfBusy) -> PlaceInLine:
-        ticket = Ticket(f"{self._owner}:{next(self._numbers)}", session, if_busy, waiter.is_lock)
+        ticket = Ticket(f"{self._prefix}{next(self._numbers)}", session, if_busy, waiter.is_lock)
         return self._tickets.join(waiter, ticket)
 
     def record_for(self, turn: Turn) -> RunRecord:
@@ -80,6 +83,7 @@ class Sharing:
         limits: Limits = self._settings
         with suppress(StoreError):
             async with self._visit() as store:
+                await self.lookout.free(session)
                 with suppress(StoreError):
                     row = await store.records.latest(session)
                     if row is not None and row.state == ACTIVE:
@@ -96,10 +100,14 @@ class Sharing:
     async def record(self, session: str) -> SessionRecord | None:
         async with self._visit() as store:
             await self._catch_up(session)
-            rows = [row] if (row := await store.records.latest(session)) else []
+            row = await store.records.latest(session)
+            if row is not None and await self.lookout.reap_if_dead(row):
+                row = await store.records.latest(session)
+            rows = [] if row is None else [row]
             return next(iter(session_records(rows, await store.leases.held(session))), None)
 
     async def reap(self) -> list[SessionRecord]:
+        self.lookout.put_off_sweep()
         async with self._visit() as store:
             await self._catch_up(None)
             await self._recorder.prune()
@@ -130,9 +138,10 @@ class Sharing:
 
     async def _close(self, patience: float) -> None:
         deadline = self._clock.now() + patience
+        self.lookout.stop_sweeping()
         await self._recorder.writer.flushed(deadline)
         await self._tickets.writer.flushed(deadline)
-        await asyncio.gather(self._recorder.close(), self._tickets.close())
+        await asyncio.gather(self._recorder.close(), self._tickets.close(), self.lookout.close())
         if self._tickets.used and not (self._tickets.places or self._tickets.writer.failing):
             with suppress(StoreError, TimeoutError):
                 async with asyncio.timeout(deadline - self._clock.now()):

@@ -7,6 +7,7 @@ and the renewer stands in when an exchange is late.
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import replace
 from math import inf
 
 from stallwatch._config import Settings
@@ -19,6 +20,7 @@ from stallwatch._sharing.term import Term
 from stallwatch._store import Leases, News, StoreFull, Ticket
 from stallwatch._system.clock import Clock
 from stallwatch._system.patience import Patience
+from stallwatch._system.process_table import Identity
 
 POLL = 0.25
 _EAGER_POLL = 0.01
@@ -38,7 +40,16 @@ class PlaceInLine:
         self.token: int | None = None
         self.asked = tickets.clock.now()
         self.passed = self.is_behind = False
+        self.is_refused = False
+        """The store has called the session busy, which may be only because its holder is dead."""
+        self.has_asked_again = False
+        self.owners_in_line: dict[str, Identity] | None = None
+        """Those that the lookout watches for it, once it has found out who they are."""
         self._tickets = tickets
+
+    @property
+    def is_blocked(self) -> bool:
+        return self.is_refused or (self.is_behind and self.token is None)
 
     @property
     def name(self) -> str:
@@ -96,6 +107,8 @@ class Tickets:
         self.renewal = Renewal(self.term.is_fresh)
         self.writer = BatchWriter(clock, self._exchange, outages)
         self.used = False
+        self.on_blocked: Callable[[], None] = lambda: None
+        """Called after each exchange that leaves some waiter blocked by another process."""
         self.clock, self._leases, self._owner = clock, leases, owner
         self._longest_outage = min(self.term.ttl, _LONGEST_OUTAGE)
         self._joining: dict[str, Ticket] = {}
@@ -125,6 +138,20 @@ class Tickets:
             return True
         self._at_gate[place], self._stirred = None, self.clock.now()
         return False
+
+    def blocked(self) -> list[PlaceInLine]:
+        return [place for place in self._at_gate if place.is_blocked]
+
+    def ask_again_if_refused(self, place: PlaceInLine) -> None:
+        """The store answers an id only once, so this takes a new one. That answer is final."""
+        old = place.ticket
+        if place.is_refused and old.id in self.places:
+            place.is_refused, place.has_asked_again = False, True
+            place.ticket = new = replace(old, id=f"{old.id}+")
+            self.places[new.id] = self.places.pop(old.id)
+            self._joining.pop(old.id, None)
+            self._leaving[old.id], self._joining[new.id] = None, new
+            self.writer.kick()
 
     def leave(self, place: PlaceInLine) -> None:
         key = place.ticket.id
@@ -171,6 +198,8 @@ class Tickets:
         self._renewed()
         if not self.places:
             return None
+        if self.blocked():
+            self.on_blocked()
         # A session that has just changed hands is likely to again, so look sooner.
         eager = max((sent - self._stirred) / 10, _EAGER_POLL) if self._at_gate else inf
         return min(eager, POLL, term.ttl / 10)
@@ -189,6 +218,8 @@ class Tickets:
         elif news.kind == "waiting":
             place.is_behind = True
             place.waiter.wait_elsewhere()
+        elif news.kind == "busy" and not place.has_asked_again:
+            place.is_refused = True
         else:
             place.waiter.revoke(_ENDINGS[news.kind])
 
@@ -205,14 +236,15 @@ class Tickets:
         lost = [c for key, c in self.places.items() if key not in kept and key not in self._joining]
         again = {}
         for place in lost:
-            place.token, place.is_behind = None, False
-            if not place.passed:
+            place.token, place.is_behind, place.owners_in_line = None, False, None
+            if not (place.passed or place.is_refused):
                 ticket = place.ticket
                 again[ticket.id] = Ticket(ticket.id, ticket.session, "queue", ticket.is_lock)
         # A newer ticket must not be ahead in the store of one that is ahead of it here.
         sessions = {ticket.session for ticket in again.values()}
         for key, place in self.places.items():
-            if key in kept and place.ticket.session in sessions:
+            # One that has asked again is first here, however new its ticket is.
+            if key in kept and place.ticket.session in sessions and not place.has_asked_again:
                 again |= self._retake(place)
         self.places = {place.ticket.id: place for place in self.places.values()}
         self._joining = again | self._joining

@@ -75,6 +75,19 @@ def has_ended(identity: Identity) -> bool:
     return entry is None or entry.ended
 
 
+def pid_exists(pid: int) -> bool:
+    """Whether any process has this pid, even one that `look_up` is not allowed to see."""
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.pid_exists(pid)
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return not isinstance(error, ProcessLookupError)
+    return True
+
+
 def group_exists(group: int) -> bool:
     if sys.platform != "win32":
         with contextlib.suppress(OSError):
