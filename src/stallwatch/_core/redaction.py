@@ -40,6 +40,9 @@ _PROCESS_REPR = re.compile(
     r"<Popen: returncode: [\w-]+ args: ).*"
 )
 
+_SIGNS = ("://", "?", "&", _COMMAND, "Error(", "Expired(", "Process(", "<Popen")
+"""Each pattern above needs one of these. Most text has none, which is far quicker to find out."""
+
 _SECRET_NAME = re.compile(
     r"(?:key|token|secret|pass(?:word|wd|phrase)?|_pwd|_pat|credential|auth(?:orization)?|cookie"
     r"|webhook|header|signature)s?(?![a-z])",
@@ -52,6 +55,8 @@ _LONG_RUN = re.compile(r"[A-Za-z0-9]{16,}")
 
 def redacted(text: str, secrets: Iterable[str] = ()) -> str:
     """The text with no process's arguments, none of the secrets, and no URL's login or query."""
+    if not secrets and not any(map(text.__contains__, _SIGNS)):
+        return text
     text = without_secrets(_without_arguments(text), secrets)
     text = _LOGIN.sub(f"://{HIDDEN}@", text)
     text = _BROKEN_LOGIN.sub(f"://{HIDDEN}", text)
