@@ -13,7 +13,7 @@ from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
 
-from stallwatch._core.text import as_text, one_line
+from stallwatch._core.text import as_text, unredacted_line
 
 _PIECE = 256 * 1024
 
@@ -65,7 +65,7 @@ class Unpacker(pickle.Unpickler):
 
 
 def _why(error: BaseException) -> str:
-    return one_line(f"{type(error).__name__}: {as_text(error)}", 1000)
+    return unredacted_line(f"{type(error).__name__}: {as_text(error)}", 1000)
 
 
 class _Pieces:
