@@ -35,8 +35,8 @@ class _Installation:
         try:
             # If another thread is still importing the library, this waits for it.
             module = importlib.import_module(library)
-            hook = importlib.import_module(f"{_hooks.__name__}.{_hooks.HOOKS[library]}")
-            hook.install(module, patches)
+            for name in _hooks.HOOKS[library].split():
+                importlib.import_module(f"{_hooks.__name__}.{name}").install(module, patches)
         except Exception as error:
             patches.undo()
             _log_refusal(library, error)

@@ -12,7 +12,8 @@ from types import MethodType
 from typing import Any
 
 from stallwatch._system.log import log
-from stallwatch._tracking.tracker import CURRENT, NO_TRACKER, Tracker, current, is_shared
+from stallwatch._system.threads import serves_a_pool as serves_a_pool
+from stallwatch._tracking.tracker import CURRENT, NO_TRACKER, Tracker, current, is_unsure
 
 # Called as `wrapper(wrapped, instance, args, kwargs)`, with `wrapped` bound to the instance. That
 # of a coroutine function gives an awaitable, and is called only when the coroutine starts.
@@ -27,8 +28,8 @@ def in_run() -> Tracker | None:
 
 
 def working_for_run() -> Tracker | None:
-    """Like `in_run`, but None in a shared worker too, which may be serving other runs."""
-    return None if is_shared(current()) else in_run()
+    """Like `in_run`, but None in a plain thread too, which may be serving other runs."""
+    return None if is_unsure(current()) else in_run()
 
 
 def outside_any_run(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -104,6 +104,8 @@ class Clues(NamedTuple):
     hidden_tool: str = ""
     """The name of work under way that its program shows nothing of."""
     repeated_tools: tuple[str, ...] = ()
+    waits_for_a_pool: bool = False
+    """Whether a job that it is waiting for has not begun, for want of a free thread."""
 
 
 class Withheld(NamedTuple):

@@ -7,6 +7,8 @@ the log hold just that, and many descriptions share one key. A test finds those 
 import re
 from collections.abc import Iterable
 
+WAITING = "waiting for a reply"
+
 _ACTIVITIES = {
     "activity_call_finished": "API call( .+)? finished",
     "activity_call_failed": "API call( .+)? failed|retrying a failed model call",

@@ -46,6 +46,7 @@ GROUPS = {
         "was_using": "It was using the tool {tool}{details}.",
         "was_hidden": "It was using the tool {tool}{details}. The program hides that work, "
         "which may still have been going on.",
+        "was_queued": "It was waiting for a free thread in a pool that is full{details}.",
         "was_reported": "The last thing it reported was {activity}{details}.",
         "was_unknown": "It did not report what it was doing{details}.",
         "was_repeating": "The agent has repeated earlier steps with {tool} ({count} in a row).",

@@ -37,6 +37,8 @@ def ending(
     words = plan.words
     lines = [words(f"ended_{reason}")] if verdict is None else _diagnosis(words, verdict, activity)
     limit, field = (0.0, None) if verdict is None else (verdict.limit, verdict.field)
+    if verdict is not None and verdict.clues.waits_for_a_pool:  # No longer limit would mend that.
+        field = None
     return "\n".join(filter(None, (*lines, *_advice(state, reason, limit, field, liveness, plan))))
 
 
@@ -49,7 +51,7 @@ def _advice(
         lines.append(words(f"left_{liveness}"))
     if field is not None and plan.config_hint:
         lines.append(_how_to_raise(reason, limit, field, plan))
-    if state in _WORTH_A_RETRY:
+    if state in _WORTH_A_RETRY and liveness is Liveness.EXITED:  # Or both turns could act.
         lines.append(words("retry_hint") if plan.retry_hint is None else plan.retry_hint)
     return tuple(lines)
 
@@ -152,6 +154,8 @@ def _whereabouts(words: Catalogue, verdict: Verdict, activity: Activity) -> str:
         stalled = words.seconds(activity.seconds_since_progress)
         since.insert(0, words("fact_last_progress", duration=stalled))
     details = words.details(since + _iteration(words, activity))
+    if verdict.clues.waits_for_a_pool:
+        return words("was_queued", details=details)
     if verdict.clues.hidden_tool and verdict.reason is not Reason.TOTAL:
         return words("was_hidden", tool=words.quoted(verdict.clues.hidden_tool), details=details)
     if activity.current_tool is not None:

@@ -29,7 +29,10 @@ class Outcome(Generic[T_co]):
     """The tracker's snapshot when the final state was claimed."""
     stack: str = field(repr=False)
     """Where the agent was when it was interrupted; else empty."""
+    left_running: tuple[str, ...] = field(repr=False)
+    """The tasks, threads, jobs and processes that the turn started, and its stop left alone."""
     _returned: T_co | None = field(repr=False)
+    _too_long: str = field(repr=False)
 
     def __init__(self, **fields: Any) -> None:
         vars(self).update(fields)  # A third of the cost of a frozen dataclass's own.
@@ -41,8 +44,8 @@ class Outcome(Generic[T_co]):
 
     @property
     def value(self) -> T_co:
-        """What the agent returned. Raises `RunError` unless `ok`."""
-        if not self.ok:
+        """What the agent returned. Raises `RunError` unless `ok` and all of it was kept."""
+        if not self.ok or self._too_long:
             raise RunError(self) from self.error
         return cast(T_co, self._returned)
 
@@ -53,7 +56,7 @@ class Outcome(Generic[T_co]):
 
 
 class RunError(Exception):
-    """`Outcome.value` was read, but the run did not complete."""
+    """`Outcome.value` was read, but the run did not complete, or its text was too long."""
 
     def __init__(self, outcome: Outcome[Any]) -> None:
         super().__init__(outcome)
@@ -61,7 +64,8 @@ class RunError(Exception):
 
     def __str__(self) -> str:
         outcome = self.outcome
-        return f"run {outcome.run_id} has no value: it ended as {outcome.state} ({outcome.reason})"
+        why = outcome._too_long if outcome.ok else f"it ended as {outcome.state} ({outcome.reason})"
+        return f"run {outcome.run_id} has no value: {why}"
 
 
 class SessionBusy(Exception):

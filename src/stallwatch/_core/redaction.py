@@ -15,6 +15,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
 from urllib.parse import quote, unquote
 
+from stallwatch._core.errors import chain_of
+
 E = TypeVar("E", bound=BaseException)
 
 HIDDEN = "***"
@@ -92,7 +94,7 @@ def redacted_text(error: BaseException) -> str:
 
 def redacted_traceback(error: BaseException, secrets: Iterable[str]) -> str:
     text, secrets = "".join(traceback.format_exception(error)), set(secrets)
-    for each in _chain(error):
+    for each in chain_of(error):
         if _REDACTED_TEXT in vars(each):
             text = text.replace(str(each), redacted_text(each))
         if isinstance(each, subprocess.CalledProcessError | subprocess.TimeoutExpired):
@@ -151,16 +153,3 @@ def _spellings(values: Iterable[str]) -> set[str]:
     in_a_repr = {repr(secret)[1:-1] for secret in secrets}
     in_a_url = {quote(secret, safe="", errors="replace") for secret in secrets}
     return secrets | in_a_repr | in_a_url
-
-
-def _chain(error: BaseException) -> Iterator[BaseException]:
-    """The error, with all that its traceback can show: causes, contexts and members of groups."""
-    ahead: list[BaseException | None] = [error]
-    seen: set[int] = set()
-    while ahead:
-        if (each := ahead.pop()) is not None and id(each) not in seen:
-            seen.add(id(each))
-            yield each
-            ahead += [each.__cause__, each.__context__]
-            if isinstance(each, BaseExceptionGroup):
-                ahead += each.exceptions

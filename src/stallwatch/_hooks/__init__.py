@@ -8,11 +8,16 @@ it raises, as for a version that lacks what it needs, the library is left alone.
 A hook passes straight through outside a run, and does its own work under `contain_faults`.
 """
 
-# The module to wait for, and the name of its hook.
+# The module to wait for, and the names of its hooks.
 HOOKS: dict[str, str] = {
     "anyio._backends._asyncio": "threads",
     "concurrent.futures.thread": "threads",
+    "concurrent.futures.process": "threads",
     "threading": "threads",
+    "anyio.streams.memory": "tasks",
+    "asyncio": "tasks",
+    "queue": "tasks",
+    "uvloop": "tasks threads",
     "asyncio.subprocess": "processes",
     "subprocess": "processes",
     "aiohttp": "http.aiohttp",
@@ -22,10 +27,13 @@ HOOKS: dict[str, str] = {
     "agent.conversation_loop": "hermes",
     "tools.async_delegation": "hermes",
     "agents.run": "openai_agents",
+    "claude_agent_sdk.client": "claude_agent_sdk",
     "claude_agent_sdk._internal.query": "claude_agent_sdk",
     "claude_agent_sdk._internal.transport.subprocess_cli": "claude_agent_sdk",
     "langchain_core.callbacks.manager": "langchain",
     "langchain_core.tools.base": "langchain",
+    "langchain_core.language_models.chat_models": "langchain",
+    "langgraph.prebuilt.chat_agent_executor": "langchain",
     "langgraph.runtime": "langgraph",
     "mcp.client.session": "mcp",
     "mcp.shared.jsonrpc_dispatcher": "mcp",

@@ -30,6 +30,8 @@ _Runnable = TypeVar("_Runnable", bound="Runnable[Any, Any]")
 _LABELS = frozenset({"role", "type", "index", "id", "call_id", "format", "phase", "status"})
 _WRITTEN = frozenset({"text", "thinking", "reasoning", "reasoning_content", "summary", "args"})
 
+_STOPPED = "This call was stopped before its result was recorded. It may have taken effect."
+
 # The call that `BaseTool.run` has begun here, until the handler is told of it.
 _unclaimed: ContextVar[list[Call] | None] = ContextVar("stallwatch.langchain", default=None)
 _nodes: WeakKeyDictionary[Tracker, dict[UUID, object]] = WeakKeyDictionary()
@@ -39,6 +41,10 @@ def install(module: ModuleType, patches: Patches) -> None:
     if module.__name__.endswith(".manager"):
         patches.wrap(module.CallbackManager, "configure", _configure)
         patches.wrap(module.AsyncCallbackManager, "configure", _configure)
+    elif module.__name__.endswith(".chat_models"):
+        patches.wrap(module.BaseChatModel, "_convert_input", _convert_input, only_in_run=True)
+    elif module.__name__.startswith("langgraph"):
+        patches.wrap(module, "_validate_chat_history", _validate_history, only_in_run=True)
     else:
         patches.wrap(module.BaseTool, "run", partial(_run_tool, module), only_in_run=True)
         patches.wrap(module.BaseTool, "arun", partial(_arun_tool, module), only_in_run=True)
@@ -50,6 +56,45 @@ def _configure(configure: Any, _: object, args: Any, kwargs: Any) -> Any:
         with contain_faults("langchain"):
             manager.add_handler(_HANDLER)  # It adds no handler that it already has.
     return manager
+
+
+def _convert_input(convert: Any, _: object, args: Any, kwargs: Any) -> Any:
+    """Every call of a chat model takes its messages from here."""
+    prompt = convert(*args, **kwargs)
+    with contain_faults("langchain"):
+        messages = getattr(prompt, "messages", ())
+        if len(whole := _with_all_results(messages)) > len(messages):
+            prompt = prompt.model_copy(update={"messages": whole})
+    return prompt
+
+
+def _validate_history(validate: Any, _: object, args: Any, kwargs: Any) -> Any:
+    """`create_react_agent` refuses a history that the model call is about to have made whole."""
+    with contain_faults("langchain"):
+        args = (_with_all_results(args[0]), *args[1:])
+    return validate(*args, **kwargs)
+
+
+def _with_all_results(messages: Sequence[Any]) -> list[Any]:
+    """A stop leaves the saved thread with calls that have no result, which every API refuses.
+
+    The saved state is not touched: mending it loses to the writes that LangGraph has pending.
+    """
+    from langchain_core.messages import ToolMessage
+
+    answered = {each.tool_call_id for each in messages if isinstance(each, ToolMessage)}
+    whole: list[Any] = []
+    missing: list[Any] = []
+    for message in messages:
+        if not isinstance(message, ToolMessage):
+            whole += missing
+            missing = [
+                ToolMessage(_STOPPED, name=call["name"], tool_call_id=call["id"], status="error")
+                for call in getattr(message, "tool_calls", ())
+                if call["id"] and call["id"] not in answered
+            ]
+        whole.append(message)
+    return whole
 
 
 def _run_tool(module: ModuleType, run: Any, tool: Any, args: Any, kwargs: Any) -> Any:

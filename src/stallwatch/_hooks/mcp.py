@@ -1,19 +1,23 @@
 """MCP: a call of a tool is a tool span, and the server's notifications are its progress."""
 
+import asyncio
 import importlib
 import inspect
 from collections.abc import Awaitable, Callable
-from contextvars import copy_context
+from contextlib import suppress
+from contextvars import Context, copy_context
 from types import ModuleType
 from typing import Any
 
 from stallwatch._core.errors import Stalled
 from stallwatch._hooks.frameworks import CallFailed, open_tools
-from stallwatch._patching import Patches, in_run, working_for_run
+from stallwatch._patching import Patches, contain_faults, in_run, working_for_run
 from stallwatch._tracking.tracker import Tracker
 
 # The error with which a server asks that the person first consent on a web page.
 _URL_ELICITATION_REQUIRED = -32042
+
+_cancellations: set[asyncio.Task[None]] = set()  # The loop itself holds a task only weakly.
 
 
 def install(module: ModuleType, patches: Patches) -> None:
@@ -24,6 +28,32 @@ def install(module: ModuleType, patches: Patches) -> None:
     if "progress_callback" not in inspect.signature(module.ClientSession.call_tool).parameters:
         raise TypeError("ClientSession.call_tool() takes no progress_callback")
     patches.wrap(module.ClientSession, "call_tool", _call_tool)
+    if hasattr(module.ClientSession, "_receive_loop"):  # MCP 2 cancels a request by itself.
+        patches.wrap(module.ClientSession, "send_request", _send_request, only_in_run=True)
+
+
+async def _send_request(send: Any, session: Any, args: Any, kwargs: Any) -> Any:
+    request_id = session._request_id
+    try:
+        return await send(*args, **kwargs)
+    except asyncio.CancelledError:
+        with contain_faults("mcp"):
+            # The protocol forbids it for this one request.
+            if args[0].root.method != "initialize":
+                _cancellations.add(task := Context().run(_cancel_soon, session, request_id))
+                task.add_done_callback(_cancellations.discard)
+        raise
+
+
+def _cancel_soon(session: Any, request_id: int) -> "asyncio.Task[None]":
+    types = importlib.import_module("mcp.types")
+    notice = {"method": "notifications/cancelled", "params": {"requestId": request_id}}
+
+    async def cancel() -> None:
+        with suppress(Exception):  # The session may have been closed, and its server with it.
+            await session.send_notification(types.ClientNotification.model_validate(notice))
+
+    return asyncio.create_task(cancel())
 
 
 def _send(send: Any, _: object, args: Any, kwargs: Any) -> Any:

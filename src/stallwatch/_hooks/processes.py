@@ -1,21 +1,23 @@
-"""`subprocess.Popen`, and the `Process` of asyncio, which uvloop uses too."""
+"""`subprocess.Popen`, and the `Process` of asyncio, which uvloop and anyio use too.
 
+A run holds a process that it started for as long as it waits for it or reads from it.
+"""
+
+import asyncio
+import io
+import os
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from types import ModuleType
+from contextlib import contextmanager, suppress
+from functools import partial
+from types import FrameType, ModuleType
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
-from stallwatch._core.errors import Interrupted, Stalled
 from stallwatch._patching import Patches, contain_faults, in_run, working_for_run
-from stallwatch._tracking.tracker import Tracker
 
 _Release = Callable[[], object]
 
-# For each process that a run started, that run, and the way to adopt it where it was started.
-_started: WeakKeyDictionary[object, tuple[Tracker, Callable[[object], _Release]]] = (
-    WeakKeyDictionary()
-)
 # A `with` block may be left in another context than it was entered in.
 _in_block: WeakKeyDictionary[object, _Release] = WeakKeyDictionary()
 
@@ -23,50 +25,104 @@ _in_block: WeakKeyDictionary[object, _Release] = WeakKeyDictionary()
 def install(module: ModuleType, patches: Patches) -> None:
     if module.__name__ == "subprocess":
         process_type, wait = module.Popen, _wait
-        patches.wrap(process_type, "__enter__", _enter_block)
+        patches.wrap(process_type, "__enter__", _enter_block, only_in_run=True)
         patches.wrap(process_type, "__exit__", _leave_block)
     else:
         process_type, wait = module.Process, _wait_async
-    patches.wrap(process_type, "__init__", _start)
+    patches.wrap(process_type, "__init__", _start, only_in_run=True)
     for name in ("wait", "communicate"):
         patches.wrap(process_type, name, wait, only_in_run=True)
     for name in ("send_signal", "terminate", "kill"):
-        patches.wrap(process_type, name, _end)
+        patches.wrap(process_type, name, _end, only_in_run=True)
 
 
-def _start(wrapped: Any, process: Any, args: Any, kwargs: Any) -> Any:
-    # One that is started after a cut is clean-up.
-    tracker = in_run()
-    is_work = tracker is not None and not _is_cut(tracker)
+def _start(wrapped: Any, process: Any, args: Any, kwargs: Any) -> None:
     wrapped(*args, **kwargs)
-    if tracker is not None and is_work:
-        with contain_faults("processes"):
-            _started[process] = (tracker, tracker.bind(tracker.adopt))
+    # asyncio's process is made of a `Popen`, whose pipes its loop reads.
+    if (tracker := in_run()) is None or _is_called_by("asyncio.", "Transport._start"):
+        return
+    with contain_faults("processes"):
+        tracker.started(process, f"process {_program_of(process)}")
+        for name in ("stdout", "stderr"):
+            if isinstance(stream := getattr(process, name), asyncio.StreamReader):
+                vars(stream)["_wait_for_data"] = partial(_wait_for_data, ref(process), ref(stream))
+            elif isinstance(stream, io.IOBase):
+                setattr(process, name, _rebuilt(stream, _Pipe(stream, process)))
 
 
-def _is_cut(tracker: Tracker) -> bool:
-    try:
-        tracker.checkpoint()
-    except (Interrupted, Stalled):
+def _program_of(process: Any) -> str:
+    """Its name alone, since its arguments may hold a key."""
+    transport = getattr(process, "_transport", None)
+    popen = transport.get_extra_info("subprocess") if transport else process
+    if (command := getattr(popen, "args", None)) is None:  # uvloop keeps none.
+        import psutil
+
+        with suppress(psutil.Error):
+            return str(psutil.Process(process.pid).name())
+        return ""
+    if not isinstance(command, str | bytes | os.PathLike):
+        command = next(iter(command), "")
+    first, *_ = *os.fsdecode(command).split()[:1], ""
+    return "sh" if "=" in first else os.path.basename(first)
+
+
+async def _wait_for_data(process: Any, stream_ref: Any, caller: str) -> None:
+    """Every way to read one of asyncio's streams waits here."""
+    stream = stream_ref()
+    with _held(process()):
+        await type(stream)._wait_for_data(stream, caller)
+
+
+class _Pipe(io.RawIOBase):
+    """The reading end of a process's pipe. The files that Python makes cannot be hooked."""
+
+    def __init__(self, stream: Any, process: object) -> None:
+        buffered = getattr(stream, "buffer", stream)
+        self._file, self._process = getattr(buffered, "raw", buffered), ref(process)
+        self.name, self.mode = self._file.name, self._file.mode
+
+    def readable(self) -> bool:
         return True
-    return False
+
+    def fileno(self) -> int:
+        return int(self._file.fileno())
+
+    def readinto(self, buffer: Any) -> Any:
+        with _held(self._process()):
+            return self._file.readinto(buffer)
+
+    def close(self) -> None:
+        super().close()
+        self._file.close()
+
+
+def _rebuilt(stream: Any, pipe: _Pipe) -> Any:
+    """A file like `stream`, which nobody has read from yet, that reads through `pipe`."""
+    if isinstance(stream, io.TextIOWrapper):
+        encoding, errors = stream.encoding, stream.errors
+        return io.TextIOWrapper(_rebuilt(stream.detach(), pipe), encoding, errors)
+    if isinstance(stream, io.BufferedReader):
+        stream.detach()
+        return io.BufferedReader(pipe)
+    return pipe
 
 
 def _hold(process: Any) -> _Release | None:
-    """Have the current run adopt the process, if it started it."""
-    if (tracker := working_for_run()) is not None:
+    if process is not None and (tracker := in_run()) is not None:
         with contain_faults("processes"):
-            starter, adopt = _started.get(process, (None, None))
-            if adopt is not None and starter is tracker and process.returncode is None:
-                return adopt(process)
+            return tracker.hold(process)
     return None
 
 
 @contextmanager
 def _held(process: object) -> Iterator[None]:
-    release = _hold(process)
+    tracker, release = in_run(), _hold(process)
     try:
         yield
+    except asyncio.CancelledError:
+        # A stop learns only afterwards how far its cancellation went, as into a task group.
+        release = None if tracker and tracker.interrupted else release
+        raise
     finally:
         if release is not None:
             release()
@@ -83,12 +139,23 @@ async def _wait_async(wrapped: Any, process: Any, args: Any, kwargs: Any) -> Any
 
 
 def _enter_block(wrapped: Any, process: Any, args: Any, kwargs: Any) -> Any:
+    """An `ExitStack`, or a generator that one drives, keeps a process for later."""
     entered = wrapped(*args, **kwargs)
-    if in_run():
-        with contain_faults("processes"):
-            if process not in _in_block and (release := _hold(process)) is not None:
-                _in_block[process] = release
+    is_kept = _is_called_by("contextlib", "")
+    if not is_kept and process not in _in_block and (release := _hold(process)) is not None:
+        _in_block[process] = release
     return entered
+
+
+def _is_called_by(module: str, function: str) -> bool:
+    """Whether that is one of the two nearest callers of the function which is being hooked."""
+    frame: FrameType | None = sys._getframe(2)
+    for _ in range(2):
+        frame = frame and frame.f_back
+        is_of_module = frame and str(frame.f_globals.get("__name__")).startswith(module)
+        if frame and is_of_module and frame.f_code.co_qualname.endswith(function):
+            return True
+    return False
 
 
 def _leave_block(wrapped: Any, process: Any, args: Any, kwargs: Any) -> Any:

@@ -8,22 +8,21 @@ import asyncio
 import socket
 import sys
 import threading
-from contextvars import Context, copy_context
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context, ContextVar, copy_context
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary, ref
 
-from stallwatch._patching import Patches, contain_faults, in_run, outside_any_run
-from stallwatch._tracking.tracker import Tracker
+from stallwatch._patching import Patches, contain_faults, in_run, outside_any_run, serves_a_pool
+from stallwatch._tracking.tracker import Tracker, current
 
-# A thread whose class or target is from one of these modules serves a pool, and so every run.
-_POOLS = {
-    "anyio._backends._asyncio",
-    "concurrent.futures.process",
-    "concurrent.futures.thread",
-    "multiprocessing.pool",
-    "multiprocessing.queues",
-}
+_MOST_EXTRA_THREADS = 256
+
+# The size that an event loop gave its own pool, once that has had to grow.
+_sizes: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+_wants_loops_pool: ContextVar[bool] = ContextVar("stallwatch.loops_pool", default=False)
 
 
 def install(module: ModuleType, patches: Patches) -> None:
@@ -32,7 +31,11 @@ def install(module: ModuleType, patches: Patches) -> None:
         wrap(module.Thread, "start", _start)
         if "start" in vars(module.Timer):  # OpenTelemetry puts one there, which goes around ours.
             wrap(module.Timer, "start", _start)
-    elif hasattr(module, "ThreadPoolExecutor"):
+    elif module.__name__ == "concurrent.futures.process":
+        wrap(module.ProcessPoolExecutor, "submit", _submit_to_processes)
+    elif module.__name__ == "uvloop":
+        wrap(module.Loop, "run_in_executor", _run_in_executor)
+    elif module.__name__ == "concurrent.futures.thread":
         wrap(module.ThreadPoolExecutor, "submit", _submit)
         wrap(asyncio.BaseEventLoop, "run_in_executor", _run_in_executor)
     else:
@@ -48,8 +51,63 @@ def _run_sync(wrapped: Any, backend: Any, args: Any, kwargs: Any) -> Any:
 def _submit(wrapped: Any, pool: Any, args: Any, kwargs: Any) -> Any:
     if (tracker := in_run()) is None or not args or _pickles_its_jobs(pool):
         return wrapped(*args, **kwargs)
+    job = tracker.bind(partial(_call, args[0]))
     # The pool may start a thread now, which must inherit nothing.
-    return outside_any_run(wrapped)(tracker.bind(partial(_call, args[0])), *args[1:], **kwargs)
+    future = outside_any_run(wrapped)(job, *args[1:], **kwargs)
+    with contain_faults("threads"):
+        tracker.started(future, f"job {_name_of(args[0])}", bound=job)
+        if _is_loops_own(pool):
+            future.cancel = partial(_cancel, ref(pool), ref(future))
+    return future
+
+
+def _submit_to_processes(wrapped: Any, pool: Any, args: Any, kwargs: Any) -> Any:
+    future = outside_any_run(wrapped)(*args, **kwargs)
+    if (tracker := in_run()) is not None and args:
+        with contain_faults("threads"):
+            tracker.started(future, f"job {_name_of(args[0])}")
+    return future
+
+
+def _name_of(function: Any) -> str:
+    while isinstance(function, partial):  # `to_thread` submits the `run` of a context.
+        is_in_context = isinstance(getattr(function.func, "__self__", None), Context)
+        function = function.args[0] if is_in_context and function.args else function.func
+    return getattr(function, "__qualname__", type(function).__name__)
+
+
+def _is_loops_own(pool: Any) -> bool:
+    """Whether an event loop made this pool for itself. uvloop shows that only by using it."""
+    if not _wants_loops_pool.get():
+        return False
+    if isinstance(asyncio._get_running_loop(), asyncio.BaseEventLoop):
+        return bool(pool._thread_name_prefix == "asyncio")
+    return pool in _sizes or pool._max_workers == _default_size()
+
+
+@cache
+def _default_size() -> int:
+    return ThreadPoolExecutor()._max_workers
+
+
+def _cancel(pool_ref: Any, future_ref: Any) -> bool:
+    """A job that is given up while it runs may never end, so the pool gets one thread more."""
+    future, pool = future_ref(), pool_ref()
+    del future.cancel
+    if (is_cancelled := future.cancel()) or future.done() or pool is None:
+        return bool(is_cancelled)
+    with contain_faults("threads"):
+        if pool._max_workers < _sizes.setdefault(pool, pool._max_workers) + _MOST_EXTRA_THREADS:
+            _resize(pool, 1)
+            future.add_done_callback(lambda _: _resize(pool, -1))
+    return False
+
+
+def _resize(pool: Any, change: int) -> None:
+    with pool._shutdown_lock:
+        pool._max_workers += change
+        if change > 0 and not pool._shutdown and not pool._work_queue.empty():
+            outside_any_run(pool._adjust_thread_count)()
 
 
 def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -63,10 +121,14 @@ def _pickles_its_jobs(pool: object) -> bool:
 
 
 def _run_in_executor(wrapped: Any, loop: Any, args: Any, kwargs: Any) -> Any:
-    """The loop's look-up of a name is no job. It changes nothing, and runs may be sharing it."""
+    """The loop's look-up of a name keeps no run live. It changes nothing, and may be shared."""
     look_ups = (socket.getaddrinfo, socket.getnameinfo, getattr(loop, "_getaddrinfo_debug", None))
     is_look_up = len(args) > 1 and args[1] in look_ups
-    return (outside_any_run(wrapped) if is_look_up else wrapped)(*args, **kwargs)
+    token = _wants_loops_pool.set(bool(args) and args[0] is None)
+    try:
+        return (current().bind(wrapped, shared=True) if is_look_up else wrapped)(*args, **kwargs)
+    finally:
+        _wants_loops_pool.reset(token)
 
 
 def _start(wrapped: Any, thread: Any, args: Any, kwargs: Any) -> Any:
@@ -75,6 +137,8 @@ def _start(wrapped: Any, thread: Any, args: Any, kwargs: Any) -> Any:
     try:
         with contain_faults("threads"):
             context = _context_for(thread, tracker)
+            if not serves_a_pool(thread):
+                tracker.started(thread, f"thread {thread.name}")
             if sys.version_info < (3, 14):
                 thread._bootstrap = partial(context.run, thread._bootstrap)
             elif thread._context is None:  # A context that it was given is its owner's choice.
@@ -87,7 +151,6 @@ def _start(wrapped: Any, thread: Any, args: Any, kwargs: Any) -> Any:
 def _context_for(thread: threading.Thread, tracker: Tracker) -> Context:
     """The context that the thread would have had, but for its place in the run."""
     context = copy_context() if getattr(sys.flags, "thread_inherit_context", 0) else Context()
-    origins = (type(thread), getattr(thread, "_target", None))
-    is_pools = any(getattr(each, "__module__", None) in _POOLS for each in origins)
+    is_pools = serves_a_pool(thread)
     copy = outside_any_run(copy_context) if is_pools else tracker.bind(copy_context, shared=True)
     return context.run(copy)

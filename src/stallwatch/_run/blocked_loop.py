@@ -16,7 +16,7 @@ from stallwatch._run.verdicts import enforce
 from stallwatch._system.log import log
 from stallwatch._system.loop_monitor import Block
 from stallwatch._system.services import Services
-from stallwatch._system.stacks import context_of
+from stallwatch._system.waits import context_of
 from stallwatch._tracking.scope import Scope
 from stallwatch._tracking.tracker import CURRENT, NO_TRACKER
 

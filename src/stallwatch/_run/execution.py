@@ -40,6 +40,7 @@ from stallwatch._workers.base import Worker
 from stallwatch._workers.process.adopted import AdoptedProcess, Adoptions
 
 _NO_CONTEXT = Context()
+_SILENCES = (Reason.IDLE, Reason.PROGRESS)
 
 
 class Launcher(Protocol):
@@ -87,6 +88,8 @@ class Execution:
     poll: PollLoop | None = None
     _adopted: Adoptions | None = None
     _unannounced: list[tuple[str, Snapshot, str]] | None = None
+    _alone_at: int = 0
+    """Its number among the supervisor's launches, if no other run was executing then."""
     _waiters: list[asyncio.Future[None]] | None = None
 
     # 1. Before it starts.
@@ -111,7 +114,10 @@ class Execution:
         plan, worker = self.plan, self.worker
         if worker is None or not self.state.launch(self, ready=plan.limits.startup_timeout is None):
             return False
-        self.services.monitor.hold(plan.shortest_limit)
+        services = self.services
+        services.launches, services.executing = services.launches + 1, services.executing + 1
+        self._alone_at = services.launches if services.executing == 1 else 0
+        services.monitor.hold(plan.shortest_limit)
         if self.link is not None:
             self.link.started()
         self.poll = PollLoop(self, sends_notices="still_working" in self.observers.kinds)
@@ -157,29 +163,32 @@ class Execution:
         else:
             self.journal.look_now()
 
-    def adopt(self, process: object, block: Scope) -> Callable[[], None]:
+    def adopt(self, process: object, scope: Scope, within: Scope | None) -> Callable[[], None]:
+        """Stop the process if `scope` is cut, or if that is explicit and the run fails."""
         journal, new = self.journal, AdoptedProcess(process, self)
         with journal.lock:
             if journal.owner is None:
                 return lambda: None
             self._adopted = self._adopted or Adoptions()
             adopted = self._adopted.add(new)
-            if adopted is new and journal.is_interrupted:
-                self.services.post(partial(self.stop.add, new) if self.stop else new.stop)
-            if block is journal.root:
-                return adopted.hold()
-            release = adopted.hold()
-            waiting = journal.on_cut(Callback(adopted.stop_without_loop, is_quick=True), block)
-            is_cut = waiting.cut is not None and not journal.is_interrupted
+            release, stop = adopted.hold(scope.is_explicit), partial(self._stop_process, adopted)
+            scope.on_cut = Callback(stop, is_quick=True)
+            is_cut = not journal.await_cut(scope, within)
         if is_cut:
-            adopted.stop_without_loop()
+            stop()
 
         def undo() -> None:
-            journal.close(waiting)
-            if waiting.cut is None:  # One that a cut is stopping is the run's until it is gone.
-                release()
+            journal.close(scope)
+            release()
 
         return undo
+
+    def _stop_process(self, adopted: AdoptedProcess) -> None:
+        """From now on it is the run's until it is gone."""
+        adopted.hold(is_firm=True)
+        adopted.stop_without_loop()
+        if (stop := self.stop) is not None:
+            stop.add(adopted)
 
     def trace(self, pid: int) -> None:
         with self.journal.lock:
@@ -193,8 +202,11 @@ class Execution:
     def on_loop(self) -> bool:
         return self.services.on_loop()
 
-    def is_agent(self) -> bool:
-        return self.worker is not None and self.worker.is_caller()
+    def runners(self) -> list[object]:
+        return self.worker.runners() if self.worker else []
+
+    def is_alone(self) -> bool:
+        return self._alone_at == self.services.launches
 
     # 3. Stop.
 
@@ -216,8 +228,9 @@ class Execution:
         with self.journal.lock:
             self.state.in_review &= not after_review
             if reason is Reason.ERROR and self.worker is not None:
-                only_causes = self.journal.has_failed_since_cut
-                verdict = verdict_behind(self.worker.error, self.id, only_causes=only_causes)
+                tree = self.journal.tree
+                cause = tree.cause_of(self.worker.error)
+                verdict = verdict_behind(cause, self.id, only_causes=tree.has_failed_since_cut)
             has_ended = bool(enforce(self, [verdict])) if verdict else self.claim(reason)
         if has_ended:
             self.stop_soon()
@@ -231,11 +244,11 @@ class Execution:
                 return False
             if state.started is None or worker is None:
                 return True
-            adopted = self._adopted.prune_released() if self._adopted else ()
+            adopted = self._adopted.firmly_held() if self._adopted else ()
             if state.was_interrupted:
                 self.stop = Stop(self, worker, adopted)
                 self.stop.stack = (verdict and verdict.stack) or self.stack()
-                self.stop.interrupt(self._interrupt_text())
+                self.stop.interrupt(self._interrupt_text(), has_stalled=reason in _SILENCES)
                 return True
             self.journal.finish()
             if adopted and reason:
@@ -307,6 +320,7 @@ class Execution:
             if not waiter.done():
                 waiter.set_result(None)
         if self.state.started is not None:
+            self.services.executing -= 1
             self.services.monitor.release(self.plan.shortest_limit)
         if is_gone:
             self._forget()
@@ -334,7 +348,9 @@ class Execution:
             message=message,
             activity=activity,
             stack=(self.stop.stack if self.stop else "") + worker.later_stack,
+            left_running=self.stop.left_running() if self.stop else (),
             _returned=worker.value,
+            _too_long=worker.too_long,
         )
 
     def _forget(self) -> None:
@@ -342,6 +358,8 @@ class Execution:
         self.launcher.gone()
         if self.worker is not None:
             self.worker.value = self.worker.error = None
+        if self._adopted:
+            self._adopted.let_go()
         self.worker = self.stop = self._adopted = None
         self.context, self.observers = _NO_CONTEXT, NOBODY
         del self.launcher

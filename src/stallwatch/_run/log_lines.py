@@ -82,6 +82,8 @@ def _log_outcome(run: Snapshot, outcome: Outcome[Any]) -> None:
             "max_iterations": activity.max_iterations,
             "trail": [one_line(span) for span in activity.trail],
         }
+    if outcome.left_running:
+        fields["left_running"] = list(outcome.left_running)
     if outcome.stack and (verdict or left_behind):
         fields["stack"] = outcome.stack
     if comes_from_another_run(outcome.error, run.id):

@@ -1,21 +1,31 @@
-"""What has to end with a run besides its worker and its processes: callbacks, and threads."""
+"""What has to end with a run besides its worker and its processes: callbacks, and its work."""
 
 import inspect
 import threading
+from asyncio import Task
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 
 from stallwatch._core.errors import Interrupted
 from stallwatch._core.lifecycle import Liveness
+from stallwatch._core.text import one_line
 from stallwatch._system.callbacks import Callbacks
+from stallwatch._system.clock import Timer
 from stallwatch._system.log import log
+from stallwatch._system.process_table import is_running
 from stallwatch._system.stacks import format_frames, thread_frames
 from stallwatch._system.threads import on_loop, post
+from stallwatch._system.waits import context_of
 from stallwatch._tracking.journal import Journal
+from stallwatch._tracking.ownership import Strand
 from stallwatch._tracking.place import Callback
 from stallwatch._tracking.scope import Kind, Scope
 from stallwatch._workers.base import Host, Stoppable
 
+_FIRST_LOOK = 0.01
+_THEIR_TURN = 0.08
+_MOST_NAMES = 100
 # Their frames go on from one job to the next, and so say nothing of this one.
 _POOLS = ("threading", "concurrent.futures.", "anyio.")
 
@@ -35,6 +45,7 @@ class CallbackCall(Stoppable):
         if not self._once.acquire(blocking=False):
             return
         loop, is_quick = self._callback.loop, self._callback.is_quick
+        loop = None if loop is None or loop.is_closed() else loop
         self.stopped = is_quick or loop is not None
         if is_quick or (loop is not None and on_loop(loop)):
             self._call()
@@ -76,67 +87,136 @@ class CallbackCall(Stoppable):
         self._host.changed()
 
 
-class Threads(Stoppable):
-    """The run's jobs, and the threads of the agent's own that are in a span.
+class Awaited(Stoppable):
+    """The tasks, jobs and threads that the turn was waiting for, and any thread that is in a block.
 
-    Cancelling the agent does not end them, so the run is live until they have left. A job that is
-    still in its pool's queue is not one of these: it may never begin.
+    Cancelling the agent does not end them all, so the run is live until they have ended.
     """
 
     abandonable = True
 
-    def __init__(self, host: Host) -> None:
-        self._host, self._given_up = host, False
+    def __init__(self, host: Host, call_back: Callable[[Callback], None]) -> None:
+        cut = host.journal.tree.root.cut
+        assert cut is not None
+        self._host, self._cut, self._call_back = host, cut, call_back
         self._holders = _holders(host.journal)
+        self._timer: Timer | None = None
+        self._watched: Strand | None = None
+        self._given_up = self._agent_has_ended = self._has_cancelled = False
 
     @property
     def liveness(self) -> Liveness:  # type: ignore[override]
-        scopes = self._host.journal.in_threads()
-        is_live = any(scope.kind is Kind.JOB or scope in self._holders for scope in scopes)
+        with self._host.journal.lock:
+            scopes = list(self._host.journal.tree.in_threads)
+            is_live = any(self._cut.work.unfinished()) or any(map(self._is_waited_for, scopes))
         return Liveness.LIVE if is_live else Liveness.EXITED
+
+    def _is_waited_for(self, scope: Scope) -> bool:
+        if scope.kind is Kind.JOB:
+            return scope.shared is None and self._cut.is_for(scope)
+        is_workers = scope.shared is not None and scope.shared.inbox is not None
+        is_unseen_work = scope.is_block and not is_workers
+        return scope in self._holders and (scope.cut is not None or is_unseen_work)
 
     @property
     def stopped(self) -> bool:
-        return self._given_up or self.liveness is Liveness.EXITED
+        # Until the agent has ended, its cancellation may yet show more that it was waiting for.
+        return self._given_up or (self._agent_has_ended and self.liveness is Liveness.EXITED)
 
     @stopped.setter
     def stopped(self, value: bool) -> None:
         self._given_up = value
 
-    def stop(self, delay: float = 0.01) -> None:
-        """The interrupt is all that can be done. But as it passes through a framework, that may
-        skip the hook which ends a span, so the threads are also looked at now and then.
+    def stop(self) -> None:
+        if self.liveness is Liveness.LIVE:
+            self._look_in(_FIRST_LOOK)
+
+    def agent_has_ended(self) -> None:
+        if not self._agent_has_ended:
+            self._agent_has_ended = True
+            self._cancel_tasks()
+            self._look(_FIRST_LOOK, tells=False)
+
+    def _look_in(self, delay: float) -> None:
+        self._timer = self._host.services.real_clock.call_later(delay, partial(self._look, delay))
+
+    def _look(self, delay: float, *, tells: bool = True) -> None:
+        """Nothing tells of a thread's end, or of a span whose last callback a framework skips."""
+        journal = self._host.journal
+        if self._timer is not None:
+            self._timer.cancel()
+        if delay >= _THEIR_TURN:
+            self._cancel_tasks()
+        with journal.lock:
+            due = journal.tree.cut_again(journal.tree.root)
+        for callback in due:
+            self._call_back(callback)
+        self._holders = {
+            scope: frame
+            for scope, frame in self._holders.items()
+            if (place := scope.place) and frame in thread_frames(place.thread)
+        }
+        if self.liveness is Liveness.LIVE:
+            self._look_in(min(delay * 2, 1))
+            self._watch_last_task()
+        elif tells:
+            self._host.changed()
+
+    def _watch_last_task(self) -> None:
+        """Most stops are over within a few turns of the loop, and should not wait for a timer."""
+        *_, strand = None, *self._cut.work.unfinished()
+        task, loop = strand and strand.ref(), self._host.services.loop
+        if strand is not self._watched and isinstance(task, Task) and task.get_loop() is loop:
+            self._watched, context = strand, context_of(task).copy()
+            task.add_done_callback(lambda _: self._look(_FIRST_LOOK), context=context)
+
+    def _cancel_tasks(self) -> None:
+        """Cancellation does not pass `asyncio.wait`, a queue, or the edge of an event loop.
+
+        Whoever waits there may cancel its tasks itself, so it has a moment to do that first.
         """
-        before, self._holders = self._holders, {}
-        for scope, frame in before.items():
-            if scope.is_open and scope.place and frame in thread_frames(scope.place.thread):
-                self._holders[scope] = frame
-        services = self._host.services
-        if self._holders:
-            services.real_clock.call_later(delay, lambda: self.stop(min(delay * 2, 1)))
-        elif before:
-            services.post(self._host.changed)
+        if not self._has_cancelled:
+            self._has_cancelled = True
+            for strand in self._cut.work.at_first:
+                if isinstance(task := strand.ref(), Task) and not task.done():
+                    post(task.get_loop(), _cancel_unless_cancelled, task)
+
+    def left_running(self) -> tuple[str, ...]:
+        journal = self._host.journal
+        with journal.lock:
+            names = [strand.name for strand in self._cut.work.left_running()]
+            processes = list(journal.tree.strands.processes.items())
+        names += [name for process, (name, _) in processes if is_running(process)]
+        return tuple(one_line(name) for name in names[:_MOST_NAMES])
+
+
+def _cancel_unless_cancelled(task: "Task[object]") -> None:
+    if not task.cancelling():
+        task.cancel()
 
 
 def thread_stacks(journal: Journal) -> list[str]:
-    """Where each of the threads is that `Threads` would wait for."""
+    """Where each of its jobs is, and each of its threads that is in a span."""
     stacks: dict[int, str] = {}
     for scope, holder in _holders(journal).items():
-        if scope.place and holder in (frames := thread_frames(scope.place.thread)):
+        if not (place := scope.place) or not journal.is_sure_of(scope.author):
+            continue
+        if holder in (frames := thread_frames(place.thread)):
             at = frames.index(holder)
             if scope.kind is Kind.JOB:
                 stack = f"  In a thread pool:\n{format_frames(frames[at + 1 :])}"
             else:
                 stack = f"  In another thread:\n{format_frames(frames[at:])}"
-            stacks.setdefault(scope.place.thread, stack)  # The oldest scope is the outermost.
+            stacks.setdefault(place.thread, stack)  # The oldest scope is the outermost.
     return list(dict.fromkeys(stacks.values()))
 
 
 def _holders(journal: Journal) -> dict[Scope, FrameType]:
     """For each scope in a thread, the innermost call that began it and is still running."""
     found, running = {}, dict[int, list[FrameType]]()
-    for scope in journal.in_threads():
-        if scope.place is None:
+    for scope in list(journal.tree.in_threads):
+        is_shared_job = scope.kind is Kind.JOB and scope.shared is not None
+        if scope.place is None or is_shared_job:
             continue
         if (thread := scope.place.thread) not in running:
             running[thread] = thread_frames(thread)

@@ -1,11 +1,12 @@
 """The stop of one run: everything that has to end with it, side by side and within the budget."""
 
+import itertools
 from collections.abc import Iterable, Sized
 from functools import partial
 
 from stallwatch._core.errors import Interrupted
 from stallwatch._core.lifecycle import Liveness
-from stallwatch._run.parts import CallbackCall, Threads
+from stallwatch._run.parts import Awaited, CallbackCall
 from stallwatch._system.clock import Timer
 from stallwatch._tracking.place import Callback
 from stallwatch._tracking.sources import Followable
@@ -23,18 +24,21 @@ class Stop:
         self.stack = ""
         self.parts: list[Stoppable] = [worker, *adopted]
         self._host, self._worker = host, worker
-        self._begun = self._worker_told = False
+        self._begun = self._worker_told = self._is_over = False
+        self._processes = set(self.parts[1:])
+        self._awaited: Awaited | None = None
         self._seen_stopped = 0  # So many of the first `parts` need no further look.
         self._late: list[Stoppable] = []
         self._before_worker: list[Stoppable] = []
         self._children: Sized = ()
         self._timers: list[Timer] = []
 
-    def interrupt(self, reason: str) -> None:
+    def interrupt(self, reason: str, *, has_stalled: bool) -> None:
         """Cut the whole run, and tell its followed agents why. The caller holds the lock."""
         host, journal = self._host, self._host.journal
-        self.parts.append(Threads(host))
-        self.parts += [CallbackCall(host, each) for each in journal.cut(journal.root, Interrupted)]
+        callbacks = journal.cut(journal.tree.root, Interrupted, has_stalled=has_stalled)
+        self._awaited = Awaited(host, self._call_back)
+        self.parts += [self._awaited, *(CallbackCall(host, each) for each in callbacks)]
         # These go before the worker's stop, as cancelling a task makes the agent return.
         for followed in journal.followed:
             interrupt = partial(self._interrupt_followed, followed.agent, reason)
@@ -49,7 +53,7 @@ class Stop:
     def begin(self, children: Sized) -> None:
         """`children` is the run's own collection, which each child leaves with its outcome."""
         clock, limits = self._host.services.clock, self._host.plan.limits
-        for part in self.parts[1:]:
+        for part in itertools.islice(self.parts, 1, None):  # Stopping one may add others.
             part.stop()
         self._grace_ends = clock.now() + limits.interrupt_grace
         self._stop_worker()
@@ -58,14 +62,24 @@ class Stop:
             self._timers.append(clock.call_later(limits.stop_budget, self._leave_children))
 
     def add(self, part: AdoptedProcess) -> None:
-        """One that comes after the claim is waited for only during what is left of the grace."""
-        if not self._begun:
-            self.parts.append(part)
-            return
-        is_late = self.parts_stopped() or self._host.services.clock.now() >= self._grace_ends
-        part.abandonable = True
-        (self._late if is_late else self.parts).append(part)
-        part.stop()
+        """From any thread. Once the stop has begun, it waits only for what is left of the grace."""
+        services = self._host.services
+        if self._begun and not services.on_loop():
+            services.post(self.add, part)
+        elif part not in self._processes:
+            self._processes.add(part)
+            is_late = self._begun and (self._is_over or services.clock.now() >= self._grace_ends)
+            (self._late if is_late else self.parts).append(part)
+            if self._begun:
+                part.abandonable = True
+                part.stop()
+
+    def _call_back(self, callback: Callback) -> None:
+        self.parts.append(call := CallbackCall(self._host, callback))
+        call.stop()
+
+    def left_running(self) -> tuple[str, ...]:
+        return self._awaited.left_running() if self._awaited else ()
 
     def advance(self) -> bool:
         """Do what has become possible. True when there is nothing more to wait for."""
@@ -73,8 +87,11 @@ class Stop:
             return False
         if not self._worker_told:
             self._stop_worker()
+        if self._awaited is not None and self._worker.stopped:
+            self._awaited.agent_has_ended()
         if not self.parts_stopped() or self._children:
             return False
+        self._is_over = True
         while self._timers:
             self._timers.pop().cancel()
         return True
@@ -104,9 +121,7 @@ class Stop:
                 return
         self._worker_told = True
         self._worker.stop()
-        if not self.parts_stopped():
-            clock = self._host.services.clock
-            self._timers.append(clock.call_at(self._grace_ends, self.abandon))
+        self._timers.append(self._host.services.clock.call_at(self._grace_ends, self.abandon))
 
     def _interrupt_followed(self, agent: Followable, text: str) -> object:
         """In a thread. Such an agent keeps an interrupt, so a late one would kill its next turn."""

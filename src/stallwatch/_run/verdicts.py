@@ -59,16 +59,24 @@ def _with_whereabouts(run: Judged, verdicts: Sequence[Verdict]) -> list[Verdict]
     found, activity = [], None
     for verdict in verdicts:
         if not isinstance(scope := verdict.scope, Scope) or scope.place is None:
-            found.append(verdict._replace(run_id=run.id))
+            found.append(_with_clues(run, verdict._replace(run_id=run.id)))
         elif scope.place.is_at_yield():
             run.journal.spare(scope, until_heard=False)
         else:
             activity = activity or run.journal.snapshot()
-            in_step = replace(
-                activity, current_tool=scope.name if scope.kind is Kind.TOOL else None
-            )
+            is_named = scope.kind is Kind.TOOL and run.journal.is_sure_of(scope.author)
+            in_step = replace(activity, current_tool=scope.name if is_named else None)
             found.append(verdict._replace(activity=in_step, stack=scope.place.stack()))
     return found
+
+
+def _with_clues(run: Judged, verdict: Verdict) -> Verdict:
+    """What only a look at the agent's waits can show."""
+    journal = run.journal
+    if verdict.reason not in (Reason.IDLE, Reason.PROGRESS) or not journal.tree.has_strands:
+        return verdict
+    is_queued = journal.work_of(journal.tree.root).waits_for_a_pool()
+    return verdict._replace(clues=verdict.clues._replace(waits_for_a_pool=is_queued))
 
 
 def _withhold(run: Judged, verdict: Verdict) -> None:

@@ -34,6 +34,7 @@ from stallwatch._system.callbacks import Callback
 from stallwatch._system.log import wait_for_the_log
 from stallwatch._system.services import Services
 from stallwatch._tracking.journal import Journal
+from stallwatch._tracking.tracker import belongs_to
 from stallwatch._workers.base import Worker
 
 if TYPE_CHECKING:
@@ -94,7 +95,7 @@ class Engine:
             kinds = FOR_NOTIFY_WHILE_OBSERVING if plan.limits.observe_only else FOR_NOTIFY
             observers = observers.plus(EventSender(self.services, notify, kinds))
         run_id = f"{self.name}-{next(self._numbers)}"
-        journal = Journal(self.services.clock.now, plan.scope_limits, run_id)
+        journal = Journal(self.services.clock.now, plan.scope_limits, run_id, belongs_to)
         return Execution(
             services=self.services,
             id=run_id,

@@ -157,10 +157,17 @@ def pid_of(process: object) -> int:
     return pid
 
 
+def is_running(process: object) -> bool:
+    with contextlib.suppress(OSError):
+        entry = None if was_reaped(process) else look_up(pid_of(process))
+        return entry is not None and not entry.ended
+    return True
+
+
 def was_reaped(process: object) -> bool:
     """What its owner knows already. `poll` and `exitcode` are avoided, because they reap."""
-    if is_running := getattr(process, "is_running", None):  # psutil, which checks the start time.
-        return not is_running()
+    if is_alive := getattr(process, "is_running", None):  # psutil, which checks the start time.
+        return not is_alive()
     handle = getattr(process, "_popen", process)  # multiprocessing keeps the status there.
     return getattr(handle, "returncode", None) is not None
 

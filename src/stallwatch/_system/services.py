@@ -23,6 +23,8 @@ class Services:
         self.clock: Clock = self.real_clock
         """For limits and notices."""
         self.monitor = LoopMonitor(self.clock, self.loop)
+        self.launches = self.executing = 0
+        """How many runs have been launched, and how many of those have no outcome yet."""
         self.collector = Collector(self.real_clock)
         self.callbacks = Callbacks(self.loop)
         self.store_files: Callable[[], set[str]] = set

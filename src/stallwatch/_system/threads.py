@@ -5,6 +5,15 @@ import threading
 from collections.abc import Callable
 from contextvars import Context
 
+# A thread whose class or target is from one of these modules serves a pool, and so every run.
+_POOLS = {
+    "anyio._backends._asyncio",
+    "concurrent.futures.process",
+    "concurrent.futures.thread",
+    "multiprocessing.pool",
+    "multiprocessing.queues",
+}
+
 
 class OwnThread(threading.Thread):
     """A thread of stallwatch's own, as opposed to one that an agent or its gateway started."""
@@ -23,6 +32,11 @@ def start_thread(name: str, target: Callable[..., object], *args: object) -> thr
 
 def in_own_thread() -> bool:
     return isinstance(threading.current_thread(), OwnThread)
+
+
+def serves_a_pool(thread: threading.Thread) -> bool:
+    origins = (type(thread), getattr(thread, "_target", None))
+    return any(getattr(each, "__module__", None) in _POOLS for each in origins)
 
 
 def on_loop(loop: asyncio.AbstractEventLoop) -> bool:

@@ -8,10 +8,12 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from math import inf
 from typing import Literal, Protocol
 
 from stallwatch._core.activity import Activity, Reading, Repeats, ScopeLimits, Withheld
+from stallwatch._core.descriptions import WAITING
 from stallwatch._core.durations import format_duration
 from stallwatch._core.errors import Interrupted, Stalled
 from stallwatch._core.pauses import Credit
@@ -19,16 +21,15 @@ from stallwatch._core.text import as_text
 from stallwatch._formats.model.providers.base import Event
 from stallwatch._tracking import steps
 from stallwatch._tracking.excuses import Excuses
+from stallwatch._tracking.ownership import Said, Strand, Work
 from stallwatch._tracking.place import Callback
 from stallwatch._tracking.repeats import StepCounter
-from stallwatch._tracking.scope import INNERMOST, Cut, Kind, Scope
+from stallwatch._tracking.scope import INNERMOST, Kind, Scope
 from stallwatch._tracking.signs import Signs, Warned
 from stallwatch._tracking.sources import FollowedAgent, Probe, Seen
+from stallwatch._tracking.tree import SPANS, BelongsTo, Tree
 
-WAITING = "waiting for a reply"
 _TRAIL = 8
-_SPANS = frozenset({Kind.MODEL, Kind.TOOL, Kind.WAIT, Kind.CHILD})
-"""The scopes that an agent's activity shows."""
 
 
 class Owner(Protocol):
@@ -45,12 +46,15 @@ class Owner(Protocol):
     def judge_step(self, scope: Scope) -> None: ...
     def call_back(self, callback: Callback) -> None: ...
     def follow(self, followed: FollowedAgent) -> None: ...
-    def adopt(self, process: object, block: Scope) -> Callable[[], None]: ...
+    def adopt(self, process: object, scope: Scope, within: Scope | None) -> Callable[[], None]: ...
     def trace(self, pid: int) -> None: ...
     def thread_left(self) -> None: ...
     def on_loop(self) -> bool: ...
-    def is_agent(self) -> bool:
-        """Whether the caller is the agent's own task or thread."""
+    def runners(self) -> list[object]:
+        """The agent's own task or thread."""
+
+    def is_alone(self) -> bool:
+        """Whether no other run has been going at any time during this one."""
 
 
 class Courier(Protocol):
@@ -63,20 +67,18 @@ class Courier(Protocol):
 
 
 class Journal:
-    def __init__(self, now: Callable[[], float], limits: ScopeLimits, run_id: str = "") -> None:
+    def __init__(
+        self, now: Callable[[], float], limits: ScopeLimits, run_id: str, belongs_to: BelongsTo
+    ) -> None:
         # Reentrant, because the collector can close a generator, and so a scope, at any moment.
         self.lock = threading.RLock()
         self.now, self.limits, self.run_id = now, limits, run_id
         self.owner: Owner | None = None
         """None before the agent starts, and once it has ended by itself."""
-        self.root = Scope(Kind.RUN, is_open=True)
+        self.tree = Tree(run_id, belongs_to)
         self._signs, self._excuses = Signs(), Excuses(limits)
-        self._spans: dict[Scope, None] = {}  # Those that are open, oldest first.
-        self._in_threads: dict[Scope, None] = {}
-        self._trail: tuple[tuple[str, str, float], ...] = ()
-        self._api_calls = self._cuts = 0
-        self.has_failed_since_cut = False
-        """Whether a step that began after the last cut has failed by itself, as a fallback can."""
+        self._trail: tuple[tuple[Said, str, float], ...] = ()
+        self._api_calls = 0
         self._said_ready = False
         self._outside_at = self._workers_at = -inf  # See `steps.read_steps`.
         self._courier: Courier | None = None
@@ -96,19 +98,12 @@ class Journal:
         with self.lock:
             self.owner, self._courier, self._counter = heir, None, None
             self._signs.followed = ()
-            ahead = list(self.root.children or ())
-            for scope in ahead:
-                ahead += scope.children or ()
-                scope.is_open = False
-                scope.children = scope.on_cut = scope.place = scope.frames = None
-            self.root.children = None
-            self._spans.clear()
-            self._in_threads.clear()
+            self.tree.clear()
 
     # Signs of life and of progress.
 
     def report(
-        self, description: str, scope: Scope | None, is_progress: bool, at: float | None = None
+        self, description: object, scope: Scope | None, is_progress: bool, at: float | None = None
     ) -> None:
         """`scope` is where it was made. The usual report takes no lock."""
         if self.owner is None:
@@ -123,12 +118,14 @@ class Journal:
         else:
             self._write(description, scope, is_progress, now)
 
-    def _write(self, description: str, scope: Scope | None, is_progress: bool, now: float) -> None:
+    def _write(
+        self, description: object, scope: Scope | None, is_progress: bool, now: float
+    ) -> None:
         signs = self._signs
         signs.alive_at, signs.description = now, description
         if is_progress:
             signs.progress_at = now
-            while scope is not None and scope not in self._spans:
+            while scope is not None and scope not in self.tree.spans:
                 scope = scope.parent
             if scope is None:
                 self._outside_at = now
@@ -194,30 +191,16 @@ class Journal:
 
     # The tree.
 
-    def block_around(self, scope: Scope | None, worker: object) -> Scope:
-        """The block, or else the run, whose cut stops the code that is in `scope`.
-
-        A block that was cut still counts after its end, for the jobs and tasks that it left behind.
-        """
-        if scope is not None and self.root.cut is None:
-            *blocks, top = scope.lineage()
-            for each in blocks if top is self.root else ():
-                if each.is_block and each.worker is worker and (each.is_open or each.cut):
-                    return each
-        return self.root
-
     def open(self, scope: Scope, within: Scope | None) -> None:
         """Put it in the tree, under the nearest scope of this run that can hold it."""
         with self.lock:
             owner, now = self.owner, self.now()
-            # A stop may leave a job running, so one that begins during the stop is still counted.
-            if owner is None or (self.root.cut is not None and scope.kind is not Kind.JOB):
+            # What begins after the stop is no activity of the run's, but a job may keep it live.
+            if owner is None or (self.tree.root.cut is not None and scope.kind is not Kind.JOB):
                 return
-            scope.attach(self._parent_for(scope, within))
+            self.tree.add(scope, within)
             scope.began = now if scope.began is None else scope.began
-            if scope.frames is not None:
-                self._in_threads[scope] = None
-            if scope.kind not in _SPANS:
+            if scope.kind not in SPANS:
                 return
             is_first_wait = scope.kind is Kind.WAIT and not self._excuses.is_waiting
             with self._ending_silence(now, is_progress=scope.kind in (Kind.WAIT, Kind.CHILD)):
@@ -228,17 +211,6 @@ class Journal:
                 owner.look_by(scope.began + min(self.limits.first_look, scope.quiet_for or inf))
             self.start_clock(scope)
 
-    def _parent_for(self, new: Scope, within: Scope | None) -> Scope:
-        """Callbacks begin many spans in one context, and those are not inside one another."""
-        for scope in within.lineage() if within else ():
-            is_beside = scope.is_model_request or (
-                scope.kind is new.kind and not scope.is_block and not new.is_block
-            )
-            is_cut = scope.cut is not None and scope.worker is new.worker
-            if scope in self._spans and not is_beside and not is_cut:
-                return scope
-        return self.root
-
     def _open_span(self, scope: Scope, now: float) -> bool:
         """Gives whether that may have brought a deadline nearer."""
         excuses, ends_quiet, ends_wait = self._excuses, False, False
@@ -247,7 +219,7 @@ class Journal:
         elif scope.is_hidden:
             scope.quiet_for = self.limits.hidden_quiet_for
         if scope.is_model_request and scope.on_cut:
-            calls = (s for s in list(self._spans) if s.is_model_request and not s.on_cut)
+            calls = (s for s in list(self.tree.spans) if s.is_model_request and not s.on_cut)
             scope.carries = next((call for call in calls if not call.is_carried), None)
         if scope.carries is not None:
             scope.carries.is_carried = True
@@ -257,9 +229,9 @@ class Journal:
         if scope.kind is Kind.MODEL:
             ends_wait = excuses.asked(scope.caller)
         # A quiet tool ends in progress, or the progress limit could be overdue at once.
-        self._write(WAITING if scope.carries else scope.label, None, False, now)
+        self._write(WAITING if scope.carries else Said(scope.label, scope.author), None, False, now)
         self._signs.progress_at = now if ends_quiet else self._signs.progress_at
-        self._spans[scope], scope.cuts_before = None, self._cuts
+        self.tree.spans[scope] = None
         return excuses.opened(scope, now) or ends_quiet or ends_wait
 
     def start_clock(self, scope: Scope) -> None:
@@ -272,16 +244,19 @@ class Journal:
 
     def close(self, scope: Scope, *, failed: bool = False) -> None:
         """Only the first call counts."""
+        if not scope.is_open:
+            return
         with self.lock:
             if not scope.is_open or (owner := self.owner) is None:
                 return
-            scope.is_open, was_in_thread = False, self._in_threads.pop(scope, False) is None
-            if scope in self._spans:
+            scope.is_open, was_in_thread = False, scope in self.tree.in_threads
+            self.tree.in_threads.pop(scope, None)
+            if scope in self.tree.spans:
                 self._close_span(scope, owner, failed)
             scope.detach()
         if (innermost := INNERMOST.get()) is not None and scope in innermost.lineage():
             INNERMOST.set(scope.parent)
-        if was_in_thread and self.root.cut is not None:
+        if was_in_thread and self.tree.root.cut is not None:
             owner.thread_left()
 
     def _close_span(self, scope: Scope, owner: Owner, failed: bool) -> None:
@@ -291,21 +266,19 @@ class Journal:
         is_progress = succeeded and carried is None
         description = scope.ending(failed=failed)
         with self._ending_silence(now, is_progress):
-            del self._spans[scope]
+            del self.tree.spans[scope]
             is_nearer = excuses.closed(scope, now)
             if carried is None:
                 status = "failed after" if failed else "done in"
-                entry = (scope.label, status, now - (scope.began or 0.0))
+                entry = (Said(scope.label, scope.author), status, now - (scope.began or 0.0))
                 self._trail = (*self._trail[1 - _TRAIL :], entry)
             else:
                 carried.is_carried, description = False, description if failed else WAITING
-            self._write(description, None, False, now)
+            self._write(Said(description, scope.author), None, False, now)
             self._signs.progress_at = now if is_progress else self._signs.progress_at
             for above in scope.lineage() if succeeded else ():
                 above.progress_at = now
-        if failed and scope.cuts_before == self._cuts:
-            self.has_failed_since_cut = True
-        if scope.kind in (Kind.WAIT, Kind.CHILD) and scope.parent is self.root:
+        if scope.kind in (Kind.WAIT, Kind.CHILD) and scope.parent is self.tree.root:
             self._outside_at = now  # It had stopped the clocks of all the steps.
         elif steps.is_workers_call(scope):
             self._workers_at = max(self._workers_at, scope.progress_at)
@@ -318,22 +291,39 @@ class Journal:
             # A verdict on the run may have been waiting for this step's limit.
             owner.look_by(self._signs.latest()[1] + self.limits.shortest_silence)
 
-    def on_cut(self, callback: Callback, within: Scope | None, worker: object = None) -> Scope:
-        """A scope that only waits for a cut. If that has come already, it is not opened."""
-        scope = Scope(Kind.CALLBACK, worker=worker, on_cut=callback)
+    def await_cut(self, scope: Scope, within: Scope | None) -> bool:
+        """Open a scope that is there only to be cut. False if that cut has come already."""
         with self.lock:
-            scope.cut = self.block_around(within, worker).cut
+            scope.cut = self.tree.cut_around(scope, within)
             if scope.cut is None:
                 self.open(scope, within)
-        return scope
+            return scope.cut is None
 
-    def cut(self, scope: Scope, error: Stalled | type[Interrupted]) -> list[Callback]:
+    def cut(
+        self, scope: Scope, error: Stalled | type[Interrupted], *, has_stalled: bool = False
+    ) -> list[Callback]:
         """Gives the callbacks that are now due, for the caller to call once it holds no lock."""
         with self.lock:
-            if scope is not self.root:
-                self._cuts, self.has_failed_since_cut = self._cuts + 1, False
-                self.report(scope.ending(failed=True), None, is_progress=False)
-            return scope.cut_down(Cut(error))
+            if scope.kind is not Kind.RUN:
+                self.report(Said(scope.ending(failed=True), scope.author), None, is_progress=False)
+            return self.tree.cut(scope, error, self.work_of(scope), has_stalled)
+
+    def work_of(self, scope: Scope) -> Work:
+        """What the agent, or the code of one of its blocks, is waiting for now."""
+        strands = self.tree.strands
+        if scope.kind is Kind.RUN:
+            return Work(strands, map(strands.of, self.owner.runners() if self.owner else ()))
+        return Work(strands, [scope.strand] if scope.strand else [])
+
+    def is_sure_of(self, author: Strand | None) -> bool:
+        """Whether it works for this run. Whatever the agent is not waiting for may be a worker."""
+        if author is None or self.owner is None or self.owner.is_alone():
+            return True
+        author = author.nearest_alive()
+        if author.is_alive and not author.was_awaited:
+            author.was_awaited = self.work_of(self.tree.root).includes(author)
+            return author.was_awaited
+        return True
 
     # What a model call says.
 
@@ -353,7 +343,7 @@ class Journal:
             if self.owner is None:
                 return
             self._measure(self.now())
-            begun = {scope.name for scope in list(self._spans) if scope.kind is Kind.TOOL}
+            begun = {scope.name for scope in list(self.tree.spans) if scope.kind is Kind.TOOL}
             self._excuses.request(tuple(name for name in tools if name not in begun), self.now())
 
     def ran_away(self, scope: Scope) -> None:
@@ -405,7 +395,7 @@ class Journal:
 
     @property
     def is_interrupted(self) -> bool:
-        return self.root.cut is not None
+        return self.tree.root.cut is not None
 
     @property
     def is_waiting(self) -> bool:
@@ -423,17 +413,13 @@ class Journal:
     def probes(self) -> tuple[Probe, ...]:
         return self._signs.probes
 
-    def in_threads(self) -> list[Scope]:
-        """The open jobs, and the open spans of the threads that the agent started."""
-        return list(self._in_threads)
-
     def is_ready(self, handshake: bool) -> bool:
         """With a handshake, only `ready` counts. Otherwise progress and spans do too."""
         signs = self._signs
         if self._said_ready or handshake:
             return self._said_ready
         return (
-            bool(signs.progress_at > -inf or self._spans or self._trail)
+            bool(signs.progress_at > -inf or self.tree.spans or self._trail)
             or any(f.is_progress and f.seen.active_at >= signs.started for f in signs.followed)
             or any(probe.progress_at >= signs.started for probe in signs.probes)
         )
@@ -444,7 +430,7 @@ class Journal:
         alive_at, progress_at, _ = signs.latest()
         repeats = self._counter.repeats if self._counter else Repeats()
         is_unheard = signs.alive_at == -inf and not signs.followed and progress_at <= signs.started
-        clues = excuses.clues(progress_at, has_spans=bool(self._spans))
+        clues = excuses.clues(progress_at, has_spans=bool(self.tree.spans))
         if courier is not None:
             alive_at, progress_at = map(max, (alive_at, progress_at), courier.excused_until())
         followed_at = (each.seen.active_at for each in signs.followed if each.is_progress)
@@ -460,7 +446,7 @@ class Journal:
             retry_at=excuses.retry_at,
             clues=clues._replace(reported_nothing=is_unheard, repeated_tools=repeats.tools),
             steps=steps.read_steps(
-                list(self._spans),
+                list(self.tree.spans),
                 outside_at=max([self._outside_at, *followed_at]),
                 workers_at=self._workers_at,
                 retry_at=excuses.retry_at,
@@ -492,15 +478,18 @@ class Journal:
 
     def _activity(self, now: float, longest_silence: float) -> Activity:
         alive_at, progress_at, said = self._signs.latest()
+        is_sure_of = cache(self.is_sure_of) if self.tree.spans or self._trail else self.is_sure_of
+        if isinstance(said, Said):
+            said = said.text if is_sure_of(said.author) else ""
         description = said = as_text(said)
-        tool, trail = None, self._trail
-        for scope in list(self._spans):
-            if tool is None and scope.kind is Kind.TOOL:
-                tool = scope.name
-            if scope.carries is None:
-                description = description if said else scope.label
-                if len(trail) < len(self._trail) + _TRAIL:
-                    trail += ((scope.label, "open for", now - (scope.began or 0.0)),)
+        tool, trail = None, [entry for entry in self._trail if is_sure_of(entry[0].author)]
+        most_entries = len(trail) + _TRAIL
+        for scope in list(self.tree.spans):
+            if scope.carries is None and is_sure_of(scope.author):
+                tool = scope.name if tool is None and scope.kind is Kind.TOOL else tool
+                description = said or scope.label
+                if len(trail) < most_entries:
+                    trail.append((Said(scope.label, None), "open for", now - (scope.began or 0.0)))
         count, most = self._api_calls, self.limits.max_iterations
         for followed in self._signs.followed:
             seen = followed.seen
@@ -519,6 +508,6 @@ class Journal:
         )
 
 
-def _trail_entry(entry: tuple[str, str, float]) -> str:
+def _trail_entry(entry: tuple[Said, str, float]) -> str:
     label, status, seconds = entry
-    return f"{label}: {status} {format_duration(seconds)}"
+    return f"{label.text}: {status} {format_duration(seconds)}"

@@ -9,7 +9,8 @@ from inspect import CO_ASYNC_GENERATOR, CO_GENERATOR
 from types import FrameType
 from typing import NamedTuple
 
-from stallwatch._system.stacks import awaited_frames, format_frames, task_stack, thread_frames
+from stallwatch._system.stacks import format_frames, task_stack, thread_frames
+from stallwatch._system.waits import awaited_frames
 
 
 class Callback(NamedTuple):

@@ -4,8 +4,8 @@ The root is the run. Under it are its model calls, tools, requests, waits, child
 and the callbacks and processes that wait for a cut. Three rules hold the tree together:
 
 - Progress goes up. A scope's progress is also that of each scope above it.
-- A cut goes down. Cutting a scope cuts all that is open under it, and stopping a run is cutting
-  its root. Only that cut reaches the scopes of a shared worker, which may be serving others too.
+- A cut goes down. Cutting a scope cuts what is open under it, and stopping a run is cutting its
+  root. It spares the scopes of any work that the code which is cut was not waiting for.
 - A scope that ends leaves what is still open under it to its parent.
 
 A new scope goes under the one that was last entered in the caller's context. The run's lock guards
@@ -22,6 +22,7 @@ from types import FrameType
 
 from stallwatch._core.activity import StepLimit
 from stallwatch._core.errors import Interrupted, Stalled
+from stallwatch._tracking.ownership import Shared, Strand, Work
 from stallwatch._tracking.place import Callback, Place
 
 INNERMOST: ContextVar["Scope | None"] = ContextVar("stallwatch.scope", default=None)
@@ -38,6 +39,7 @@ class Kind(StrEnum):
     WAIT = "wait for"
     CHILD = "child run"
     JOB = "job"
+    PROCESS = "process"
     CALLBACK = "callback"
 
 
@@ -46,10 +48,26 @@ class Cut:
     """What the scopes that were cut together have in common."""
 
     error: Stalled | type[Interrupted]
+    work: Work
+    has_stalled: bool = False
+    """Whether it comes of a silence, which all the requests under it have shared."""
     stopped_work: bool = False
     """Whether it reached a request, a process or a callback, so that a result may be partial."""
     requests: set[bytes] = field(default_factory=set)
     """The fingerprints of the requests that it failed with an error which invites a retry."""
+
+    def is_for(self, scope: "Scope") -> bool:
+        """Whether it is meant for the code that began this scope."""
+        return scope.is_explicit or self.work.includes(scope.strand, scope.shared)
+
+    def reaches(self, scope: "Scope") -> bool:
+        """A worker's request may be cut, although the worker itself goes on."""
+        if self.is_for(scope):
+            return True
+        if scope.strand is None or scope.kind not in (Kind.MODEL, Kind.REQUEST) or scope.is_block:
+            return scope.strand is None and scope.shared is None
+        has_stalled = self.has_stalled and scope.kind is Kind.MODEL
+        return self.work.is_waiting_on(scope.strand, has_stalled=has_stalled)
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -76,8 +94,10 @@ class StepClock:
 class Scope:
     kind: Kind
     name: str = ""
-    worker: object = None
-    """Stands for the shared worker that began it, if one did."""
+    strand: Strand | None = None
+    shared: Shared | None = None
+    is_explicit: bool = True
+    """Whether it was tied to this run on purpose, and not just by an inherited context."""
     is_block: bool = False
     """Whether it is a `with` block, whose own code a cut stops."""
     quiet_for: float | None = None
@@ -112,6 +132,12 @@ class Scope:
     def label(self) -> str:
         return f"{self.kind} {self.name}" if self.name else self.kind.removesuffix(" for")
 
+    @property
+    def author(self) -> Strand | None:
+        if self.shared is not None and self.shared.inbox is not None:
+            return self.shared.giver
+        return None if self.is_explicit else self.strand
+
     def ending(self, *, failed: bool) -> str:
         return f"{self.label} {'failed' if failed else 'finished'}"
 
@@ -122,13 +148,9 @@ class Scope:
 
     def anew(self) -> "Scope":
         """One like this, which has not begun."""
-        return Scope(
-            self.kind,
-            self.name,
-            self.worker,
-            quiet_for=self.quiet_for,
-            idle_timeout=self.idle_timeout,
-        )
+        scope = Scope(self.kind, self.name, self.strand, self.shared, self.is_explicit)
+        scope.quiet_for, scope.idle_timeout = self.quiet_for, self.idle_timeout
+        return scope
 
     def lineage(self) -> Iterator["Scope"]:
         """This scope and those above it, whether or not they have ended."""
@@ -145,26 +167,30 @@ class Scope:
     def detach(self) -> None:
         parent, children = self.parent, list(self.children or ())
         self.is_open = False
-        self.children = self.on_cut = self.frames = None
+        self.children = self.on_cut = self.frames = self.place = None
         if parent is not None:
             (parent.children or {}).pop(self, None)
             for child in children:
                 child.attach(parent)
 
     def cut_down(self, cut: Cut) -> list[Callback]:
-        """Gives the callbacks that are now due, for the caller to call once it holds no lock."""
+        """Gives the callbacks that are now due, for the caller to call once it holds no lock.
+
+        It may be called again, for the work that the cut has been seen to include since.
+        """
         due: list[Callback] = []
-        ahead = [self]
-        for scope in ahead:
-            cut.stopped_work |= scope.on_cut is not None
-            if scope.cut is None:
+        ahead = [(self, self.kind is Kind.RUN)]
+        for scope, is_in_block in ahead:
+            if scope.cut is None and (scope is self or cut.reaches(scope)):
                 scope.cut = cut
-                # A block under this one is in the same task, or in one that this task awaits.
-                is_target = scope is self or not scope.is_block
-                due += scope.place.cancellation() if scope.place and is_target else []
+                # The cancellation of a block, or of the agent, reaches the blocks under it.
+                if scope.place is not None and not (scope.is_block and is_in_block):
+                    due += scope.place.cancellation()
                 due += [scope.on_cut] if scope.on_cut else []
                 if scope.sleeper is not None:
                     scope.sleeper.set()
-            children = list(scope.children or ())
-            ahead += [c for c in children if self.kind is Kind.RUN or c.worker is self.worker]
+            cut.stopped_work |= scope.cut is not None and scope.on_cut is not None
+            ahead += [
+                (child, is_in_block or scope.is_block) for child in list(scope.children or ())
+            ]
         return due

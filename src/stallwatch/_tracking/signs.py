@@ -27,7 +27,7 @@ class Signs:
     started: float = inf
     alive_at: float = -inf
     progress_at: float = -inf
-    description: str = ""
+    description: object = ""
     followed: tuple[FollowedAgent, ...] = ()
     probes: tuple[Probe, ...] = ()
     longest_idle: float = 0.0
@@ -35,7 +35,7 @@ class Signs:
     warnings: tuple[Warned, ...] = ()
     """Those that the present silences have had."""
 
-    def latest(self) -> tuple[float, float, str]:
+    def latest(self) -> tuple[float, float, object]:
         """When the agent was last alive, when it last made progress, and what it last said."""
         alive_at, description = self.alive_at, self.description
         progress_at = max(self.progress_at, self.started)

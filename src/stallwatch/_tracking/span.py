@@ -5,10 +5,11 @@ import sys
 from asyncio import CancelledError
 from collections.abc import Iterable
 from math import inf
+from threading import Thread
 from types import FrameType, TracebackType
 from typing import NoReturn
 
-from stallwatch._core.errors import Interrupted, Stalled, chain_of
+from stallwatch._core.errors import Interrupted, Stalled
 from stallwatch._formats.fingerprints import fingerprint
 from stallwatch._formats.model.providers.base import Event
 from stallwatch._formats.model.runaway import RunawayWatch
@@ -29,9 +30,9 @@ class Span:
 
     __slots__ = (
         "_fresh_until",
-        "_is_runs_own",
         "_is_whole",
         "_journal",
+        "_place",
         "_request",
         "_runaway",
         "_scope",
@@ -40,9 +41,7 @@ class Span:
     def __init__(self, journal: Journal, scope: Scope, request: object = None, /) -> None:
         self._journal, self._scope, self._request = journal, scope, request
         self._runaway: RunawayWatch | None = None
-        # A task or a job that makes some other request may be a library's, and serve other runs.
-        is_request = scope.kind is Kind.REQUEST
-        self._is_runs_own = scope.worker is None and (not is_request or _is_agent(journal))
+        self._place: Place | None = None
         self._is_whole, self._fresh_until = False, -inf
 
     def touch(self, description: str = "") -> None:
@@ -62,10 +61,8 @@ class Span:
         If the span has been cut, the error is taken to have come of that.
         """
         scope = self._scope
-        if scope.is_open and scope.cut and isinstance(error, Exception) and not scope.is_block:
-            chain = list(chain_of(error))
-            if isinstance(stalled := scope.cut.error, Stalled) and stalled not in chain:
-                chain[-1].__cause__ = stalled
+        if scope.is_open and isinstance(error, Exception):
+            self._journal.tree.failed_of(scope, error)
         # A consumer that closes a stream early has not made the call fail.
         self._journal.close(scope, failed=error is not None and type(error) is not GeneratorExit)
 
@@ -143,17 +140,23 @@ class Span:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        scope, place = self._scope, self._scope.place
+        journal, scope = self._journal, self._scope
+        cancel_is_ours = self._place is not None and self._place.leave()
+        self._place, cut, owner = None, scope.cut, journal.owner
+        is_stalled = cut is not None and isinstance(cut.error, Stalled)
+        if is_stalled and owner is not None:
+            with journal.lock:
+                due = journal.tree.cut_again(scope) if scope.is_open else []
+            for callback in due:
+                owner.call_back(callback)
         self.end(error if error_type is None or error else error_type())
-        cancel_is_ours = place is not None and place.leave()
-        if scope.cut is None or not isinstance(stalled := scope.cut.error, Stalled):
+        if cut is None or not is_stalled:
             return
-        # The context in which it began may not be the one that it ends in, and must stay free.
-        scope.is_block = scope.caller == Place().caller
-        scope.place = None
-        self._is_whole = error is None and not scope.cut.stopped_work
+        if scope.caller != Place().caller:  # The context in which it began must stay free.
+            scope.is_block = False
+        self._is_whole = error is None and not cut.stopped_work
         if _comes_of_cut(error, cancel_is_ours) and not isinstance(error, Stalled):
-            raise stalled from error
+            raise cut.error from error
 
     async def __aenter__(self) -> "Span":
         self._enter(sys._getframe(1))
@@ -169,15 +172,18 @@ class Span:
 
     def _enter(self, frame: FrameType) -> None:
         journal, scope = self._journal, self._scope
+        if journal.owner is None:
+            return
         with journal.lock:
-            if journal.is_interrupted and scope.worker is None:
+            if journal.is_interrupted and _is_refused(journal, scope):
                 raise_cut(Interrupted)
-            if scope.is_open and scope.is_block:
+            if scope.is_open and self._place is not None:
                 return
             if scope.began is not None and not scope.is_open:  # It is being used again.
                 scope = self._scope = scope.anew()
             scope.is_block = scope.kind is not Kind.WAIT
-            scope.place = Place(may_cancel=True, generator=generator_holding(frame))
+            generator = generator_holding(frame)
+            self._place = scope.place = Place(may_cancel=scope.is_block, generator=generator)
             if scope.is_open:
                 journal.start_clock(scope)
             else:
@@ -192,12 +198,15 @@ class Span:
         return None if self._runaway.ran_away else self._runaway
 
     def _raise(self, cut: Cut) -> NoReturn:
-        journal = self._journal
-        if journal.is_interrupted and self._is_runs_own:
+        journal, scope = self._journal, self._scope
+        stop = journal.tree.root.cut
+        # A request that is no model call may be a library's, which would die of `Interrupted`.
+        may_raise = scope.kind is not Kind.REQUEST or _is_agents(journal, scope)
+        if stop is not None and scope.shared is None and may_raise and stop.is_for(scope):
             raise_cut(Interrupted)
         if self._request is not None:
             cut.requests.add(fingerprint(self._request))
-        raise ConnectionAbortedError(_CUT) if journal.is_interrupted else cut.error
+        raise cut.error if stop is None else ConnectionAbortedError(_CUT)
 
 
 class _Reading:
@@ -219,11 +228,21 @@ class _Reading:
             span.check()
 
 
-def _is_agent(journal: Journal) -> bool:
-    if (here := Place()).task is not None:
-        return journal.owner is not None and journal.owner.is_agent()
-    jobs = (scope.place for scope in journal.in_threads() if scope.kind is Kind.JOB)
-    return not any(job and job.thread == here.thread for job in jobs)
+def _is_agents(journal: Journal, scope: Scope) -> bool:
+    """Whether it began in the agent's own task or thread, or in a thread that passes for that."""
+    strand, owner = scope.strand, journal.owner
+    if strand is None or strand.is_job or owner is None:
+        return False
+    runner = strand.ref()
+    return runner in owner.runners() or (isinstance(runner, Thread) and not strand.name)
+
+
+def _is_refused(journal: Journal, scope: Scope) -> bool:
+    """After a stop, a request is clean-up. A thread that the turn waits for starts no new tool."""
+    shared = scope.shared
+    may_raise = shared is None or (shared.inbox is None and scope.kind is Kind.TOOL)
+    is_step = scope.kind not in (Kind.REQUEST, Kind.PROCESS)
+    return may_raise and is_step and journal.tree.cut_around(scope, None) is not None
 
 
 def _comes_of_cut(error: BaseException | None, cancel_is_ours: bool) -> bool:
@@ -233,11 +252,13 @@ def _comes_of_cut(error: BaseException | None, cancel_is_ours: bool) -> bool:
 def open_here(journal: Journal, scope: Scope) -> None:
     """Open it for the caller. Inside a block that has been cut, a step begins cut."""
     within, owner = INNERMOST.get(), journal.owner
-    on_runs_loop = owner is not None and owner.on_loop()
     scope.caller = scope.place.caller if scope.place else 0
     if scope.kind is not Kind.REQUEST:
-        scope.cut = journal.block_around(within, scope.worker).cut
-        scope.frames = None if on_runs_loop or in_own_thread() else running_frames()
+        scope.cut = journal.tree.cut_around(scope, within)
+        is_elsewhere = owner is not None and not owner.on_loop() and not in_own_thread()
+        scope.frames = running_frames() if is_elsewhere else None
+    if scope.kind is Kind.MODEL and (scope.is_block or scope.on_cut) and scope.strand:
+        scope.strand.called_model()
     journal.open(scope, within)
 
 

@@ -21,7 +21,7 @@ def clock_for(scope: Scope, limits: ScopeLimits, now: float) -> StepClock | None
         first = later = own or limits.tool_idle
     elif (call := _call_around(scope)) and call.idle_timeout:
         # The call's own limit takes their place, but its cut does not reach a shared worker.
-        first = later = None if scope.worker is call.worker else StepLimit(call.idle_timeout)
+        first = later = None if scope.shared is call.shared else StepLimit(call.idle_timeout)
     if scope.quiet_for and scope.quiet_for > (scope.idle_timeout or 0.0):
         is_listed = scope.quiet_for == (limits.quiet_tools or {}).get(scope.name)
         allows = StepLimit(scope.quiet_for, "quiet_tools" if is_listed else "tool_idle_timeout")
@@ -93,7 +93,7 @@ def read_steps(
 
 
 def is_workers_call(scope: Scope) -> bool:
-    return scope.kind is Kind.MODEL and scope.worker is not None and _is_at_top(scope)
+    return scope.kind is Kind.MODEL and scope.shared is not None and _is_at_top(scope)
 
 
 def _limit_now(scope: Scope, clock: StepClock, others_at: float) -> StepLimit | None:

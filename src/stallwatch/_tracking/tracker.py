@@ -1,7 +1,9 @@
 """The agent's handle: where it reports activity, and learns that it should stop."""
 
 import asyncio
+import concurrent.futures
 import inspect
+import operator
 import os
 import sys
 import threading
@@ -9,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import Context, ContextVar, copy_context
+from types import FrameType
 from typing import Any, Literal, TypeVar, cast
 
 from stallwatch._core.activity import Activity, ScopeLimits
@@ -16,7 +19,11 @@ from stallwatch._core.durations import Duration, seconds_argument
 from stallwatch._core.text import as_text
 from stallwatch._formats.fingerprints import fingerprint
 from stallwatch._system.process_table import pid_of
+from stallwatch._system.threads import serves_a_pool
+from stallwatch._system.waits import context_of
+from stallwatch._tracking import queues
 from stallwatch._tracking.journal import Journal, Owner
+from stallwatch._tracking.ownership import THIS_THREAD, Said, Shared, Strand
 from stallwatch._tracking.place import Callback, Place
 from stallwatch._tracking.scope import INNERMOST, Cut, Kind, Scope
 from stallwatch._tracking.sources import Followable, FollowedAgent
@@ -26,23 +33,28 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _KINDS = {"model": Kind.MODEL, "tool": Kind.TOOL, "request": Kind.REQUEST}
 _LONGEST_NAME = 1000
+_NOTHING_SAID = Said("", None)
+_THREADS_INHERIT = bool(getattr(sys.flags, "thread_inherit_context", 0))
 
 
 class Tracker:
     """The activity of one run. Get it from `stallwatch.current()`. Safe from any thread."""
 
-    __slots__ = ("__weakref__", "_journal", "_worker")
+    __slots__ = ("__weakref__", "_journal", "_said", "_shared")
 
-    def __init__(self, journal: Journal, worker: object = None, /) -> None:
-        self._journal, self._worker = journal, worker
+    def __init__(self, journal: Journal, shared: Shared | None = None, /) -> None:
+        self._journal, self._shared, self._said = journal, shared, _NOTHING_SAID
 
     def touch(self, description: str = "") -> None:
         """Report progress: a stream delta, a step. Cheap enough for every token."""
-        self._journal.report(description, INNERMOST.get(), True)
+        said = self._said
+        if description is not said.text:
+            said = self._say(description)
+        self._journal.report(said, INNERMOST.get(), True)
 
     def keepalive(self, description: str = "") -> None:
         """Report a sign of life that is not progress: a ping, a heartbeat."""
-        self._journal.report(description, None, False)
+        self._journal.report(self._say(description), None, False)
 
     def ready(self) -> None:
         """End the run's `starting` state. Progress and spans do so too."""
@@ -96,6 +108,8 @@ class Tracker:
         if cut is not None and not callable(cut):
             raise TypeError(f"cut must be callable, not {type(cut).__name__}")
         journal, scope = self._journal, self._scope(_KINDS[kind], name)
+        if (owner := journal.owner) is None:
+            return Span(journal, scope)
         on_cut = cut and Callback(cut, asyncio._get_running_loop(), is_quick=threadsafe)
         scope.on_cut, scope.is_hidden, scope.place = on_cut, hidden, Place()
         if scope.kind is Kind.MODEL and request is not None:
@@ -105,10 +119,10 @@ class Tracker:
             self.keepalive(scope.label)
         with journal.lock:
             open_here(journal, scope)
-            is_born_cut, owner = scope.cut is not None, journal.owner
+            is_born_cut = scope.cut is not None
         if scope.is_open and scope.kind is not Kind.REQUEST and CURRENT.get() is self:
             INNERMOST.set(scope)
-        if is_born_cut and on_cut and owner:
+        if is_born_cut and on_cut:
             owner.call_back(on_cut)
         return Span(journal, scope, request if scope.kind is Kind.REQUEST else None)
 
@@ -128,21 +142,18 @@ class Tracker:
 
     def checkpoint(self) -> None:
         """Raise `Interrupted` if the run has been interrupted, or `Stalled` in a cut span."""
-        if self._worker is None and (cut := self._block().cut):
+        if self._shared is None and (cut := self._cut()):
             raise_cut(cut.error)
 
     def sleep_blocking(self, seconds: float) -> None:
         """Like `time.sleep`, but raises `Interrupted` as soon as the run is interrupted."""
-        journal, woken = self._journal, threading.Event()
-        scope = Scope(Kind.CALLBACK, sleeper=woken)
-        with journal.lock:
-            self.checkpoint()
-            if self._worker is None:
-                journal.open(scope, INNERMOST.get())
-        try:
-            woken.wait(min(seconds, threading.TIMEOUT_MAX))
-        finally:
-            journal.close(scope)
+        journal, scope = self._journal, self._scope(Kind.CALLBACK)
+        woken = scope.sleeper = threading.Event()
+        if self._shared or journal.owner is None or journal.await_cut(scope, INNERMOST.get()):
+            try:
+                woken.wait(min(seconds, threading.TIMEOUT_MAX))
+            finally:
+                journal.close(scope)
         if scope.cut is not None:
             raise_cut(scope.cut.error)
 
@@ -157,9 +168,10 @@ class Tracker:
         journal, owner = self._journal, owner_of(self)
         if owner is None:
             return lambda: None
-        loop = asyncio.get_running_loop() if owner.on_loop() else None
-        scope = journal.on_cut(Callback(callback, loop), INNERMOST.get(), self._worker)
-        if scope.began is None and scope.cut is not None:
+        scope = self._scope(Kind.CALLBACK)
+        scope.on_cut = Callback(callback, asyncio.get_running_loop() if owner.on_loop() else None)
+        scope.is_explicit = self._shared is None  # Whoever asks to hear of a cut does hear of it.
+        if not journal.await_cut(scope, INNERMOST.get()):
             owner.call_back(Callback(callback, is_quick=True))
         return lambda: journal.close(scope)
 
@@ -179,63 +191,127 @@ class Tracker:
 
         Gives a function that undoes this.
         """
-        owner = owner_of(self)
-        return owner.adopt(process, self._block()) if owner else lambda: None
+        owner, scope = owner_of(self), Scope(Kind.PROCESS)
+        return owner.adopt(process, scope, INNERMOST.get()) if owner else lambda: None
+
+    # The rest is for the hooks of libraries that start work, or hand it on.
+
+    def bind(self, function: _Function, *, shared: bool = False) -> _Function:
+        """`function`, made to work for this run and the present span, wherever it is called.
+
+        In a thread it is a job. One that is `shared` may serve other runs too: it never gets
+        `Interrupted`.
+        """
+        journal, within = self._journal, INNERMOST.get()
+        tracker = Tracker(journal, Shared()) if shared else self
+        job = self._new_job() if journal.owner and not shared else None
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with _working_for(tracker, within), _as_job(tracker, job, sys._getframe()):
+                return function(*args, **kwargs)
+
+        async def call_async(*args: Any, **kwargs: Any) -> Any:
+            with _working_for(tracker, within):
+                return await function(*args, **kwargs)
+
+        vars(call)["job"] = job
+        return cast(_Function, call_async if inspect.iscoroutinefunction(function) else call)
+
+    def started(self, work: object, name: str, *, bound: object = None) -> None:
+        """The caller has started a task, a thread, a process, or a pool's job with this future.
+
+        `name` is for `left_running`. `bound` is what `bind` gave for the pool to call.
+        """
+        if self._journal.owner is None:
+            return
+        strands = self._journal.tree.strands
+        if isinstance(work, concurrent.futures.Future):
+            strands.started(work, name, getattr(bound, "job", None) or self._new_job())
+        elif isinstance(work, asyncio.Future | threading.Thread):
+            strands.started(work, name)
+        elif self._cut() is None:  # A process that is started after a cut is clean-up.
+            strands.processes[work] = (name, INNERMOST.get())
+
+    def hold(self, process: object) -> Callable[[], None]:
+        """The caller is waiting for a process, until it calls the function that this gives.
+
+        A cut of the caller meanwhile stops the process, if this run has `started` it.
+        """
+        owner = self._journal.owner
+        if owner is None or not (started := self._journal.tree.strands.processes.get(process)):
+            return lambda: None
+        name, within = started
+        return owner.adopt(process, self._scope(Kind.PROCESS, name), within)
 
     def before_kill(self, process: object) -> None:
         """The caller is about to end a process. If it is being stopped, find its descendants first.
 
         They cannot be traced once it has ended. This may block.
         """
-        if self._block().cut is not None and (owner := owner_of(self)):
+        if self._journal.tree.has_cuts and (owner := owner_of(self)):
             owner.trace(pid_of(process))
 
-    def bind(self, function: _Function, *, shared: bool = False) -> _Function:
-        """`function`, made to work for this run and the present span, wherever it is called.
+    def made(self, queue: object) -> None:
+        """The caller has made a queue. What it takes from its own queue are replies, not work."""
+        queues.made(self._journal, queue)
 
-        In a thread, a stopped run is `live` until it returns. One that is `shared` may serve other
-        runs too: it never gets `Interrupted`, and is outside any run once this one has ended.
+    def gave(self, queue: object, item: object) -> None:
+        """The caller is about to put an item on a queue."""
+        queues.gave(self._journal, self._shared, queue, item)
+
+    def took(self, queue: object, item: object, *, by: "asyncio.Task[Any] | None" = None) -> None:
+        """The caller has taken an item, for itself or for the task `by`, which is waiting.
+
+        A worker then works for the run that gave it, or for none.
         """
-        tracker = Tracker(self._journal, object()) if shared else self
-        within = INNERMOST.get()
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            job = Scope(Kind.JOB, place=Place(), frames=[sys._getframe()])
-            if tracker._worker is None and asyncio._get_running_loop() is None:
-                tracker._journal.open(job, None)
-            try:
-                with _working_for(tracker, within):
-                    return function(*args, **kwargs)
-            finally:
-                tracker._journal.close(job)
-                job.frames = None  # The cycle with this frame would keep the arguments alive.
-
-        async def call_async(*args: Any, **kwargs: Any) -> Any:
-            with _working_for(tracker, within):
-                return await function(*args, **kwargs)
-
-        return cast(_Function, call_async if inspect.iscoroutinefunction(function) else call)
+        if (employer := queues.took(self._journal, self._shared, queue, item, by)) is not None:
+            journal, shared, within = employer
+            run = operator.call if by is None else context_of(by).run
+            run(CURRENT.set, NO_TRACKER if journal is None else Tracker(journal, shared))
+            run(INNERMOST.set, within)
 
     def snapshot(self) -> Activity:
         """The run's activity now."""
         return self._journal.snapshot()
 
-    def _scope(self, kind: Kind, name: object) -> Scope:
-        return Scope(kind, as_text(name)[:_LONGEST_NAME], self._worker)
+    def _scope(self, kind: Kind, name: object = "") -> Scope:
+        """One for the caller. Code that was handed this tracker is the run's, whatever it is."""
+        strand = self._journal.tree.strands.here() if self._journal.owner else None
+        is_explicit = self._shared is None and CURRENT.get() is not self
+        return Scope(kind, as_text(name)[:_LONGEST_NAME], strand, self._shared, is_explicit)
 
-    def _block(self) -> Scope:
-        return self._journal.block_around(INNERMOST.get(), self._worker)
+    def _new_job(self) -> Strand:
+        """One that the caller is about to hand to a pool. It has no future yet."""
+        starter = self._journal.tree.strands.here()
+        return Strand(lambda: None, starter, is_job=True, serves=self._shared is not None)
+
+    def _say(self, description: object) -> Said:
+        if self._journal.owner is None:
+            return _NOTHING_SAID
+        said = self._said = Said(description, self._scope(Kind.CALLBACK).author)
+        return said
+
+    def _cut(self) -> Cut | None:
+        """The cut that is meant for the caller, if there is one."""
+        if not self._journal.tree.has_cuts:
+            return None
+        with self._journal.lock:
+            return self._journal.tree.cut_around(self._scope(Kind.CALLBACK), INNERMOST.get())
 
     def _cut_that_failed(self, request: object) -> Cut | None:
         """After a cut, a request is clean-up and is sent, unless it is the retry of one it cut."""
-        if request is None or self._block().cut is None:
+        if request is None or self._cut() is None:
             return None
-        root, sent = self._journal.root, fingerprint(request)
+        root, sent = self._journal.tree.root, fingerprint(request)
         cuts = (scope.cut for scope in (*(INNERMOST.get() or root).lineage(), root))
         return next((cut for cut in cuts if cut and sent in cut.requests), None)
 
 
-NO_TRACKER = Tracker(Journal(time.monotonic, ScopeLimits()))
+def belongs_to(run_id: str, context: Context) -> bool:
+    return context.get(CURRENT, NO_TRACKER)._journal.run_id == run_id
+
+
+NO_TRACKER = Tracker(Journal(time.monotonic, ScopeLimits(), "", belongs_to))
 """The tracker outside any run. Its journal has no owner, so it does nothing."""
 CURRENT: ContextVar[Tracker] = ContextVar("stallwatch.tracker", default=NO_TRACKER)
 if hasattr(os, "register_at_fork"):
@@ -247,16 +323,41 @@ if hasattr(os, "register_at_fork"):
 def current() -> Tracker:
     """The tracker of the run that this is called in, or one that does nothing."""
     tracker = CURRENT.get()
-    return NO_TRACKER if is_shared(tracker) and owner_of(tracker) is None else tracker
+    if tracker is NO_TRACKER:
+        return tracker
+    if _THREADS_INHERIT and tracker._shared is None:
+        tracker = _without_inheritance(tracker)
+    if tracker.interrupted:  # What the turn was not waiting for has been released.
+        return tracker if tracker._cut() else NO_TRACKER
+    return NO_TRACKER if tracker._shared and tracker._journal.owner is None else tracker
+
+
+def _without_inheritance(tracker: Tracker) -> Tracker:
+    """On free-threaded Python a thread keeps its starter's context for life, even a pool's."""
+    thread = threading.current_thread()
+    inherited: Context | None = getattr(thread, "_context", None)
+    if THIS_THREAD.job or inherited is None or inherited.get(CURRENT) is not tracker:
+        return tracker
+    instead = NO_TRACKER if serves_a_pool(thread) else Tracker(tracker._journal, Shared())
+    token = CURRENT.set(instead)
+    if inherited.get(CURRENT) is instead:
+        return instead
+    CURRENT.reset(token)  # The caller is in a context of its own, as under `to_thread`.
+    return tracker
 
 
 def is_shared(tracker: Tracker) -> bool:
-    """Whether it is that of a worker, such as a plain thread, which may be serving other runs."""
-    return tracker._worker is not None
+    """Whether it is that of a plain thread or a worker, which may be serving other runs."""
+    return tracker._shared is not None
+
+
+def is_unsure(tracker: Tracker) -> bool:
+    """Whether it is shared, and no item of a queue says that it is working for this run."""
+    return tracker._shared is not None and tracker._shared.inbox is None
 
 
 def owner_of(tracker: Tracker) -> Owner | None:
-    """The run that a tracker reports to. A shared worker is let go at the interrupt."""
+    """The run that a tracker reports to. Shared code is let go at the interrupt."""
     return None if is_shared(tracker) and tracker.interrupted else tracker._journal.owner
 
 
@@ -278,3 +379,19 @@ def _working_for(tracker: Tracker, within: Scope | None) -> Iterator[None]:
         with suppress(ValueError):  # The collector closes a coroutine in another context.
             CURRENT.reset(tracker_token)
             INNERMOST.reset(scope_token)
+
+
+@contextmanager
+def _as_job(tracker: Tracker, job: Strand | None, frame: FrameType) -> Iterator[None]:
+    if job is None or asyncio._get_running_loop() is not None:
+        yield
+        return
+    scope = Scope(Kind.JOB, "", job, tracker._shared, False, place=Place(), frames=[frame])
+    outer, THIS_THREAD.job, job.thread = THIS_THREAD.job, job, threading.get_ident()
+    tracker._journal.open(scope, None)
+    try:
+        yield
+    finally:
+        THIS_THREAD.job, job.thread = outer, None
+        tracker._journal.close(scope)
+        scope.frames = None

@@ -78,6 +78,8 @@ class Worker(Stoppable):
 
     handshake = False
     """Whether only `Tracker.ready` ends the run's `starting` state."""
+    too_long = ""
+    """Why `value` is not the whole answer, if it is not."""
     later_stack = ""
     """The rest of `stack`, if that has to come from another process. It is set by `stopped`."""
 
@@ -95,9 +97,9 @@ class Worker(Stoppable):
     def stack(self) -> str:
         """Where the agent is now. Called from any thread, before `stop`; quick, never raises."""
 
-    def is_caller(self) -> bool:
-        """Whether this is called in the agent's own task or thread."""
-        return False
+    def runners(self) -> list[object]:
+        """The agent's own task or thread, if it has one."""
+        return []
 
     def is_heard_without_loop(self) -> bool:
         """Asked in a thread while the loop is blocked: whether the agent's silence is its own."""

@@ -78,7 +78,7 @@ class ItemBuffer:
         now = self._untaken_since = journal.now()
         if self.is_holding:
             # The agent goes at the reader's pace, so its silence begins no earlier than this.
-            journal.report(STREAMING, journal.root, is_progress(item))
+            journal.report(STREAMING, None, is_progress(item))
             count, text = len(self.items), self.text_size
             has_room = count < MOST_ITEMS and text < MOST_TEXT
             is_half_empty = 2 * count <= MOST_ITEMS and 2 * text <= MOST_TEXT

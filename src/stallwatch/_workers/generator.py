@@ -14,7 +14,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from stallwatch._system.stacks import awaited_frames, format_frames
+from stallwatch._system.stacks import format_frames
+from stallwatch._system.waits import awaited_frames
 from stallwatch._tracking.scope import INNERMOST
 from stallwatch._workers.base import Host
 from stallwatch._workers.buffer import STREAMING, ItemBuffer, is_progress
@@ -155,7 +156,9 @@ class GeneratorWorker(ThreadWorker):
     def _joined(self) -> str:
         with self._journal.lock:
             self._keep_recent()
-            return self._text.text()
+            if self._text.is_shortened:
+                self.too_long = f"its text is over the limit of {MAX_TEXT >> 20} MB; keep its items"
+            return self._text.marked_text()
 
     def _release(self) -> None:
         # By way of the loop. A thread that refilled the buffer at once could keep a reader from

@@ -41,8 +41,8 @@ class TaskWorker(Worker):
         task = self.task
         return "" if task is None else task_stack(task, skip=1)
 
-    def is_caller(self) -> bool:
-        return asyncio._get_running_loop() is not None and asyncio.current_task() is self.task
+    def runners(self) -> list[object]:
+        return [] if self.task is None else [self.task]
 
     def stop(self) -> None:
         self.stopping = True

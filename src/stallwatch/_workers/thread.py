@@ -16,12 +16,13 @@ from stallwatch._workers.task import TaskWorker
 
 
 class ThreadWorker(TaskWorker):
-    __slots__ = ("_context", "thread_id")
+    __slots__ = ("_context", "_thread", "thread_id")
 
     begins_in_thread = True
 
     def __init__(self, agent: Callable[..., Any], args: tuple[Any, ...]) -> None:
         super().__init__(agent, args)
+        self._thread: threading.Thread | None = None
         self.thread_id: int | None = None
         """None until the agent begins, and 0 once it has returned."""
 
@@ -41,15 +42,18 @@ class ThreadWorker(TaskWorker):
         ours = [i for i, frame in enumerate(frames) if frame.f_code is ThreadWorker._work.__code__]
         return format_frames(frames[ours[0] + 1 :]) if ours else ""
 
+    def runners(self) -> list[object]:
+        return [self._thread] if self.thread_id else super().runners()
+
     def _work(self) -> None:
-        self.thread_id = threading.get_ident()
+        self._thread, self.thread_id = threading.current_thread(), threading.get_ident()
         try:
             if not self.stopping:
                 self.value = self._context.run(self.agent, *self.args)
         except BaseException as error:
             self.error = error
         self.thread_id, services = 0, self.host.services
-        if self.host.journal.is_interrupted:
+        if self.host.journal.is_interrupted or self.error is not None:
             services.post(services.collector.after, threading.current_thread())
         if inspect.isawaitable(self.value):
             awaitable, self.value = self.value, None

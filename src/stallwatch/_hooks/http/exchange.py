@@ -7,7 +7,6 @@ from contextvars import ContextVar
 from typing import Protocol
 
 from stallwatch._core.errors import Interrupted, Stalled
-from stallwatch._formats.fingerprints import UNKNOWN
 from stallwatch._formats.model import ReplyReader, is_model_request, retry_after
 from stallwatch._formats.model.rate_limits import RATE_LIMITS
 from stallwatch._hooks.frameworks import NO_CONTENT, STREAMING, WAITING, CallFailed
@@ -67,8 +66,14 @@ def open_exchange(
         return None
     if is_model or is_call:
         return Exchange(tracker, host, body if is_model else None, is_call=True)
-    is_comparable = isinstance(body, bytes | str | dict | list | None)
-    return Exchange(tracker, host, (method, address, body if is_comparable else UNKNOWN))
+    # An upload is known again by its address: a stream cannot be compared, and each try of a
+    # multipart body has a new boundary.
+    is_upload = not isinstance(body, bytes | str | dict | list | None) or _is_multipart(body)
+    return Exchange(tracker, host, (method, address, "an upload" if is_upload else body))
+
+
+def _is_multipart(body: object) -> bool:
+    return isinstance(body, bytes) and body.startswith(b"--")
 
 
 class Exchange:

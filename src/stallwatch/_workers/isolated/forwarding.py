@@ -16,7 +16,9 @@ from typing import IO
 from stallwatch._core.activity import ScopeLimits
 from stallwatch._core.text import as_text
 from stallwatch._tracking.journal import Journal
+from stallwatch._tracking.ownership import Said
 from stallwatch._tracking.scope import Kind, Scope
+from stallwatch._tracking.tracker import belongs_to
 from stallwatch._workers.isolated.wire import Setup, encode, write_all
 
 _LONGEST_DESCRIPTION = 1000
@@ -25,21 +27,23 @@ _FORWARDED = (Kind.MODEL, Kind.TOOL, Kind.WAIT)
 
 class ForwardingJournal(Journal):
     def __init__(self, pipe: IO[bytes], setup: Setup) -> None:
-        super().__init__(time.monotonic, ScopeLimits(max_iterations=setup.max_iterations))
+        limits = ScopeLimits(max_iterations=setup.max_iterations)
+        super().__init__(time.monotonic, limits, setup.run_id, belongs_to)
         self._pipe, self._period = pipe, setup.period
         self._unwritten: deque[bytes] = deque()
         self._writing = False
         self._period_began = threading.Lock()  # It is released to wake `send_batches`.
         self._period_began.acquire()
         # These two are by whether the report is progress.
-        self._unsent: dict[bool, tuple[float, str]] = {}
+        self._unsent: dict[bool, tuple[float, object]] = {}
         self._due = {True: -inf, False: -inf}
 
     def report(
-        self, description: str, scope: Scope | None, is_progress: bool, at: float | None = None
+        self, description: object, scope: Scope | None, is_progress: bool, at: float | None = None
     ) -> None:
         super().report(description, scope, is_progress, now := self.now())
-        self._unsent[is_progress] = (now, description)
+        text = description.text if isinstance(description, Said) else description
+        self._unsent[is_progress] = (now, text)
         if now >= self._due[is_progress]:
             self.send()
 
@@ -51,7 +55,7 @@ class ForwardingJournal(Journal):
             super().open(scope, within)
             if scope.is_open and scope.kind in _FORWARDED:
                 facts = (scope.kind.value, scope.name, scope.quiet_for, id(scope.carries))
-                self.send("open", id(scope), *facts, scope.caller)
+                self.send("open", id(scope), *facts, scope.caller, scope.is_hidden)
 
     def close(self, scope: Scope, *, failed: bool = False) -> None:
         with self.lock:

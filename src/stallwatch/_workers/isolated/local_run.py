@@ -16,8 +16,9 @@ from stallwatch._core.errors import Interrupted
 from stallwatch._core.pauses import Pauses
 from stallwatch._system.log import log
 from stallwatch._system.process_table import pid_of, was_reaped
-from stallwatch._system.stacks import awaited_frames, format_frames, task_stack, thread_frames
+from stallwatch._system.stacks import format_frames, task_stack, thread_frames
 from stallwatch._system.threads import OwnThread, on_loop, post, start_thread
+from stallwatch._system.waits import awaited_frames
 from stallwatch._tracking.place import Callback
 from stallwatch._tracking.scope import Scope
 from stallwatch._tracking.sources import FollowedAgent, Seen
@@ -77,7 +78,7 @@ class LocalRun:
         with self._journal.lock:
             self._journal.send("stack", self._stack())
             self._reason = reason
-            for callback in self._journal.cut(self._journal.root, Interrupted):
+            for callback in self._journal.cut(self._journal.tree.root, Interrupted):
                 if self._has_returned:
                     break
                 if callback.loop is None or callback.is_quick:
@@ -152,8 +153,11 @@ class LocalRun:
         task = self._task
         return task is not None and on_loop(task.get_loop())
 
-    def is_agent(self) -> bool:
-        return asyncio.current_task() is self._task
+    def runners(self) -> list[object]:
+        return [self._task or threading.main_thread()]
+
+    def is_alone(self) -> bool:
+        return True
 
     def call_back(self, callback: Callback) -> None:
         self._call(callback.function)
@@ -199,7 +203,7 @@ class LocalRun:
                 )
             time.sleep(2 * period)
 
-    def adopt(self, process: object, block: Scope) -> Callable[[], None]:
+    def adopt(self, process: object, scope: Scope, within: Scope | None) -> Callable[[], None]:
         pid_of(process)  # It raises for what is no process.
         key = object()
         with self._journal.lock:

@@ -29,10 +29,24 @@ class Replay:
         self._journal.report(description, None, is_progress, at=self._journal.now() - age)
 
     def open(
-        self, key: int, kind: str, name: str, quiet_for: float | None, carries: int, caller: int
+        self,
+        key: int,
+        kind: str,
+        name: str,
+        quiet_for: float | None,
+        carries: int,
+        caller: int,
+        is_hidden: bool,
     ) -> None:
         carried = self._scopes.get(carries)
-        scope = Scope(Kind(kind), name, quiet_for=quiet_for, carries=carried, caller=caller)
+        scope = Scope(
+            Kind(kind),
+            name,
+            quiet_for=quiet_for,
+            carries=carried,
+            caller=caller,
+            is_hidden=is_hidden,
+        )
         self._scopes[key] = scope
         self._journal.open(scope, None)
 

@@ -17,8 +17,10 @@ from stallwatch._system.clock import Timer
 from stallwatch._system.process_table import Identity
 from stallwatch._system.threads import start_thread
 from stallwatch._workers.base import Host, Stoppable
+from stallwatch._workers.process.outputs import outputs_of, writers_of
 from stallwatch._workers.process.tree import TracedTree, stop_tree, wait_empty, wait_until
 
+_LAST_CLOSE = 0.1
 _TOO_SOON_FOR_REUSE = 10.0
 """Seconds in which the system does not go round all its pids."""
 
@@ -34,8 +36,8 @@ class AdoptedProcess(Stoppable):
         self._stopping = threading.Lock()  # It is taken by the first stop, and never released.
         self._tree: TracedTree | None = None
         self._leads = False
-        self.holds: set[object] = set()
-        """An item for each adoption that still lasts."""
+        self.holds: dict[object, bool] = {}
+        """For each adoption that lasts, whether it is firm: not just a wait that may be spared."""
         pid = self.pid = process_table.pid_of(process)
         entry = process_table.look_up(pid)
         # Asked after the look: if its owner had not reaped it by now, the pid was still its own.
@@ -43,14 +45,21 @@ class AdoptedProcess(Stoppable):
             entry = None
         self._root: Identity | None = None if entry is None else entry.identity
         self._leader = entry is not None and entry.group == pid
+        self._outputs = outputs_of(process)
 
-    def hold(self) -> Callable[[], None]:
+    def hold(self, is_firm: bool) -> Callable[[], object]:
         """Gives the function that ends this adoption."""
-        self.holds.add(key := object())
-        return lambda: self.holds.discard(key)
+        self.holds[key := object()] = is_firm
+        return lambda: self.holds.pop(key, None)
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._stopping.locked()
 
     def gone(self) -> bool:
         """Whether there is nothing left to stop. Cheap, and safe from any thread."""
+        if any(output.has_writer() for output in self._outputs):
+            return False
         if self._root is None:
             return True
         try:
@@ -70,9 +79,11 @@ class AdoptedProcess(Stoppable):
     def trace(self) -> TracedTree | None:
         """Find its descendants, once. They cannot be traced after it has ended. This blocks."""
         with self._tracing:
-            if self._tree is None and self._root is not None:
-                self._leads = self._leader and _has_followers(self._root)
-                self._tree = TracedTree(self._root, leader=self._leads)
+            # A shell's background child has lost its parent, but may still hold the pipe.
+            writers = [] if self._tree else writers_of(self._outputs)
+            if self._tree is None and (root := self._root or next(iter(writers), None)):
+                self._leads = self._leader and _has_followers(root)
+                self._tree = TracedTree(root, *writers, leader=self._leads)
                 with contextlib.suppress(OSError):
                     self._tree.members()
             return self._tree
@@ -95,26 +106,29 @@ class AdoptedProcess(Stoppable):
         services = self._host.services
         if not self._stopping.acquire(blocking=False):
             return
-        if self._root is None or (self.gone() and self._tree is None):
+        if self.gone() and self._tree is None:
             services.post(self._conclude, Liveness.EXITED)
             return
         try:
             start_thread("stop", self._stop, time.monotonic())
         except RuntimeError:  # With no thread to be had, this is all that is quick enough.
-            process_table.send(self._root, "SIGKILL")
+            if self._root is not None:
+                process_table.send(self._root, "SIGKILL")
             services.post(self._conclude, Liveness.UNVERIFIABLE)
 
     def _stop(self, begun: float) -> None:
         tree, limits = self.trace(), self._host.plan.limits
-        assert tree is not None
-        if not stop_tree(tree, limits, begun):
+        if tree is not None and not stop_tree(tree, limits, begun):
             self._host.services.post(self._conclude, Liveness.UNVERIFIABLE)
             wait_empty(tree, math.inf)
         elif time.monotonic() - begun >= limits.interrupt_grace:
             # The run no longer waits for its agent, which this may only just have freed.
             time.sleep(CONFIRM_TIME / 20)
-        if self._leader and not self._leads and not self.gone():
-            # The group may be a stranger's, so it gets no signal; or the root's, so it is no exit.
+        is_held = not wait_until(
+            lambda: not any(o.has_writer() for o in self._outputs), _LAST_CLOSE
+        )
+        if is_held or (self._leader and not self._leads and not self.gone()):
+            # What is left of its group may be a stranger's, or what holds its pipe was not found.
             self._host.services.post(self._conclude, Liveness.UNVERIFIABLE)
             wait_until(self.gone, math.inf)
         self._host.services.post(self._conclude, Liveness.EXITED)
@@ -146,9 +160,13 @@ class Adoptions(dict[int, AdoptedProcess]):
         return new
 
     def let_go(self) -> None:
-        """The run has completed, so these are no longer ours to stop."""
-        for each in self.values():
-            _UNFINISHED.pop(each, None)
+        """The run has completed or is gone, so these are no longer ours to stop."""
+        for each in list(self.values()):
+            if not each.is_stopping:
+                _UNFINISHED.pop(each, None)
+
+    def firmly_held(self) -> list[AdoptedProcess]:
+        return [each for each in self.values() if any(each.holds.copy().values())]
 
     def prune_released(self) -> list[AdoptedProcess]:
         """Drop those that the run no longer holds. Gives the others."""

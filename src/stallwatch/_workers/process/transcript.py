@@ -45,6 +45,13 @@ class Tail:
     def text(self) -> str:
         return self._data.decode(errors="replace")
 
+    def marked_text(self) -> str:
+        """If it has been shortened, its first line says so."""
+        if not self.is_shortened:
+            return self.text()
+        kept = f"these are the last {self._limit >> 20} MB of {self.total:,} bytes"
+        return f"[Shortened by stallwatch: {kept}.]\n{self.text()}"
+
 
 class Transcript:
     """A program can print its environment, so no report quotes the secrets of that."""
@@ -72,10 +79,7 @@ class Transcript:
     def take_answer(self) -> str:
         """The result has it from now on, and megabytes are not kept twice."""
         answer, self.answer = self.answer, Tail(MAX_TEXT)
-        if not answer.is_shortened:
-            return answer.text()
-        kept = f"these are the last {MAX_TEXT >> 20} MB of {answer.total:,} bytes"
-        return f"[Shortened by stallwatch: {kept}.]\n{answer.text()}"
+        return answer.marked_text()
 
     def whereabouts(self, agent: Identity | None) -> str:
         if agent is None:

@@ -93,10 +93,14 @@ class TracedTree(Tree):
     """
 
     def __init__(
-        self, root: Identity, *, leader: bool = False, keeper: Identity | None = None
+        self,
+        root: Identity,
+        *others: Identity,
+        leader: bool = False,
+        keeper: Identity | None = None,
     ) -> None:
         self._keeper = keeper
-        self._known = {root}
+        self._known = {root, *others}
         self._leaders = {root} if leader else set()
         self._killing = False
 
