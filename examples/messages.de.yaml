@@ -28,6 +28,7 @@ ended_closed: "Der Dienst fährt herunter und nimmt keine Anfragen mehr an. Vers
 was_stuck: "Er hing im Werkzeug {tool} fest{details}."
 was_using: "Er benutzte gerade das Werkzeug {tool}{details}."
 was_hidden: "Er benutzte gerade das Werkzeug {tool}{details}. Das Programm verbirgt diese Arbeit, er hing also vielleicht nicht fest."
+was_queued: "Er hat auf einen freien Ausführungsstrang gewartet{details}."
 was_reported: "Zuletzt hat er {activity} gemeldet{details}."
 was_unknown: "Er hat nicht gemeldet, woran er arbeitete{details}."
 was_repeating: "Der Agent hat frühere Schritte mit {tool} wiederholt ({count} nacheinander)."

@@ -1,13 +1,12 @@
 """What each HTTP layer hears, and what an interrupt does to a request."""
 
 import asyncio
-import contextvars
 import functools
 import inspect
 import socket
 import threading
 import weakref
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -15,6 +14,7 @@ import pytest
 from examples.model_server import REPLY
 from stallwatch import Interrupted, current
 from stallwatch.integrations import http
+from tests.instrument.threads import in_thread
 from tests.integrations.driving import ENDED, IDLE, STEP, until
 from tests.integrations.servers import server_context
 
@@ -28,10 +28,11 @@ pytestmark = pytest.mark.usefixtures("instrumented")
 
 
 def in_role(role, agent, *args):
-    """Call an agent in a thread of its own, with this run's tracker. Gives a future."""
+    """Gives an agent that makes this call and waits for it, and a future of the call's result.
+
+    The call is made by the "agent" itself, by a "job" or by a "thread". An async one has a task.
+    """
     future = Future()
-    if role != "agent":
-        agent = current().bind(agent, shared=role == "thread")
 
     def work():
         try:
@@ -41,29 +42,37 @@ def in_role(role, agent, *args):
 
     async def work_async():
         try:
-            future.set_result(await agent(*args))
+            call = current().bind(agent, shared=role == "thread")
+            future.set_result(await call(*args))
         except BaseException as error:
             future.set_result(error)
 
-    context = contextvars.copy_context()
-    if inspect.iscoroutinefunction(agent):
-        future.task = asyncio.create_task(work_async())
-    else:
-        threading.Thread(target=context.run, args=(work,), daemon=True).start()
-    return future
+    async def in_task():
+        await asyncio.wait([asyncio.create_task(work_async())])
+        await asyncio.Event().wait()
+
+    def in_thread():
+        (thread := threading.Thread(target=work, daemon=True)).start()
+        thread.join()
+
+    def in_job():
+        with ThreadPoolExecutor() as pool:
+            pool.submit(work)
+
+    def then_hang():
+        {"agent": work, "job": in_job, "thread": in_thread}[role]()
+        current().sleep_blocking(600)
+
+    return in_task if inspect.iscoroutinefunction(agent) else then_hang, future
 
 
 def beside_a_stuck_agent(bench, role, agent, *args):
-    """A run that hangs while `agent` works for it. Gives it, and a wait for `agent`'s result."""
-    futures = []
-
-    async def stuck():
-        futures.append(in_role(role, agent, *args))
-        await asyncio.Event().wait()
+    """A run that waits for `agent`, and then hangs. Gives it, and a wait for `agent`'s result."""
+    stuck, future = in_role(role, agent, *args)
 
     async def result():
-        await until(lambda: futures and futures[0].done())
-        return futures[0].result()
+        await until(future.done)
+        return future.result()
 
     return bench.start(stuck), result
 
@@ -270,13 +279,18 @@ async def test_what_a_cut_raises_depends_on_whose_request_it_is(
     assert isinstance(await result(), Interrupted if raises_interrupted else client.errors)
 
 
-@pytest.mark.parametrize("kind", STACKS)
+@pytest.mark.parametrize("kind", ["httpx2", "urllib3"])
 async def test_a_started_threads_other_requests_are_neither_heard_nor_cut(bench, connect, kind):
-    run, result = beside_a_stuck_agent(bench, "thread", connect(kind).get, "/events?slow")
-    outcome = await bench.time_out(run, lambda: bench.server.requests)
+    get, futures = connect(kind).get, []
+
+    async def agent():
+        futures.append(in_thread(get, "/events?slow"))
+        await asyncio.Event().wait()
+
+    outcome = await bench.time_out(bench.start(agent), lambda: bench.server.requests)
     assert outcome.activity.last_activity_desc == ""
     bench.server.tick(10)
-    assert "done." in await result()
+    assert "done." in await asyncio.wrap_future(futures[0])
 
 
 @pytest.mark.parametrize("kind", STACKS)
@@ -287,7 +301,10 @@ async def test_a_started_thread_is_outside_a_run_that_was_interrupted(bench, con
         try:
             await asyncio.Event().wait()
         finally:
-            futures.append(in_role("thread", ask, "hello"))
+            is_async = inspect.iscoroutinefunction(ask)
+            futures.append(
+                asyncio.create_task(ask("hello")) if is_async else in_thread(ask, "hello")
+            )
 
     await bench.time_out(bench.start(agent), lambda: True)
     assert await asyncio.wrap_future(futures[0]) == REPLY

@@ -68,7 +68,7 @@ async def test_a_call_in_a_task_that_nobody_cancels_is_cut(bench, ask, script):
 
     async def agent():
         tasks.append(asyncio.create_task(ask(f"model:{script}")))
-        await asyncio.shield(tasks[0])
+        await asyncio.wait(tasks)
 
     await bench.time_out(bench.start(agent))
     await until(tasks[0].done)

@@ -297,7 +297,7 @@ async def test_clean_up_that_is_nearly_the_cut_request_is_sent(bench, connect, k
 
     async def agent():
         try:
-            await asyncio.shield(asking := asyncio.create_task(post(one)))
+            await asyncio.wait([asking := asyncio.create_task(post(one))])
         finally:
             await asyncio.gather(asking, return_exceptions=True)
             await post(**{"port": one, differs_in: other if differs_in == "port" else "stopped"})

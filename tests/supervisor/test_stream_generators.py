@@ -10,7 +10,7 @@ import weakref
 
 import pytest
 
-from stallwatch import Command, Limits, current
+from stallwatch import Command, Limits, RunError, current
 from tests.support import a_thread_is_in, answer, ending, hang, logged, turns, until
 
 REQUEST = contextvars.ContextVar("request")
@@ -166,11 +166,19 @@ async def test_the_buffer_is_bounded_in_items_and_in_text(supervisor, item, most
     assert len(produced) == most
 
 
-async def test_the_value_is_the_last_8_mb(supervisor):
+async def test_a_value_that_was_too_long_to_keep_raises_and_names_the_limit(supervisor):
     megabytes = [str(digit) * 2**20 for digit in range(10)]
     async with supervisor.stream(in_task, *megabytes) as stream:
         await read(stream)
-    assert stream.outcome.value == "".join(megabytes[2:])
+    assert stream.outcome.ok
+    with pytest.raises(RunError, match="over the limit of 8 MB"):
+        _ = stream.outcome.value
+
+
+async def test_a_value_at_the_limit_is_whole(supervisor):
+    async with supervisor.stream(in_task, "a" * 2**22, "b" * 2**22) as stream:
+        await read(stream)
+    assert stream.outcome.value == "a" * 2**22 + "b" * 2**22
 
 
 @pytest.mark.parametrize("empty", [None, ""])

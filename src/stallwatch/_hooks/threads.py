@@ -5,10 +5,10 @@ call through anyio. Nothing here touches `Thread.run`, which subclasses and othe
 """
 
 import asyncio
+import concurrent.futures
 import socket
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context, ContextVar, copy_context
 from functools import cache, partial
 from types import ModuleType
@@ -87,7 +87,7 @@ def _is_loops_own(pool: Any) -> bool:
 
 @cache
 def _default_size() -> int:
-    return ThreadPoolExecutor()._max_workers
+    return concurrent.futures.ThreadPoolExecutor()._max_workers
 
 
 def _cancel(pool_ref: Any, future_ref: Any) -> bool:
