@@ -129,7 +129,7 @@ async def test_a_call_is_cut_on_a_connection_from_outside_any_run(bench, connect
     await client.call(client.ask, "hello")
     run, result = beside_a_stuck_agent(bench, "agent", client.ask, f"model:{script}")
     await bench.time_out(run)
-    assert isinstance(await result(), Interrupted)
+    assert isinstance(await result(), Interrupted | asyncio.CancelledError)
     first, second = bench.server.requests
     assert first.peer == second.peer
 

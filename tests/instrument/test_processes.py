@@ -217,7 +217,7 @@ async def test_a_process_that_may_be_shared_survives_the_run(bench, family, pope
 
 
 async def test_a_server_on_stdio_goes_on_serving_other_runs(bench):
-    servers = []
+    servers, answers = [], []
 
     async def ask(line):
         if not servers:
@@ -225,8 +225,13 @@ async def test_a_server_on_stdio_goes_on_serving_other_runs(bench):
         servers[0].stdin.write(line)
         return await servers[0].stdout.readline()
 
-    await bench.time_out(bench.start(ask, b"no end "), lambda: servers)
-    assert (await bench.run(ask, b"of line\n")).value == b"no end of line\n"
+    async def ask_and_hang():
+        answers.append(await ask(b"first\n"))
+        await hang()
+
+    outcome = await bench.time_out(bench.start(ask_and_hang), lambda: answers)
+    assert outcome.left_running == ("process cat",)
+    assert (await bench.run(ask, b"second\n")).value == b"second\n"
     await servers[0].communicate(b"")
 
 

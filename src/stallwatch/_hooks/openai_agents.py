@@ -29,13 +29,14 @@ async def _invoke(invoke: Any, invoker: object, args: Any, kwargs: Any) -> Any:
     call = find((id(args[0]), id(getattr(invoker, "_function_tool", None)))) if args else None
     if call is None:
         return await invoke(*args, **kwargs)
+    tracker = current()
     try:
         with call:
             result = await invoke(*args, **kwargs)
     except Interrupted as error:
         # The agent is being cancelled. A tool's thread can be quicker, and the SDK would report
         # that to the loop as a fatal error.
-        if current().interrupted:
+        if tracker.interrupted:
             raise asyncio.CancelledError from error
         raise
     return call.error or result

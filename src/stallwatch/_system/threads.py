@@ -8,6 +8,7 @@ from contextvars import Context
 # A thread whose class or target is from one of these modules serves a pool, and so every run.
 _POOLS = {
     "anyio._backends._asyncio",
+    "asyncio.unix_events",  # It waits for the end of any process.
     "concurrent.futures.process",
     "concurrent.futures.thread",
     "multiprocessing.pool",

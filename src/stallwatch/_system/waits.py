@@ -115,6 +115,26 @@ def reports_to(task: Task) -> Iterator[object]:
 
 
 @_fails_safe
+def waiters_of(task: Task) -> Iterator[Task]:
+    """The tasks that wait for this one, or hold the task group that it is in. Not past `shield`."""
+    ahead: list[Any] = [task]
+    for future in ahead:
+        for callback, _ in getattr(future, "_callbacks", None) or ():
+            if isinstance(waiter := getattr(callback, "__self__", None), asyncio.Task):
+                yield waiter
+                continue
+            function = getattr(callback, "func", callback)
+            module, name = (str(getattr(function, a, "")) for a in ("__module__", "__qualname__"))
+            if module.startswith(_WAITING_CODE) and "shield" not in name:
+                for each in _held([callback], 1):
+                    scope = getattr(each, "cancel_scope", None)
+                    host = getattr(each, "_parent_task", getattr(scope, "_host_task", None))
+                    yield from [host] if isinstance(host, asyncio.Task) else []
+                    is_relay = asyncio.isfuture(each) and not isinstance(each, asyncio.Task)
+                    ahead += [each] if is_relay and each not in ahead else []
+
+
+@_fails_safe
 def contexts_waiting_for(task: Task) -> Iterator[Context]:
     """Those of all who will hear of its end."""
     return (context for _, context in getattr(task, "_callbacks", None) or ())

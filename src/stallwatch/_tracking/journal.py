@@ -100,6 +100,11 @@ class Journal:
             self._signs.followed = ()
             self.tree.clear()
 
+    def agent_returned(self) -> None:
+        """Called in the agent's own task or thread, which from now on is waited for by nobody."""
+        if self.tree.has_strands and (strand := self.tree.strands.here()) is not None:
+            strand.was_awaited = True
+
     # Signs of life and of progress.
 
     def report(
@@ -321,7 +326,8 @@ class Journal:
             return True
         author = author.nearest_alive()
         if author.is_alive and not author.was_awaited:
-            author.was_awaited = self.work_of(self.tree.root).includes(author)
+            work = self.work_of(self.tree.root)
+            author.was_awaited = work.includes(author) or work.hosts(author)
             return author.was_awaited
         return True
 

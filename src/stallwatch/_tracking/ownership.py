@@ -171,19 +171,38 @@ class Work:
             return any(map(self._is_waited, waits.held_by(shared.item)))
         if strand is None:
             return False
-        strand = strand.nearest_alive()
-        if strand.is_job:
-            return strand in self.stopped or self._waits_for_job(strand)
-        runner = strand.ref()
-        if isinstance(runner, threading.Thread) and not strand.name and shared is None:
-            return (
-                True  # It has the agent's context by another way than a hook: a job, most likely.
-            )
-        if self._is_undecided(strand):
+        origin = strand.nearest_alive()
+        while origin.is_job and origin.starter is not None:
+            origin = origin.starter.nearest_alive()
+        if not origin.is_job and self._is_undecided(origin):
             self.grow()
-            if self._is_undecided(strand):
-                self._released.add(strand)
-        return strand in self.stopped or strand in self._refused
+            if self._is_undecided(origin):
+                self._released.add(origin)
+        return self._holds(strand, is_shared=shared is not None)
+
+    def _holds(self, strand: Strand, *, is_shared: bool = False) -> bool:
+        strand = strand.nearest_alive()
+        if strand in self.stopped or strand in self._refused:
+            return True
+        if strand.is_job:
+            return self._waits_for_job(strand)
+        # A thread that has the agent's context by another way than a hook is most likely a job.
+        return isinstance(strand.ref(), threading.Thread) and not strand.name and not is_shared
+
+    def hosts(self, strand: Strand | None) -> bool:
+        """Whether it works in a task group that the code which was cut still holds.
+
+        Only cancellation shows whether such a group ends with the turn, or is kept for later.
+        """
+        ahead = [strand.nearest_alive().ref()] if strand else []
+        for task in ahead:
+            if isinstance(task, asyncio.Task) and not task.done():
+                known = self._strands.find(task)
+                if known in self.stopped or known in self._refused:
+                    return True
+                if (own := self._own_strand(task)) and not own.serves:
+                    ahead += [each for each in waits.waiters_of(task) if each not in ahead]
+        return False
 
     def is_waiting_on(self, strand: Strand, *, has_stalled: bool) -> bool:
         """For a worker whose queue has no hook: whether its request is this turn's.
@@ -256,7 +275,9 @@ class Work:
             strand.home in self._threads or any(map(self._is_waited, waits.reports_to(task)))
         ):
             self.stopped[strand] = None
-        elif strand.name and (strand.feeds in self.stopped or self._was_given_queue(strand)):
+        elif (strand.name or task) and (
+            strand.feeds in self.stopped or self._was_given_queue(strand)
+        ):
             (self.stopped if strand.calls_model else self._refused)[strand] = None
 
     def _was_given_queue(self, strand: Strand) -> bool:
@@ -269,7 +290,7 @@ class Work:
         future, starter = job.ref(), job.starter
         if self._is_waited(future):
             return True
-        if starter is None or not self.includes(starter):
+        if starter is None or not self._holds(starter):
             return False
         if job not in self._earlier_jobs or starter in self._waiting_for_jobs:
             return True

@@ -58,7 +58,11 @@ class Cut:
 
     def is_for(self, scope: "Scope") -> bool:
         """Whether it is meant for the code that began this scope."""
-        return scope.is_explicit or self.work.includes(scope.strand, scope.shared)
+        if scope.is_explicit or self.work.includes(scope.strand, scope.shared):
+            return True
+        # The connections and processes of a task group may be a session's, which is kept.
+        may_be_kept = scope.shared is not None or scope.kind in (Kind.REQUEST, Kind.PROCESS)
+        return not may_be_kept and self.work.hosts(scope.strand)
 
     def reaches(self, scope: "Scope") -> bool:
         """A worker's request may be cut, although the worker itself goes on."""

@@ -71,6 +71,7 @@ class TaskWorker(Worker):
         if isinstance(self.value, _GENERATORS):
             facts = {"run_id": self.host.id, "problem": _USE_STREAM}
             self.host.context.copy().run(log, "warning", "not_streamed", **facts)
+        self.host.journal.agent_returned()
         self.task, self.liveness, self.stopped = None, Liveness.EXITED, True
         self.host.finished(None if self.error is None else Reason.ERROR)
 
