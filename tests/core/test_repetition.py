@@ -1,7 +1,11 @@
+import json
+from datetime import UTC, datetime
+from uuid import UUID
+
 import pytest
 from pydantic import BaseModel
 
-from stallwatch._core.fingerprints import fingerprint
+from stallwatch._core.fingerprints import fingerprint, result_fingerprint
 from stallwatch._core.repetition import RecentSteps, ReplyTail
 
 
@@ -93,3 +97,57 @@ def test_a_value_that_cannot_be_read_equals_nothing():
             raise OSError
 
     assert fingerprint(Broken()) != fingerprint(Broken())
+
+
+def moment(n):
+    return datetime(2026, 1, n, n, n, n, n, tzinfo=UTC)
+
+
+def uuid(n):
+    return UUID(int=0xABCDEF123456789ABCDEF123456789A * n)
+
+
+FRESH = {
+    "a uuid": lambda n: {"error": "not found", "ref": str(uuid(n))},
+    "a uuid object": lambda n: [uuid(n)],
+    "hex digits": lambda n: f"Not found. See /tmp/log-{uuid(n).hex}.txt",
+    "a random id with a prefix": lambda n: f"Not found (req_011CXk{n}PzQwErTyUiOp)",
+    "a request's number": lambda n: {"error": "not found", "request_id": n},
+    "a short trace id in JSON text": lambda n: json.dumps({"traceId": f"t{n}"}),
+    "a timestamp": lambda n: json.dumps({"when": moment(n).isoformat()}),
+    "a time of day": lambda n: f"[{moment(n):%H:%M:%S}] not found",
+    "a datetime object": lambda n: Plain(moment(n)),
+    "whole seconds since 1970": lambda n: {"created_at": 1_767_000_000 + n},
+    "seconds since 1970": lambda n: {"seen": 1_767_000_000.25 + n},
+    "milliseconds since 1970": lambda n: f"failed {1_767_000_000_000 + n}",
+}
+OTHER = {
+    "a count": lambda n: {"rows": n, "request_id": str(uuid(n))},
+    "a percentage": lambda n: f"{n}% done",
+    "the time that is left": lambda n: f"{n} min left, or 0{n}:00",
+    "an order's number": lambda n: {"order_id": n},
+    "a large size": lambda n: {"bytes": 1_767_000_000 + n},
+    "a long number": lambda n: 4 * 10**17 + n,
+    "a short hash": lambda n: f"3ebfc8c{n}",
+    "a date": lambda n: moment(n).date().isoformat(),
+    "a place in a file": lambda n: f"main.py:{n}:12",
+}
+
+
+@pytest.mark.parametrize("name", FRESH)
+def test_a_fresh_id_or_timestamp_does_not_make_a_result_new(name):
+    assert result_fingerprint(FRESH[name](1)) == result_fingerprint(FRESH[name](2))
+
+
+@pytest.mark.parametrize("name", FRESH)
+def test_a_fresh_id_or_timestamp_makes_arguments_new(name):
+    assert fingerprint(FRESH[name](1)) != fingerprint(FRESH[name](2))
+
+
+@pytest.mark.parametrize("name", OTHER)
+def test_any_other_number_makes_a_result_new(name):
+    assert result_fingerprint(OTHER[name](1)) != result_fingerprint(OTHER[name](2))
+
+
+def test_a_result_that_cannot_be_compared_equals_nothing():
+    assert result_fingerprint(iter("a")) != result_fingerprint(iter("a"))

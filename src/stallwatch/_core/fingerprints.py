@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import suppress
+from datetime import datetime
 from hashlib import blake2b
 from typing import Any
 
@@ -19,43 +20,88 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=[>;,])")
 _BLOCK_ID = re.compile(r"lc_[0-9a-f-]{36}")  # LangChain makes one up for each block of content.
 _CALL_ID = "tool_call_id"
 
+# What differs each time that the same thing is said. A short id or a date is not here, because it
+# may well be the answer. Every branch is bounded, so a search takes linear time.
+_IDS_AND_TIMESTAMPS = re.compile(
+    r"""(?<![a-z\d]) (?:
+        (?=[\da-f]) (?:
+            [\da-f]{8} (?:-[\da-f]{4}){3} -[\da-f]{12}
+          | (?=\d{0,63}[a-f]) [\da-f]{16,64} (?![a-z\d])
+          | (?:\d{4}[-/]\d\d[-/]\d\d[T ])? \d\d?:\d\d:\d\d (?:[.,]\d{1,9})? (?![\d:])
+          | [12]\d{9} \.\d{1,9} (?!\d) | 1[6-9]\d{11} (?:\d{3}){0,2} (?!\d)  # Since 1970.
+        )
+      | (?<=[a-z][_-]) (?=[a-z]{0,63}\d) (?=\d{0,63}[a-z]) [a-z\d]{16,64} (?![a-z\d])  # req_7Xk…
+      | (?:req(?:uest)?|trace|span|correlation|event|call) [ _-]? id [\\"' :=#]{1,6} [\w-]{1,64}
+      | (?:time(?:stamp)?|ts|now|at|(?:cre|upd)ated(?:at)?) [\\"' :=]{1,6} [12]\d{9} (?![\d.])
+    )""",
+    re.VERBOSE | re.IGNORECASE | re.ASCII,
+)
+
+
+def without_ids_and_timestamps(text: str) -> str:
+    return _IDS_AND_TIMESTAMPS.sub("", text)
+
 
 def fingerprint(*values: object) -> bytes:
     """Never raises, and consumes nothing."""
-    try:
-        return _of(values, {})
-    except Exception:  # A `repr` failed, another thread changed the value, or it is too deep.
-        return os.urandom(_SIZE)
+    return _Hasher(is_result=False).of_anything(values)
 
 
-def _of(value: Any, met: dict[int, tuple[object, bytes]]) -> bytes:
-    """`met` holds each value beside its hash, so that its id is not given to another."""
-    if isinstance(value, str):
-        return _hash(b"text", [_ADDRESS.sub("", value).encode(errors="surrogatepass")])
-    if value is None or isinstance(value, int | float):
-        return _hash(b"number", [repr(value).encode()])
-    if id(value) not in met:
-        met[id(value)] = (value, b"cycle")
-        met[id(value)] = (value, _of_parts(value, met))
-    return met[id(value)][1]
+def result_fingerprint(value: object) -> bytes:
+    """Like `fingerprint`, but fresh ids and timestamps make no difference."""
+    return _Hasher(is_result=True).of_anything(value)
 
 
-def _of_parts(value: Any, met: dict[int, tuple[object, bytes]]) -> bytes:
-    if isinstance(value, Mapping):
-        if "type" in value and _BLOCK_ID.fullmatch(str(value.get("id"))):
-            value = {**value, "id": ""}
-        return _hash(b"mapping", sorted(_of(k, met) + _of(v, met) for k, v in value.items()))
-    if isinstance(value, list | tuple):
-        return _hash(b"list", [_of(item, met) for item in value])
-    if isinstance(value, set | frozenset):
-        return _hash(b"set", sorted(_of(item, met) for item in value))
-    if isinstance(value, Iterator | AsyncIterator):
-        return os.urandom(_SIZE)
-    with suppress(TypeError, ValueError):  # An array's `repr` leaves most of it out.
-        return _hash(b"bytes", [memoryview(value).tobytes()])
-    fields = _fields(value)
-    fields.pop(_CALL_ID, None)
-    return _of((type(value).__qualname__, fields or repr(value)), met)
+class _Hasher:
+    def __init__(self, *, is_result: bool) -> None:
+        self._is_result = is_result
+        # Each value is held beside its hash, so that its id is not given to another.
+        self._met: dict[int, tuple[object, bytes]] = {}
+
+    def of_anything(self, value: object) -> bytes:
+        try:
+            return self._of(value)
+        except Exception:  # A `repr` failed, another thread changed the value, or it is too deep.
+            return os.urandom(_SIZE)
+
+    def _of(self, value: Any) -> bytes:
+        if isinstance(value, str):
+            return self._of_text(b"text", _ADDRESS.sub("", value))
+        if value is None or isinstance(value, int | float):
+            return self._of_text(b"number", repr(value))
+        if id(value) not in self._met:
+            self._met[id(value)] = (value, b"cycle")
+            self._met[id(value)] = (value, self._of_parts(value))
+        return self._met[id(value)][1]
+
+    def _of_text(self, kind: bytes, text: str) -> bytes:
+        if self._is_result:
+            text = without_ids_and_timestamps(text)
+        return _hash(kind, [text.encode(errors="surrogatepass")])
+
+    def _of_field(self, key: object, value: object) -> bytes:
+        if self._is_result and isinstance(key, str) and isinstance(value, str | int):
+            return self._of(f"{key}: {value}")  # Only its key may show that a value is an id.
+        return self._of(key) + self._of(value)
+
+    def _of_parts(self, value: Any) -> bytes:
+        if isinstance(value, Mapping):
+            if "type" in value and _BLOCK_ID.fullmatch(str(value.get("id"))):
+                value = {**value, "id": ""}
+            return _hash(b"mapping", sorted(self._of_field(*item) for item in value.items()))
+        if isinstance(value, list | tuple):
+            return _hash(b"list", [self._of(item) for item in value])
+        if isinstance(value, set | frozenset):
+            return _hash(b"set", sorted(self._of(item) for item in value))
+        if isinstance(value, Iterator | AsyncIterator):
+            return os.urandom(_SIZE)
+        if isinstance(value, datetime):
+            return self._of_text(b"moment", value.isoformat())
+        with suppress(TypeError, ValueError):  # An array's `repr` leaves most of it out.
+            return _hash(b"bytes", [memoryview(value).tobytes()])
+        fields = _fields(value)
+        fields.pop(_CALL_ID, None)
+        return self._of((type(value).__qualname__, fields or repr(value)))
 
 
 def _fields(value: Any) -> dict[str, object]:
