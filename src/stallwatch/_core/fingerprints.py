@@ -16,12 +16,13 @@ UNKNOWN: Iterator[object] = iter(())
 """Stands for a value that was not seen. Like any iterator, it equals nothing."""
 
 _SIZE = 16
+_END = 8192
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=[>;,])")
 _BLOCK_ID = re.compile(r"lc_[0-9a-f-]{36}")  # LangChain makes one up for each block of content.
 _CALL_ID = "tool_call_id"
 
 # What differs each time that the same thing is said. A short id or a date is not here, because it
-# may well be the answer. Every branch is bounded, so a search takes linear time.
+# may well be the answer.
 _IDS_AND_TIMESTAMPS = re.compile(
     r"""(?<![a-z\d]) (?:
         (?=[\da-f]) (?:
@@ -39,7 +40,11 @@ _IDS_AND_TIMESTAMPS = re.compile(
 
 
 def without_ids_and_timestamps(text: str) -> str:
-    return _IDS_AND_TIMESTAMPS.sub("", text)
+    """The search is slow, so the middle of a long text is left as it is."""
+    if len(text) <= 2 * _END:
+        return _IDS_AND_TIMESTAMPS.sub("", text)
+    start, end = (_IDS_AND_TIMESTAMPS.sub("", part) for part in (text[:_END], text[-_END:]))
+    return start + text[_END:-_END] + end
 
 
 def fingerprint(*values: object) -> bytes:

@@ -2,10 +2,12 @@
 
 A *stroke* is the text between two movements of the cursor. One on a new line is progress as it
 arrives. One that is drawn over an earlier stroke is judged when it ends, and is progress if the two
-differ in more than a spinner and a time. So the answer is the same however the text is split.
+differ in their gist. So the answer is the same however the text is split.
 """
 
 import re
+
+from stallwatch._formats.novelty import gist
 
 _LONGEST_STROKE = 1000
 _MOST_STROKES = 1000
@@ -25,17 +27,6 @@ _CONTROL = re.compile(
     re.VERBOSE,
 )
 _AS_COMMAND = {"\r": "G", "\b": "D", "\x1b7": "s", "\x1b8": "u", "\x1bM": "A"}
-
-_GLYPH = r"(?:[|/\\*+-]|[^\w\s\x00-\x7f…])"
-_ANIMATION = re.compile(
-    rf"""(?<!{_GLYPH}) {_GLYPH}\ufe0f? (?!{_GLYPH})  # A spinner. Several in a row are a bar.
-      | (?<!\.) \.{{1,3}} (?![.\d]) | …
-      | (?<![\w:.]) \d{{1,4}} (?::\d\d){{1,2}} (?:\.\d+)? (?!\d)
-      | (?<![\d.]) \d{{1,9}} (?:\.\d{{1,9}})? [ ]?
-        (?:ms|[smh]|(?:sec|second|min|minute|hr|hour)s?) (?![A-Za-z])
-      | \s""",
-    re.VERBOSE,
-)
 
 
 class Redraws:
@@ -109,9 +100,9 @@ class Redraws:
         self._stroke, self._row, self._column = "", min(max(row, 0), _ROWS), column
         self._is_new = False
         earlier = self._drawn.get(place, "")
-        if stroke in ("", earlier) or not (meaning := _ANIMATION.sub("", stroke)):
+        if stroke in ("", earlier) or not (meaning := gist(stroke)):
             return False
         if len(self._drawn) >= _MOST_STROKES:
             self._drawn.clear()
         self._drawn[place] = stroke
-        return meaning != _ANIMATION.sub("", earlier)
+        return meaning != gist(earlier)

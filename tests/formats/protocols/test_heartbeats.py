@@ -2,7 +2,8 @@
 
 import pytest
 
-from stallwatch._formats.protocols.events import Progress
+from stallwatch._formats.protocols.events import Progress, RetryAfter
+from tests.formats.protocols.test_claude import system
 from tests.formats.protocols.test_codex import notified
 from tests.formats.protocols.test_parsers import delta, feed, prompted, update
 
@@ -22,6 +23,9 @@ OUTPUT = [{"type": "content", "content": {"type": "text", "text": "1 of 2"}}]
         ("acp", update("agent_thought_chunk", content={"type": "text", "text": ""}), 0),
         ("acp", update("agent_thought_chunk", content={"type": "text", "text": "Hm"}), 3),
         ("acp", update("plan", entries=[{"content": "Look"}]), 1),
+        ("acp", update("compaction_summary_chunk", content={"type": "text", "text": "So"}), 3),
+        ("claude", system("task_progress", task_id="t", summary="1 of 2"), 1),
+        ("claude", system("task_progress", task_id="t", usage={"duration_ms": 5}), 0),
         ("pi", delta(""), 0),
         ("pi", {"type": "tool_execution_update", "partialResult": {"content": []}}, 1),
         ("codex", notified("item/reasoning/textDelta", delta=""), 0),
@@ -32,3 +36,26 @@ OUTPUT = [{"type": "content", "content": {"type": "text", "text": "1 of 2"}}]
 def test_of_three_equal_updates_only_those_that_add_something_are_progress(protocol, line, count):
     events = feed(prompted(protocol), line, line, line)
     assert sum(isinstance(event, Progress) for event in events) == count
+
+
+def test_an_update_that_differs_only_in_a_time_is_no_progress():
+    parser = prompted("codex")
+    lines = [notified("item/mcpToolCall/progress", message=f"waiting ({n}s)") for n in range(3)]
+    assert feed(parser, *lines) == [Progress("running a tool")]
+
+
+@pytest.mark.parametrize(
+    ("protocol", "line"),
+    [
+        ("claude", system("api_retry", retry_delay_ms=1500)),
+        ("pi", {"type": "auto_retry_start", "delayMs": 1500}),
+    ],
+)
+def test_the_wait_before_a_retry_is_passed_on(protocol, line):
+    assert feed(prompted(protocol), line)[-1] == RetryAfter(1.5)
+
+
+@pytest.mark.parametrize("delay", [None, "1", -1, float("nan"), float("inf"), 10**400])
+def test_a_wait_that_makes_no_sense_is_not(delay):
+    events = feed(prompted("claude"), system("api_retry", retry_delay_ms=delay))
+    assert RetryAfter not in map(type, events)

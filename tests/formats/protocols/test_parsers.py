@@ -290,3 +290,25 @@ def test_a_pi_command_is_not_over_when_one_of_its_turns_is():
     feed(parser, PI_READY)
     assert feed(parser, {"type": "agent_start"}, PI_SETTLED) == []
     assert feed(parser, PI_HANDLED) == [Finishing()]
+
+
+def test_acp_asks_to_hear_of_compaction_and_subagents():
+    [request] = sent(PROTOCOLS["acp"]("hello", None, "/project").begin())
+    offered = request["params"]["clientCapabilities"]
+    assert offered["session"] == {"compaction": {}}
+    assert offered["subagents"] == {}
+
+
+@pytest.mark.parametrize(("status", "failed"), [("completed", False), ("cancelled", True)])
+def test_an_acp_compaction_is_hidden_work(status, failed):
+    lines = [update("compaction_update", status=each) for each in ("in_progress", status)]
+    assert feed(prompted("acp"), *lines) == [
+        Opened("compaction", "compaction", hidden=True),
+        Closed("compaction", failed),
+    ]
+
+
+def test_an_acp_subagent_is_hidden_work_until_it_is_idle():
+    states = ("running", "running", "unknown", "idle", "idle")
+    lines = [update("subagent_update", sessionId="two", state={"state": each}) for each in states]
+    assert feed(prompted("acp"), *lines) == [Opened("two", "Agent", hidden=True), Closed("two")]

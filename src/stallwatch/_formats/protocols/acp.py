@@ -6,7 +6,9 @@ Three requests go out, one after another: `initialize`; one that opens or reopen
 
 from collections.abc import Iterator
 
+from stallwatch._core.fingerprints import fingerprint
 from stallwatch._formats.protocols.base import (
+    COMPACTION,
     METHOD_NOT_FOUND,
     JsonLines,
     Message,
@@ -18,10 +20,18 @@ from stallwatch._formats.protocols.base import (
 )
 from stallwatch._formats.protocols.events import Alive, Event, Progress, Ready, Send, Session
 
-_STEP = ("rawInput", "rawOutput", "content", "locations")
+_CAPABILITIES = {
+    "fs": {"readTextFile": False, "writeTextFile": False},
+    "terminal": False,
+    # Unless it is asked, an agent must keep quiet about these two kinds of work.
+    "session": {"compaction": {}},
+    "subagents": {},
+}
+_ARGUMENTS, _RESULTS = ("rawInput", "locations"), ("rawOutput", "content")
 _VERSION = 1
 _INITIALIZE, _OPEN, _PROMPT = 1, 2, 3
 _ENDED = ("completed", "failed")
+_CHUNKS = ("agent_message_chunk", "agent_thought_chunk", "compaction_summary_chunk")
 _SUBAGENTS = ("task", "agent")
 _TOOL_FIELDS = ("status", "content", "locations", "rawInput", "rawOutput")
 _TERMINAL = ("terminal_output", "terminal_output_delta")  # An extension, for a command's output.
@@ -35,10 +45,10 @@ class Acp(JsonLines):
         self._awaited = _INITIALIZE
         self._session = ""
         self._aborting = False
+        self._titles: dict[str, bytes] = {}
 
     def begin(self) -> list[Event]:
-        offered = {"fs": {"readTextFile": False, "writeTextFile": False}, "terminal": False}
-        params = {"protocolVersion": _VERSION, "clientCapabilities": offered}
+        params = {"protocolVersion": _VERSION, "clientCapabilities": _CAPABILITIES}
         return [self._request(_INITIALIZE, "initialize", params)]
 
     def abort(self) -> list[Event]:
@@ -117,7 +127,7 @@ class Acp(JsonLines):
         match text(update, "sessionUpdate"):
             case "agent_message_chunk" if text(update, "content", "text"):
                 yield from self.say(text(update, "content", "text"))
-            case "agent_message_chunk" | "agent_thought_chunk" if self._shows_work(update):
+            case chunk if chunk in _CHUNKS and self._shows_work(update):
                 yield Progress("receiving the model's response")
             case "plan" if self._shows_work(update):
                 yield Progress("planning")
@@ -125,7 +135,8 @@ class Acp(JsonLines):
                 self.new_paragraph()
                 shows_work = self._shows_work(update)
                 if text(update, "status") in _ENDED:
-                    yield from self.tool_data(call, update, *_STEP)
+                    yield from self._step(call, update)
+                    self._titles.pop(call, None)
                     yield from self.close(call)
                 elif kind == "tool_call" and not self.is_open(call):
                     # ACP has no kind for a subagent, and agents give theirs the kind "think".
@@ -134,11 +145,33 @@ class Acp(JsonLines):
                 elif shows_work:
                     yield Progress("running a tool")
                 if self.is_open(call):
-                    yield from self.tool_data(call, update, *_STEP)
+                    yield from self._step(call, update)
+            case "compaction_update" if text(update, "status") == "in_progress":
+                yield from self.open(COMPACTION, COMPACTION, hidden=True)
+            case "compaction_update" if self.is_open(COMPACTION) and text(update, "status"):
+                yield from self.close(COMPACTION, failed=text(update, "status") != "completed")
+            case "subagent_update":
+                child, state = label(update, "sessionId"), text(update, "state", "state")
+                if state == "running":
+                    yield from self.open(child, "Agent", hidden=True)
+                elif state == "idle" and self.is_open(child):
+                    yield from self.close(child)
+
+    def _step(self, call: str, update: object) -> Iterator[Event]:
+        """Gemini CLI gives a call's arguments only in its title.
+
+        Calls that have a title such as "Reading a file" and nothing else cannot be told apart, so
+        a title is passed on only with something more.
+        """
+        if self.is_open(call) and (title := text(update, "title")):
+            self._titles[call] = fingerprint(title)
+        if data := list(self.tool_data(call, update, _ARGUMENTS, _RESULTS)):
+            yield from data
+            yield from self.tool_data(call, {"title": self._titles.get(call)}, ["title"])
 
     def _shows_work(self, update: object) -> bool:
         match text(update, "sessionUpdate"):
-            case "agent_message_chunk" | "agent_thought_chunk":
+            case chunk if chunk in _CHUNKS:
                 kind = text(update, "content", "type")
                 return bool(text(update, "content", "text")) or kind not in ("", "text")
             case "plan":

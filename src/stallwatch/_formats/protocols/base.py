@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, TypeAlias
 
+from stallwatch._formats.novelty import gist
 from stallwatch._formats.protocols import events as said
 from stallwatch._formats.protocols.events import Event
 
@@ -19,6 +20,7 @@ MAX_SPANS = 1000
 COMPACTION = "compaction"
 """The tool name under which a program's summing up of a long conversation is shown."""
 METHOD_NOT_FOUND = {"code": -32601, "message": "Method not found"}
+_LONGEST_RETRY_MS = 24 * 3600 * 1000
 
 Message: TypeAlias = dict[str, Any]
 
@@ -133,7 +135,7 @@ class JsonLines(Parser):
     def is_news(self, subject: str, update: object) -> bool:
         """An update that is empty, or repeats the last on its subject, is only a heartbeat."""
         try:
-            digest = hash(repr(update))
+            digest = hash(gist(repr(update)))
         except RecursionError:
             return False
         if not update or self._last_updates.get(subject) == digest:
@@ -165,10 +167,13 @@ class JsonLines(Parser):
         elif span is not None:
             yield said.Progress(f"running {name}")
 
-    def tool_data(self, span: str, source: object, *keys: str) -> Iterator[Event]:
+    def tool_data(
+        self, span: str, source: object, arguments: Iterable[str] = (), result: Iterable[str] = ()
+    ) -> Iterator[Event]:
         """What is under these keys tells this step from others."""
-        if parts := {key: value for key in keys if (value := field(source, key)) is not None}:
-            yield said.ToolData(span, parts)
+        for keys, is_result in ((arguments, False), (result, True)):
+            if parts := {key: value for key in keys if (value := field(source, key)) is not None}:
+                yield said.ToolData(span, parts, is_result)
 
     def is_open(self, span: str | None) -> bool:
         return span in self._spans
@@ -192,6 +197,12 @@ class JsonLines(Parser):
 
 def send(message: Message) -> said.Send:
     return said.Send(json.dumps(message, separators=(",", ":")).encode() + b"\n")
+
+
+def retrying(milliseconds: object) -> Iterator[Event]:
+    yield said.Alive("retrying a failed model call")
+    if isinstance(milliseconds, int | float) and 0 < milliseconds <= _LONGEST_RETRY_MS:
+        yield said.RetryAfter(milliseconds / 1000)
 
 
 def field(value: object, *path: str) -> object:

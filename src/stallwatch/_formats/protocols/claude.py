@@ -13,6 +13,7 @@ from stallwatch._formats.protocols.base import (
     field,
     items,
     label,
+    retrying,
     send,
     text,
 )
@@ -53,7 +54,7 @@ class ClaudeActivity(JsonLines):
                 for block in items(message, "message", "content"):
                     if text(block, "type") == "tool_result":
                         call = label(block, "tool_use_id")
-                        yield from self.tool_data(call, block, "content")
+                        yield from self.tool_data(call, block, result=["content"])
                         yield from self.close(call)
             case "result":
                 self.in_turn = False
@@ -78,7 +79,7 @@ class ClaudeActivity(JsonLines):
                 yield _RECEIVING
             case "api_retry":
                 yield from self.close(None, failed=True)
-                yield Alive("retrying a failed model call")
+                yield from retrying(field(message, "retry_delay_ms"))
             case "task_started" if text(message, "task_type") in _SUBAGENT_TASKS:
                 # A subagent sends no deltas, and in the background it outlasts its tool call.
                 yield from self.open(task, "Agent", hidden=True)
@@ -88,6 +89,9 @@ class ClaudeActivity(JsonLines):
                 counts = [field(message, "usage", key) for key in ("total_tokens", "tool_uses")]
                 if any(counts) and self.is_news(task, counts):
                     yield _DELEGATING
+            case "task_progress" if self.is_news(task, text(message, "summary")):
+                # This is the status of an MCP call that has moved to the background.
+                yield Progress("running a tool")
             case "task_notification":
                 yield from self._task_ended(task, status)
             case "task_updated" if (status := text(message, "patch", "status")) in _ENDED:
@@ -125,7 +129,7 @@ class ClaudeActivity(JsonLines):
         for block in items(message, "message", "content"):
             if text(block, "type") == "tool_use":
                 yield from self.open(label(block, "id"), label(block, "name") or "tool")
-                yield from self.tool_data(label(block, "id"), block, "input")
+                yield from self.tool_data(label(block, "id"), block, ["input"])
             elif is_new:
                 yield from self.say(text(block, "text"))
 

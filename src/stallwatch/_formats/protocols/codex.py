@@ -26,7 +26,7 @@ _TOOLS = frozenset(
 )
 # What a tool was asked and what it gave. A sleep, or a wait for a subagent, has none of these.
 _ARGUMENTS = ("command", "cwd", "changes", "server", "arguments", "query", "action", "path")
-_RESULTS = ("aggregatedOutput", "exitCode", "result", "error", "contentItems")
+_RESULTS = ("aggregatedOutput", "exitCode", "result", "results", "error", "contentItems")
 _REFUSALS: dict[str, Message] = {
     "item/commandExecution/requestApproval": {"decision": "decline"},
     "item/fileChange/requestApproval": {"decision": "decline"},
@@ -136,5 +136,5 @@ class Codex(JsonLines):
                 yield from self.say(text(item, "text"))
             self.new_paragraph()
         if self.is_open(call := label(item, "id")):
-            yield from self.tool_data(call, item, *_ARGUMENTS, *_RESULTS)
+            yield from self.tool_data(call, item, _ARGUMENTS, _RESULTS)
         yield from self.close(call)

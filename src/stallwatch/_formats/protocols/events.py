@@ -48,6 +48,13 @@ class Alive(Event):
 
 
 @dataclass(frozen=True, slots=True)
+class RetryAfter(Event):
+    """A model call has failed, and the agent will be silent for this long before it tries again."""
+
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
 class Opened(Event):
     """A span began: the tool with this id or, if `id` is None, a call of the model."""
 
@@ -65,10 +72,14 @@ class Closed(Event):
 
 @dataclass(frozen=True, slots=True)
 class ToolData(Event):
-    """Some of the arguments and the result of a tool that is open. A later value replaces one."""
+    """Some of the arguments, or of the result, of a tool that is open.
+
+    A later value replaces one of the same name.
+    """
 
     id: str
     parts: dict[str, object]
+    is_result: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -60,7 +60,9 @@ class Opencode(JsonLines):
                 self._used_tool = True
                 call = label(part, "callID")
                 yield from self.open(call, label(part, "tool") or "tool")
-                yield from self.tool_data(call, field(part, "state"), "input", "output", "error")
+                yield from self.tool_data(
+                    call, field(part, "state"), ["input"], ["output", "error"]
+                )
                 yield from self.close(call)
             case "step_finish":
                 self._finish, self._error = label(part, "reason"), None

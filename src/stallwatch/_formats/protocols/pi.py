@@ -15,6 +15,7 @@ from stallwatch._formats.protocols.base import (
     field,
     items,
     label,
+    retrying,
     send,
     text,
 )
@@ -77,15 +78,17 @@ class Pi(JsonLines):
             case "tool_execution_start":
                 name = label(message, "toolName") or "tool"
                 yield from self.open(label(message, "toolCallId"), name)
-                yield from self.tool_data(label(message, "toolCallId"), message, "args")
+                yield from self.tool_data(label(message, "toolCallId"), message, ["args"])
             case "tool_execution_update":
                 if self.is_news(label(message, "toolCallId"), field(message, "partialResult")):
                     yield Progress(f"running {label(message, 'toolName') or 'tool'}")
             case "tool_execution_end":
-                yield from self.tool_data(label(message, "toolCallId"), message, "result")
-                yield from self.close(label(message, "toolCallId"))
+                # The result's `structuredContent` says the same again, with the time that it took.
+                call, result = label(message, "toolCallId"), field(message, "result")
+                yield from self.tool_data(call, result, result=["content", "details"])
+                yield from self.close(call)
             case "auto_retry_start":
-                yield Alive("retrying a failed model call")
+                yield from retrying(field(message, "delayMs"))
             case "compaction_start":
                 yield from self.open(COMPACTION, COMPACTION, hidden=True)
             case "compaction_end":
