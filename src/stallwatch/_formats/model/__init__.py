@@ -3,5 +3,6 @@
 from stallwatch._formats.model.paths import is_model_request
 from stallwatch._formats.model.rate_limits import retry_after
 from stallwatch._formats.model.reader import ReplyReader
+from stallwatch._formats.model.request import ModelRequest, read_request
 
-__all__ = ["ReplyReader", "is_model_request", "retry_after"]
+__all__ = ["ModelRequest", "ReplyReader", "is_model_request", "read_request", "retry_after"]
