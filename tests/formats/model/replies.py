@@ -21,6 +21,13 @@ class Result(NamedTuple):
     tools: tuple[str, ...]
 
 
+def reader_after(*chunks, content_type=SSE, status=200, **options):
+    reader = ReplyReader(status, content_type, **options)
+    for piece in chunks:
+        reader.feed(piece.encode() if isinstance(piece, str) else piece)
+    return reader
+
+
 def read(chunks, content_type=SSE, status=200, **options):
     reader = ReplyReader(status, content_type, **options)
     progress = [reader.feed(c.encode() if isinstance(c, str) else c) for c in chunks]
@@ -79,7 +86,7 @@ def frame(name, payload, kind="event"):
         struct.pack(f">B{len(k)}sBH", len(k), k.encode(), 7, len(v)) + v.encode()
         for k, v in headers.items()
     )
-    rest = packed + json.dumps(payload).encode()
+    rest = packed + (payload if isinstance(payload, bytes) else json.dumps(payload).encode())
     message = struct.pack(">II", len(rest) + 16, len(packed))
     message += struct.pack(">I", zlib.crc32(message)) + rest
     return message + struct.pack(">I", zlib.crc32(message))
@@ -88,6 +95,14 @@ def frame(name, payload, kind="event"):
 def invoked(event):
     encoded = base64.b64encode(json.dumps(event).encode()).decode()
     return frame("chunk", {"bytes": encoded, "p": "abcdefg"})
+
+
+def sagemaker(part):
+    return frame("PayloadPart", part.encode())
+
+
+def interaction(kind, **fields):
+    return data({"event_type": kind, **fields}, kind)
 
 
 def converse(**delta):
@@ -105,7 +120,7 @@ def prompt_progress(processed, cache=0):
 CONTENT = {
     SSE: {
         "text": chat(delta={"content": "a"}),
-        "a space": chat(delta={"role": "assistant", "content": " "}),
+        "blanks and a word": chat(delta={"role": "assistant", "content": " \n a"}),
         "a quote": chat(delta={"content": '"'}),
         "reasoning": chat(delta={"content": None, "reasoning_content": "hm"}),
         "encrypted reasoning": chat(delta={"reasoning_details": [{"data": "x"}]}),
@@ -130,7 +145,10 @@ CONTENT = {
         "responses image": typed("response.image_generation_call.partial_image"),
         "gemini": data(gemini({"text": "a"})),
         "gemini signature": data(gemini({"text": "", "thoughtSignature": "x"})),
+        "gemini interactions": interaction("step.delta", delta={"type": "text", "text": "a"}),
         "llama.cpp": data({"index": 0, "content": "a", "stop": False}),
+        "any delta": data({"delta": {"thinking": "", "estimated_tokens": 50}}),
+        "any token": data({"token": {"text": "a"}}),
     },
     NDJSON: {
         "ollama": line(ollama(content="a")),
@@ -148,14 +166,14 @@ CONTENT = {
         "anthropic": invoked({"type": "content_block_delta", "delta": {"text": "a"}}),
         "nova": invoked({"contentBlockDelta": {"delta": {"text": "a"}}}),
         "llama": invoked({"generation": "a", "generation_token_count": 1}),
+        "sagemaker": sagemaker(chat(delta={"content": "a"})),
     },
 }
 
-# Progress in a model's reply, but in no known format.
+# In no known format, so progress the first time only.
 UNKNOWN = {
     SSE: {
         "json": data({"percent": 3}),
-        "a delta with no type": data({"delta": {"thinking": "", "estimated_tokens": 50}}),
         "other choices": data({"choices": [{"label": "red"}]}),
         "text": "data: working\n\n",
         "bare json lines": '{"response": "a"}\n',
@@ -165,10 +183,25 @@ UNKNOWN = {
         "after a ping": typed("ping") + "data: working\n\n",
     },
     NDJSON: {"json": line({"response": "a"}), "a chat": line({"message": {"content": "hi"}})},
-    JSON: {"an object": '{"ok":true}', "objects": '[{"id": 1}]'},
+    JSON: {"an object": '{"answer":"a"}', "objects": '[{"row": "a"}]'},
     AWS: {"another service": frame("Records", {"rows": 3})},
-    "text/plain": {"text": "Once upon a time"},
-    "audio/mpeg": {"sound": b"\xff\xfb\x90"},
+}
+
+# Cannot be cut into messages.
+UNFRAMED = {"text/plain": {"text": "Once upon a time"}, "audio/mpeg": {"sound": b"\xff\xfb\x90"}}
+
+# Progress for a while.
+BLANKS = {
+    SSE: {
+        "text": chat(delta={"content": " "}),
+        "tool arguments": call(arguments=" \n"),
+        "anthropic arguments": block_delta("input_json", partial_json="\t"),
+        "responses arguments": typed("response.function_call_arguments.delta", delta="\r\n"),
+        "gemini": data(gemini({"text": "\n"})),
+        "any delta": data({"delta": " "}),
+    },
+    NDJSON: {"ollama": line(ollama(content=" "))},
+    AWS: {"converse arguments": converse(toolUse={"input": " "})},
 }
 
 # Never progress.
@@ -208,7 +241,12 @@ EMPTY = {
         "responses part": typed("response.content_part.added", part={"type": "t", "text": ""}),
         "gemini": data(gemini({"text": ""})),
         "gemini thought": data(gemini({"text": "", "thought": True})),
+        "interactions start": interaction("interaction.created", interaction={"model": "m"}),
+        "interactions status": interaction("interaction.status_update", status="in_progress"),
+        "interactions empty": interaction("content.delta", delta={"type": "text", "text": ""}),
         "llama.cpp": data({"content": "", "stop": False, "id_slot": 1}),
+        "an empty token": data({"token": {"id": 5, "text": "", "logprob": -0.3}}),
+        "empty text in no known format": data({"type": "output", "output": {"text": ""}}),
     },
     NDJSON: {
         "ollama": line(ollama()),
@@ -228,6 +266,8 @@ EMPTY = {
         "converse start": frame("messageStart", {"role": "assistant", "p": "abc"}),
         "converse empty": converse(text=""),
         "nova": invoked({"contentBlockDelta": {"delta": {"text": ""}}}),
+        "an empty part": sagemaker(""),
+        "an empty delta in a part": sagemaker(chat(delta={"content": ""})),
     },
     "text/plain": {"a comment": ": ping\n\n"},
 }
@@ -295,6 +335,7 @@ TOOL_CALLS = {
         "responses": typed("response.output_item.added", item=_ITEM),
         "responses ending": typed("response.completed", response=response("completed", _ITEM)),
         "gemini": data(_GEMINI_CALL),
+        "gemini interactions": interaction("step.start", step=_ITEM),
     },
     NDJSON: {"ollama": line(ollama(tool_calls=[{"function": _FUNCTION}]))},
     JSON: {

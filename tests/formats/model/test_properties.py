@@ -9,12 +9,20 @@ import tracemalloc
 import pytest
 
 from stallwatch._formats.model import ReplyReader
+from stallwatch._formats.model.runaway import RunawayWatch
 from tests.formats.model import replies
 from tests.formats.model.replies import AWS, JSON, NDJSON, SSE, byte_by_byte, frame, read
 
 MEGABYTE = 1 << 20
 TYPES = [SSE, NDJSON, JSON, AWS]
-OTHERS = [replies.UNKNOWN, replies.EMPTY, replies.FAILURES, replies.ONCE, replies.TOOL_CALLS]
+OTHERS = [
+    replies.UNKNOWN,
+    replies.EMPTY,
+    replies.BLANKS,
+    replies.FAILURES,
+    replies.ONCE,
+    replies.TOOL_CALLS,
+]
 NOISE = [
     b"\n",
     b"\r",
@@ -108,7 +116,8 @@ def test_no_shape_of_a_known_event_raises():
     events = [json.loads(text) for text in texts if text.startswith(b'{"') and text.endswith(b"}")]
     assert len(events) > 50
     for event in itertools.chain.from_iterable(map(reshaped, events)):
-        assert all(isinstance(tool, str) for tool in read([replies.data(event)]).tools), event
+        result = read([replies.data(event)], listener=RunawayWatch().hear)
+        assert all(isinstance(tool, str) for tool in result.tools), event
 
 
 # A start, and what follows it for ever.
@@ -121,6 +130,7 @@ ENDLESS = {
     "a json line": (NDJSON, b"{", b"A" * 500),
     "a string": (JSON, b'{"', b'\\"' * 250),
     "nesting": (JSON, b"", b"{" + b" " * 500),
+    "parts": (AWS, replies.sagemaker("data: "), replies.sagemaker("A" * 500)),
     "a frame": (AWS, frame("chunk", "A" * 8 * MEGABYTE)[:99], b"A" * 500),
 }
 

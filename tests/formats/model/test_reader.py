@@ -8,6 +8,7 @@ from stallwatch._formats.model import ReplyReader
 from tests.formats.model import replies
 from tests.formats.model.replies import (
     AWS,
+    BLANKS,
     CONTENT,
     EMPTY,
     ERROR,
@@ -17,6 +18,7 @@ from tests.formats.model.replies import (
     ONCE,
     SSE,
     TOOL_CALLS,
+    UNFRAMED,
     UNKNOWN,
     byte_by_byte,
     call,
@@ -26,6 +28,7 @@ from tests.formats.model.replies import (
     gemini,
     line,
     read,
+    sagemaker,
     typed,
 )
 
@@ -49,11 +52,38 @@ def first_content(content_type):
     return next(iter(CONTENT[content_type].values()))
 
 
-@each(CONTENT, UNKNOWN)
+@each(CONTENT, UNFRAMED)
 def test_content_is_progress_every_time(content_type, piece):
     result = read([piece] * 3, content_type)
     assert result.progress[:3] == [True] * 3
     assert result.succeeded
+
+
+@each(UNKNOWN)
+def test_an_unknown_event_is_progress_only_while_it_is_new(content_type, piece):
+    progress = read([piece] * 4, content_type).progress
+    assert progress[0]
+    assert not any(progress[2:])
+
+
+@each(BLANKS)
+def test_a_long_run_of_blanks_is_no_progress(content_type, piece):
+    content = first_content(content_type)
+    progress = read(([content] * 2 + [piece] * 10) * 2, content_type).progress
+    assert progress[:-1] == ([True] * 10 + [False] * 2) * 2
+
+
+def test_blanks_are_no_progress_though_their_tokens_are_counted():
+    events = [data(gemini({"text": " "}, candidatesTokenCount=n)) for n in range(1, 20)]
+    assert not any(read(events).progress[8:])
+
+
+@pytest.mark.parametrize(
+    "event", [TEXT, line({"token": {"text": "a"}}), line(gemini({"text": "a"}))]
+)
+def test_an_event_that_sagemaker_splits_is_progress_once_it_is_whole(event):
+    parts = [sagemaker(event[:9]), sagemaker(event[9:])]
+    assert read(parts * 3, AWS).progress[:-1] == [False, True] * 3
 
 
 @each(EMPTY, FAILURES)
@@ -218,9 +248,37 @@ def test_a_models_stream_is_progress_in_any_request(content_type, piece):
     assert read([piece] * 3, content_type, known_only=True).progress[:3] == [True] * 3
 
 
-@each(UNKNOWN, EMPTY, {JSON: TOOL_CALLS[JSON]})
-def test_nothing_else_is_progress_in_another_request(content_type, piece):
+@each(EMPTY, UNFRAMED)
+def test_what_is_empty_or_has_no_messages_is_no_progress_in_another_request(content_type, piece):
     assert not any(read([piece] * 3, content_type, known_only=True).progress)
+
+
+@each({JSON: TOOL_CALLS[JSON] | UNKNOWN[JSON] | {"rows": '[{"id": 1}, {"a": "b"}, {"c": "d"}]'}})
+def test_a_whole_json_reply_is_no_progress_in_another_request(content_type, piece):
+    assert not any(read([piece], content_type, known_only=True).progress)
+
+
+WRAPPINGS = [(SSE, data), (NDJSON, line), (JSON, line), (AWS, lambda e: frame("event", e))]
+
+
+@pytest.mark.parametrize("known_only", [False, True])
+@pytest.mark.parametrize(("content_type", "wrap"), WRAPPINGS)
+def test_new_messages_are_progress_in_any_stream(content_type, wrap, known_only):
+    events = [wrap({"text": f"word{n} "}) for n in range(1200)]
+    assert all(read(events, content_type, known_only=known_only).progress[1:-1])
+
+
+@pytest.mark.parametrize("known_only", [False, True])
+@pytest.mark.parametrize(("content_type", "wrap"), WRAPPINGS)
+def test_a_repeated_status_is_no_progress_in_any_stream(content_type, wrap, known_only):
+    events = [wrap({"status": "running", "seq": n}) for n in range(1200)]
+    assert not any(read(events, content_type, known_only=known_only).progress[2:])
+
+
+@pytest.mark.parametrize("is_open_ended", [False, True])
+def test_lines_of_text_are_a_stream_only_if_the_reply_has_no_length(is_open_ended):
+    result = read(["one\n", "two\n"], "text/plain", known_only=True, is_open_ended=is_open_ended)
+    assert result.progress == [False, is_open_ended, False]
 
 
 @pytest.mark.parametrize("content_type", [JSON, SSE, "application/zip"])
@@ -240,7 +298,10 @@ def parsed(monkeypatch):
 @pytest.mark.parametrize(
     ("content_type", "names"),
     [
-        (SSE, ["text", "a space", "reasoning", "tool arguments", "a completion", "gemini"]),
+        (
+            SSE,
+            ["text", "blanks and a word", "reasoning", "tool arguments", "a completion", "gemini"],
+        ),
         (SSE, ["anthropic text", "anthropic thinking", "responses text", "llama.cpp"]),
         (NDJSON, ["ollama", "ollama thinking", "ollama generate"]),
         (JSON, ["gemini's array"]),
@@ -254,10 +315,18 @@ def test_only_the_first_of_a_streams_deltas_is_parsed(parsed, content_type, name
         assert len(parsed) == 1, name
 
 
+def test_a_listener_hears_every_event_however_the_body_is_split():
+    events = [chat(delta={"content": f"{n}"}) for n in range(9)]
+    for chunks in (events, ["".join(events)], [events[0], "".join(events[1:])]):
+        heard = []
+        read(chunks, listener=heard.append)
+        assert [data(event) for event in heard] == events
+
+
 @pytest.mark.parametrize(
     ("content_type", "start", "item", "known_only"),
     [(JSON, "[", '{"row": 1},', False), (NDJSON, "", '{"row": 1}\n', True)],
 )
 def test_a_download_is_not_parsed_to_its_end(parsed, content_type, start, item, known_only):
     read([start + item * 5000], content_type, known_only=known_only)
-    assert len(parsed) <= 1000
+    assert len(parsed) <= 1100

@@ -44,6 +44,8 @@ class History:
 
     def hear(self, event: Event) -> None:
         """Note the calls in a Responses reply: after `previous_response_id`, none is sent back."""
+        if not ("item" in event or "output" in event or "response" in event):
+            return  # This is a delta, of which there are thousands.
         done = [event.get("item")] if event.get("type") == "response.output_item.done" else []
         for item in objects(done or event.get("output") or dig(event, "response", "output")):
             if item.get("type") in _CALLS:

@@ -4,11 +4,9 @@ The body goes through a framing, which cuts it into events, and then to the judg
 providers what each event means. However the body is split into chunks, the same bytes are progress.
 """
 
-from codecs import BOM_UTF8
 from collections.abc import Callable
 
-from stallwatch._formats.model.framing import choose_framing
-from stallwatch._formats.model.framing.base import Framing
+from stallwatch._formats.model.framing import AnyFraming
 from stallwatch._formats.model.framing.json_objects import JsonObjects
 from stallwatch._formats.model.judge import Judge, needs_parsing
 from stallwatch._formats.model.providers.base import Event
@@ -19,8 +17,10 @@ _MEGABYTE = 1 << 20
 class ReplyReader:
     """Is fed a reply's decompressed body, and says which chunks showed progress.
 
-    `known_only` is for a request that is not a model request. Then progress is only what a model
-    streams in a known format, and each megabyte of the body. A `listener` is given every event.
+    `known_only` is for a request that is not known to be a model call. Bytes that cannot be cut
+    into messages are then no progress, except for each megabyte of them. `is_open_ended` says that
+    the reply has no Content-Length, so that plain text may be a stream of lines. A `listener` is
+    given every event that is a JSON object.
     """
 
     def __init__(
@@ -29,26 +29,52 @@ class ReplyReader:
         content_type: str,
         *,
         known_only: bool = False,
+        is_open_ended: bool = False,
         listener: Callable[[Event], None] | None = None,
     ) -> None:
         self._refused = status >= 400
         self._content_type = content_type.lower()
-        self._known_only = known_only
-        self._judge = Judge(known_only=known_only, listener=listener)
-        self._reading = not self._refused
+        self._judge = Judge(is_call=not known_only, listener=listener)
+        self._body = AnyFraming(self._judge, self._content_type, is_open_ended=is_open_ended)
         self._finished = False
         self._size = 0
-        self._start = b""  # The first bytes, until they show the framing.
-        self._past_bom = False
-        self._framing: Framing | None = None
         self._find_content: Callable[[bytes, int], object] | None = None
+
+    @property
+    def has_content(self) -> bool:
+        """Whether more has come than pings, announcements, counts and blanks."""
+        return self._judge.has_content
+
+    @property
+    def failed(self) -> bool:
+        """Whether the status is an error, or the stream sent one and has not recovered."""
+        return self._refused or self._judge.failed
+
+    @property
+    def should_be_passed_on(self) -> bool:
+        """Whether the wait for content is over: it has come, or the reply has failed or ended."""
+        judge = self._judge
+        has_ended = judge.has_stop_reason or judge.said_done or self._finished
+        return judge.has_content or self.failed or has_ended
+
+    @property
+    def in_block(self) -> bool:
+        """Whether a block of reasoning or a tool call has begun and not ended."""
+        return self._judge.in_block and not (self.failed or self._finished)
+
+    @property
+    def is_models(self) -> bool:
+        """Whether the reply is in a model's format. One that is sent whole needs content too."""
+        is_whole = isinstance(self._body.chosen, JsonObjects)
+        return self._judge.met_known_format and (self.has_content or not is_whole)
 
     @property
     def succeeded(self) -> bool:
         """Whether the reply delivered an answer, and did not fail."""
-        if self._refused or self._judge.failed:
+        if self.failed:
             return False
-        return self._judge.answered or (self._finished and self._needs_no_content())
+        is_answered = self._judge.has_content or self._judge.has_stop_reason
+        return is_answered or (self._finished and self._needs_no_content())
 
     @property
     def requested_tools(self) -> tuple[str, ...]:
@@ -62,16 +88,14 @@ class ReplyReader:
             return True
         if self._refused or not data:
             return False
-        progress = self._reading and self._read_chunk(data)
-        return progress or (self._known_only and self._size % _MEGABYTE < len(data))
+        progress = not self._finished and self._read_chunk(data)
+        return progress or (not self._judge.is_call and self._size % _MEGABYTE < len(data))
 
     def finish(self) -> bool:
         """Take the end of the body, and say whether that showed progress."""
-        reading, self._reading = self._reading, False
+        was_reading = not (self._finished or self._refused)
         self._finished, self._find_content = True, None
-        if not reading:
-            return False
-        return self._framing.finish() if self._framing else self._judge.fragment(self._start)
+        return was_reading and self._body.finish()
 
     def _skim(self, data: bytes) -> bool:
         """The hot path: whether these are whole events that end in content, and need no parsing.
@@ -79,64 +103,51 @@ class ReplyReader:
         It is open only between events, and only while content would change nothing in the judge.
         Content undoes all that earlier events can do there, except to fail or to name a tool.
         """
-        find_content, framing = self._find_content, self._framing
+        find_content, framing = self._find_content, self._body.chosen
         if find_content is None or framing is None or not data.endswith(framing.endings):
             return False
         last_line = data.rfind(b"\n", 0, -4) + 1  # No ending is longer than four bytes.
-        return (
+        if not (
             data.startswith(framing.opening, last_line)
             and find_content(data, last_line) is not None
             and not needs_parsing(data)
-        )
+        ):
+            return False
+        if self._judge.listener is not None:
+            if data.find(framing.opening) < last_line:  # A listener may miss none of them.
+                return False
+            self._judge.tell_listener(data[last_line:])
+        return True
 
     def _read_chunk(self, data: bytes) -> bool:
-        if self._framing is None:
-            data = self._choose_framing(data)
-        framing = self._framing
-        if framing is None:
-            return False
-        if framing.endings:
+        self._judge.events_in_chunk = 0
+        framing = self._body.chosen
+        if framing is not None and framing.endings:
             # A client that has fallen behind gets many events at once, cut anywhere. The whole
             # ones in the middle can still take the hot path.
             ending = framing.endings[0]
             first, last = data.find(ending) + len(ending), data.rfind(ending) + len(ending)
             if first < last:
-                progress = self._read(framing, data[:first])
-                progress |= self._skim(data[first:last]) or self._read(framing, data[first:last])
-                return self._read(framing, data[last:]) or progress
-        return self._read(framing, data)
+                progress = self._read(data[:first])
+                progress |= self._skim(data[first:last]) or self._read(data[first:last])
+                return self._read(data[last:]) or progress
+        return self._read(data)
 
-    def _read(self, framing: Framing, data: bytes) -> bool:
+    def _read(self, data: bytes) -> bool:
         if not data:
             return False
-        progress = framing.feed(data)
-        judge = self._judge
-        shortcut = judge.shortcut if framing.endings and framing.is_between_events else None
-        self._find_content = shortcut.search if shortcut else None
-        self._reading = not judge.has_given_up
+        progress = self._body.feed(data)
+        shortcut, framing = self._judge.shortcut, self._body.chosen
+        is_open = shortcut and framing and framing.endings and framing.is_between_events
+        self._find_content = shortcut.search if shortcut and is_open else None
         return progress
-
-    def _choose_framing(self, data: bytes) -> bytes:
-        """Give the bytes to read, once there are enough of them to choose a framing by."""
-        start = self._start + data
-        if not self._past_bom and not BOM_UTF8.startswith(start):
-            start, self._past_bom = start.removeprefix(BOM_UTF8), True
-        self._start = start = start.lstrip()
-        if not (start and self._past_bom and (chosen := choose_framing(self._content_type, start))):
-            return b""
-        self._start = b""
-        if self._known_only and chosen is JsonObjects:
-            self._reading = False  # It is no stream, and most requests in a run get such a body.
-        else:
-            self._framing = chosen(self._judge)
-        return start
 
     def _needs_no_content(self) -> bool:
         """Whether this is a complete body of some other API, which may be empty, `{}` or `[]`."""
-        if self._known_only:
+        if not self._judge.is_call:
             return True
         if self._judge.met_known_format or "text/event-stream" in self._content_type:
             return False
-        if isinstance(self._framing, JsonObjects):
-            return self._framing.is_between_events
+        if isinstance(self._body.chosen, JsonObjects):
+            return self._body.chosen.is_between_events
         return not self._size

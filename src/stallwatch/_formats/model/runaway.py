@@ -1,32 +1,52 @@
-"""Whether a streamed reply has begun to repeat itself, in any format that a provider reads."""
+"""What a model writes in one reply: whether it repeats itself, and what tells it from others."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from hashlib import blake2b
 from typing import Any
 
 from stallwatch._core.repetition import ReplyTail
-from stallwatch._formats.model.providers.base import Event, objects
+from stallwatch._formats.model.providers.base import Event
 
 _MOST_TEXTS = 64
-# Where an event has what the model wrote, with None at each text. A list stands for its items.
-# The output of a server's own tools, audio and signatures are not here, and may well repeat.
+_ANSWER, _WHOLE_ANSWER, _TYPE, _CALL = "answer", "whole answer", "type", "call"
+_CALL_TYPES = ("_call", "tool_use", "_request")
+
+# Where an event has what the model wrote, with the name of each text. A list stands for its items,
+# and the key "" for a text in place of an object. The output of a server's own tools, audio and
+# signatures are not here, and may well repeat.
+_FUNCTION = {"name": _CALL, "arguments": "arguments", "input": "arguments"}
 _DELTA: dict[str, Any] = {
-    **dict.fromkeys(("content", "text", "refusal", "thinking", "reasoning", "reasoning_content")),
-    "partial_json": None,
-    "tool_calls": {"function": {"arguments": None}, "custom": {"input": None}},
-    "function_call": {"arguments": None},
-    "reasoning_details": {"text": None, "summary": None},
-    "reasoningContent": {"text": None},
-    "toolUse": {"input": None},
+    "content": _ANSWER,
+    "text": _ANSWER,
+    "partial_json": "arguments",
+    **{key: key for key in ("refusal", "thinking", "reasoning", "reasoning_content")},
+    "tool_calls": {"function": _FUNCTION, "custom": _FUNCTION},
+    "function_call": _FUNCTION,
+    "reasoning_details": {"text": "details", "summary": "summary"},
+    "reasoningContent": {"text": "reasoning"},
+    "toolUse": _FUNCTION,
 }
-_PART = {"text": None, "functionCall": {"partialArgs": {"stringValue": None}}}
+_PART = {
+    "text": _ANSWER,
+    "functionCall": {"name": _CALL, "partialArgs": {"stringValue": "arguments"}},
+    "executableCode": {"code": _CALL},
+}
+_BLOCK = {"type": _TYPE, "text": _WHOLE_ANSWER, "toolUse": {"name": _CALL}}
+_CALLS = {"function": {"name": _CALL}, "custom": {"name": _CALL}, "name": _CALL}
+_MESSAGE = {"content": {"": _WHOLE_ANSWER, **_BLOCK}, "tool_calls": _CALLS, "function_call": _CALLS}
 _WRITTEN: dict[str, Any] = {
-    "choices": {"delta": _DELTA, "text": None},
+    "choices": {"delta": _DELTA, "text": _ANSWER, "message": _MESSAGE},
     "delta": _DELTA,
     "contentBlockDelta": {"delta": _DELTA},
     "candidates": {"content": {"parts": _PART}},
-    "message": {"content": None, "thinking": None},
-    **dict.fromkeys(("response", "thinking", "content", "generation", "outputText")),
+    "message": {"content": _ANSWER, "thinking": "thinking", "tool_calls": _CALLS},
+    "content": {"": _ANSWER, **_BLOCK},
+    "output": {"type": _TYPE, "content": _BLOCK, "message": _MESSAGE},
+    "thinking": "thinking",
+    "response": {"": _ANSWER, "output": {"type": _TYPE}},
+    **dict.fromkeys(("generation", "outputText"), _ANSWER),
+    **dict.fromkeys(("content_block", "item", "step", "start"), _BLOCK),
+    "contentBlockStart": {"start": _BLOCK},
 }
 _RESPONSES_DELTAS = tuple(
     f"{subject}.delta"
@@ -39,7 +59,14 @@ class RunawayWatch:
 
     def __init__(self) -> None:
         self._tails: defaultdict[str, ReplyTail] = defaultdict(ReplyTail)
+        self._answer = blake2b(digest_size=16)
+        self._has_answer = self._has_call = self._has_ended = False
         self.ran_away = False
+
+    @property
+    def answer(self) -> bytes | None:
+        """A hash of the text that `hear` has found, unless there was none or a tool was called."""
+        return self._answer.digest() if self._has_answer and not self._has_call else None
 
     def add(self, which: str, text: object) -> bool:
         """Take more of the text called `which`, and say whether the reply has run away."""
@@ -50,18 +77,36 @@ class RunawayWatch:
     def hear(self, event: Event) -> None:
         kind = event.get("type")
         if isinstance(kind, str) and kind.endswith(_RESPONSES_DELTAS):
-            self.add(kind, event.get("delta"))
-        elif not (event.get("done") or event.get("stop")):  # A reply that has ended is left whole.
-            for which, text in _texts(event, _WRITTEN, ""):
-                self.add(which, text)
+            self._take(_ANSWER if "output_text" in kind else kind, event.get("delta"), 0)
+        else:
+            self._has_ended = bool(event.get("done") or event.get("stop"))
+            self._walk(event, _WRITTEN, 0)
 
+    def _walk(self, value: Event, places: dict[str, Any], choice: object) -> None:
+        for key, inner in value.items():
+            if key not in places or not inner:
+                continue
+            place = places[key]
+            if isinstance(place, str):
+                self._take(place, inner, choice)
+            elif isinstance(inner, dict):
+                self._walk(inner, place, choice)
+            elif isinstance(inner, list):
+                for item in inner:
+                    if isinstance(item, dict):
+                        # Several answers to one prompt arrive interleaved.
+                        is_choice = key in ("choices", "candidates")
+                        self._walk(item, place, item.get("index") if is_choice else choice)
+            elif "" in place:
+                self._take(place[""], inner, choice)
 
-def _texts(value: Event, places: dict[str, Any], path: str) -> Iterator[tuple[str, object]]:
-    for key in value.keys() & places.keys():
-        if places[key] is None:
-            yield f"{path}.{key}", value[key]
-            continue
-        for item in objects(value[key]) or objects([value[key]]):
-            # Several answers to one prompt arrive interleaved.
-            answer = item.get("index") or "" if key in ("choices", "candidates") else ""
-            yield from _texts(item, places[key], f"{path}.{key}{answer}")
+    def _take(self, which: str, text: object, choice: object) -> None:
+        if not (text and isinstance(text, str)):
+            return
+        if which in (_ANSWER, _WHOLE_ANSWER):
+            self._has_answer = self._has_answer or not text.isspace()
+            self._answer.update(text.encode(errors="surrogatepass"))
+        if which in (_CALL, _TYPE):
+            self._has_call |= which == _CALL or text.endswith(_CALL_TYPES)
+        elif which != _WHOLE_ANSWER and not self._has_ended:  # A reply that has ended is not cut.
+            self.add(f"{which} {choice}" if choice else which, text)

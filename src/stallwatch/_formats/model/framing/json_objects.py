@@ -12,12 +12,16 @@ _BETWEEN_OBJECTS = re.compile(rb"[\s,\[\]]*")
 _BRACE = re.compile(rb"[{}]")
 # An array of this many objects in no known format is a download, and not worth parsing.
 _MOST_UNKNOWN_ITEMS = 100
+# Most requests that are no model calls get one object or array, so less is spent on those.
+_LONGEST_OTHER_OBJECT = 1 << 14
 
 
 class JsonObjects(Framing):
     def __init__(self, judge: Judge) -> None:
         super().__init__(judge)
         self._object = bytearray()
+        self._longest = LONGEST_EVENT if judge.is_call else _LONGEST_OTHER_OBJECT
+        self._most_unknown = _MOST_UNKNOWN_ITEMS if judge.is_call else 1
         self._depth = 0
         self._in_array = self._in_string = self._after_backslash = self._unreadable = False
 
@@ -41,7 +45,7 @@ class JsonObjects(Framing):
             if not self._depth:
                 progress |= self.judge.event(bytes(self._object))
                 self._object.clear()
-            elif len(self._object) == LONGEST_EVENT:
+            elif len(self._object) == self._longest:
                 self._unreadable = True
                 self._object.clear()
         return self.judge.fragment(data[start:]) or progress
@@ -58,13 +62,13 @@ class JsonObjects(Framing):
         gap = _BETWEEN_OBJECTS.match(data, position)
         assert gap  # The pattern matches even nothing.
         self._in_array |= b"[" in gap[0]
-        is_download = self._in_array and self.judge.unknown_events >= _MOST_UNKNOWN_ITEMS
+        is_download = self._in_array and self.judge.unknown_events >= self._most_unknown
         self._unreadable = is_download or data[gap.end() : gap.end() + 1] not in (b"{", b"")
         return position if is_download else gap.end()
 
     def _find_end(self, masked: bytes, position: int) -> int:
         """Where the open object ends, or else where the chunk or the room for it does."""
-        limit = min(len(masked), position + LONGEST_EVENT - len(self._object))
+        limit = min(len(masked), position + self._longest - len(self._object))
         for brace in _BRACE.finditer(masked, position, limit):
             self._pass_quotes(masked, position, brace.end())
             position = brace.end()

@@ -1,10 +1,15 @@
 """Gemini's `generateContent`, streamed or not, which is the same on Vertex AI."""
 
-import re
+from stallwatch._formats.model.providers.base import (
+    Event,
+    Meaning,
+    content_of,
+    dig,
+    objects,
+    text_after,
+)
 
-from stallwatch._formats.model.providers.base import Event, Meaning, dig, has_value, objects
-
-_TEXT = re.compile(rb'"parts": ?\[\s*\{\s*"text": ?"[^"]')
+_TEXT = text_after(rb'"parts": ?\[\s*\{\s*"text')
 _COUNTS = ("candidatesTokenCount", "thoughtsTokenCount", "toolUsePromptTokenCount")
 
 
@@ -20,7 +25,7 @@ def read(kind: str, event: Event) -> Meaning | None:
     parts = [part for each in candidates for part in objects(dig(each, "content", "parts"))]
     reasons = [candidate.get("finishReason") for candidate in candidates]
     return Meaning(
-        content=has_value(parts),
+        content=content_of(parts),
         ended=any(reasons) or bool(dig(event, "promptFeedback", "blockReason")),
         counts={name: dig(event, "usageMetadata", name) for name in _COUNTS},
         tools=[dig(part, "functionCall", "name") for part in parts],

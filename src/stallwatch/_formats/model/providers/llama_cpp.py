@@ -1,17 +1,15 @@
 """llama.cpp's own `/completion`, and the counts that it adds to OpenAI's formats."""
 
-import re
+from stallwatch._formats.model.providers.base import Event, Meaning, content_of, dig, text_after
 
-from stallwatch._formats.model.providers.base import Event, Meaning, dig
-
-_TEXT = re.compile(rb'"content": ?"[^"]')
+_TEXT = text_after(rb'"content')
 
 
 def read(kind: str, event: Event) -> Meaning | None:
     if not isinstance(event.get("stop"), bool) or "content" not in event:
         return None
     return Meaning(
-        content=bool(event["content"]),
+        content=content_of(event["content"]),
         ended=event["stop"],
         counts={"tokens": event.get("tokens_predicted"), **counts(event)},
         shortcut=_TEXT,

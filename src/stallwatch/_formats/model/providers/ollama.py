@@ -1,20 +1,26 @@
 """Ollama's `/api/chat` and `/api/generate`."""
 
-import re
+from stallwatch._formats.model.providers.base import (
+    Event,
+    Meaning,
+    content_of,
+    dig,
+    objects,
+    text_after,
+)
 
-from stallwatch._formats.model.providers.base import Event, Meaning, dig, has_value, objects
-
-_CHAT = re.compile(rb'"content": ?"(?:", ?"thinking": ?")?[^"]')
-_GENERATE = re.compile(rb'"response": ?"(?:", ?"thinking": ?")?[^"]')
+_CHAT = text_after(rb'"content(?:": ?"", ?"thinking)?')
+_GENERATE = text_after(rb'"response(?:": ?"", ?"thinking)?')
 
 
 def read(kind: str, event: Event) -> Meaning | None:
     is_chat = isinstance(event.get("message"), dict)
-    if not isinstance(event.get("done"), bool) or not (is_chat or "response" in event):
+    is_generation = isinstance(event.get("response"), str)
+    if not isinstance(event.get("done"), bool) or not (is_chat or is_generation):
         return None
     calls = objects(dig(event, "message", "tool_calls"))
     return Meaning(
-        content=has_value(
+        content=content_of(
             *map(event.get, ("message", "response", "thinking", "image", "logprobs"))
         ),
         ended=event["done"],
