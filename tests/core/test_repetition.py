@@ -114,6 +114,7 @@ FRESH = {
     "a random id with a prefix": lambda n: f"Not found (req_011CXk{n}PzQwErTyUiOp)",
     "a request's number": lambda n: {"error": "not found", "request_id": n},
     "a short trace id in JSON text": lambda n: json.dumps({"traceId": f"t{n}"}),
+    "an id after a long text": lambda n: f"{'word ' * 9000}{uuid(n)}",
     "a timestamp": lambda n: json.dumps({"when": moment(n).isoformat()}),
     "a time of day": lambda n: f"[{moment(n):%H:%M:%S}] not found",
     "a datetime object": lambda n: Plain(moment(n)),
@@ -123,6 +124,7 @@ FRESH = {
 }
 OTHER = {
     "a count": lambda n: {"rows": n, "request_id": str(uuid(n))},
+    "a count in a long text": lambda n: f"{'word ' * 9000}{n}{' word' * 9000}",
     "a percentage": lambda n: f"{n}% done",
     "the time that is left": lambda n: f"{n} min left, or 0{n}:00",
     "an order's number": lambda n: {"order_id": n},

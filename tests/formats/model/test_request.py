@@ -75,6 +75,8 @@ UNSAFE = {
     ),
     "dashscope": ("/generation", {"model": "m", "input": {"messages": ASK}, "parameters": {}}),
     "an agent's own endpoint": ("/api/chat", {"messages": ASK, "stream": True}),
+    "messages with no model": ("/v1/messages", {"messages": ASK}),
+    "no messages": ("/v1/messages", {"messages": []}),
     "sagemaker": ("/endpoints/e/invocations-response-stream", {"text": "hi"}),
     "no prompt": ("/v1/chat/completions", {"model": "m"}),
 }

@@ -24,7 +24,9 @@ _HOSTED_PATH = re.compile(
     r"/(?:model/.+/(?:invoke|converse)|endpoints/.+/invocations)(?:(?:-with)?-response)?(?:-stream)?$"
 )
 # Other services use these too, so the body must hold a prompt.
-_PROMPT_PATH = re.compile(r"/(?:completions?|responses|interactions|generate|infill|v1/chat)$")
+_PROMPT_PATH = re.compile(
+    r"/(?:completions?|responses|interactions|generate|infill|v1/messages|(?:api|v1|v2)/chat)$"
+)
 # These take a model call's body, and generate nothing.
 _NO_GENERATION = re.compile(
     r"(?:[_-]tokens|:countTokens|/tokenize|/cachedContents|/api/create)(?::rawPredict)?$"
@@ -138,7 +140,9 @@ def _has_prompt(fields: dict[str, Any]) -> bool:
 
 
 def _has_conversation(fields: dict[str, Any]) -> bool:
-    """A chat platform's messages, such as LINE's, have no role."""
+    """A chat platform's messages, such as LINE's, have no role, and there is at least one."""
+    if fields.get("messages") == []:
+        return True
     lists = (*map(fields.get, ("messages", "contents", "input")), dig(fields, "input", "messages"))
     return any("role" in turn or "parts" in turn for turns in lists for turn in objects(turns))
 
