@@ -150,7 +150,7 @@ def test_undo_restores_every_class_of_the_libraries():
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        (exchange, "is_model_request"),
+        (exchange, "read_request"),
         (exchange, "ReplyReader"),
         (ReplyReader, "feed"),
         (ReplyReader, "finish"),

@@ -50,6 +50,7 @@ GROUPS = {
         "was_reported": "The last thing it reported was {activity}{details}.",
         "was_unknown": "It did not report what it was doing{details}.",
         "was_repeating": "The agent has repeated earlier steps with {tool} ({count} in a row).",
+        "was_repeating_reply": "The model has given the same reply again ({count} in a row).",
         "cause_model": "It may have been waiting for the model.",
         "cause_tool": "It may have been running a tool that the model asked for: {tool}.",
         "cause_rate_limit": "The model's last reply was a rate limit (HTTP {status}).",

@@ -39,6 +39,8 @@ def ending(
     limit, field = (0.0, None) if verdict is None else (verdict.limit, verdict.field)
     if verdict is not None and verdict.clues.waits_for_a_pool:  # No longer limit would mend that.
         field = None
+    if verdict is not None and field == "repeat_limit" and not verdict.clues.repeated_tools:
+        field = None  # There is no tool to exempt.
     return "\n".join(filter(None, (*lines, *_advice(state, reason, limit, field, liveness, plan))))
 
 
@@ -91,7 +93,7 @@ def idle_warning(
 
 def repeating(words: Catalogue, count: int, tools: tuple[str, ...]) -> str:
     named = words.listed(map(words.quoted, tools[:_MOST_TOOLS]))
-    return words("was_repeating", tool=named, count=count)
+    return words("was_repeating" if tools else "was_repeating_reply", tool=named, count=count)
 
 
 def summary(

@@ -22,11 +22,14 @@ class RecentSteps:
     def add(self, tool: str, fingerprint: bytes) -> None:
         length, tools, streak = self.repeats
         if fingerprint in self._steps:
-            tools = tuple(dict.fromkeys((*tools, tool)))[:_MOST_NAMES]
+            tools = tuple(filter(None, dict.fromkeys((*tools, tool))))[:_MOST_NAMES]
             self.repeats = Repeats(length + 1, tools, streak if length else streak + 1)
         else:
-            self.repeats = Repeats(streak=streak)
+            self.end_streak()
         self._steps.append(fingerprint)
+
+    def end_streak(self) -> None:
+        self.repeats = Repeats(streak=self.repeats.streak)
 
 
 def warning_length(limit: int) -> int:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from stallwatch._formats.fingerprints import UNKNOWN, fingerprint
+from stallwatch._formats.fingerprints import UNKNOWN, fingerprint, result_fingerprint
 from stallwatch._formats.protocols import events as said
 from stallwatch._tracking.span import Span
 from stallwatch._tracking.tracker import Tracker
@@ -39,8 +39,11 @@ class Reporter:
                 self._doing = ""  # The tracker names an open span.
                 if key is not None and tracker.counts_repeats:
                     self._steps[key] = (name, {})
-            case said.ToolData(key, parts) if key in self._steps:
-                self._steps[key][1].update({part: fingerprint(parts[part]) for part in parts})
+            case said.RetryAfter(seconds):
+                tracker.retry_after(seconds)
+            case said.ToolData(key, parts, is_result) if key in self._steps:
+                hash_of = result_fingerprint if is_result else fingerprint
+                self._steps[key][1].update({part: hash_of(parts[part]) for part in parts})
             case said.Closed(key, failed) if key in self._spans:
                 self._spans.pop(key).end(RuntimeError() if failed else None)
                 if step := self._steps.pop(key, None):

@@ -370,6 +370,10 @@ class Journal:
         if (counter := self._counter) and counter.read_request(body):
             self.look_now()
 
+    def count_reply(self, question: bytes, answer: bytes) -> None:
+        if (counter := self._counter) and counter.count_reply(question, answer):
+            self.look_now()
+
     def count_event(self, event: Event) -> None:
         if counter := self._counter:
             counter.history.hear(event)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from stallwatch._core.activity import Repeats
 from stallwatch._core.repetition import RecentSteps, warning_length
 from stallwatch._core.text import as_text
-from stallwatch._formats.fingerprints import fingerprint
+from stallwatch._formats.fingerprints import fingerprint, result_fingerprint
 from stallwatch._formats.model.history import History
 
 _LONGEST_NAME = 1000
@@ -30,14 +30,17 @@ class StepCounter:
         self.history = History()
         self._limit, self._exempt = limit, frozenset(exempt)
         self._lock = threading.RLock()
-        self._recent = RecentSteps()
+        self._recent, self._replies = RecentSteps(), RecentSteps()
         self._is_from_span: dict[str, bool] = {}
         self._reported = 0  # The reported steps that no request has shown yet.
         self._spared = 0  # The streak that goes on past the limit.
 
     @property
     def repeats(self) -> Repeats:
-        return self._recent.repeats
+        """Replies have a streak of their own, so a new one does not hide a loop of tools."""
+        steps, replies = self._recent.repeats, self._replies.repeats
+        longest = max(steps, replies, key=lambda each: each.length)
+        return longest._replace(streak=steps.streak + replies.streak)
 
     def go_on(self) -> None:
         """The verdict was withheld, so count again."""
@@ -65,14 +68,23 @@ class StepCounter:
             self._reported = max(renamed - len(others), 0)
             return sum(map(self._count, others[renamed:])) > 0
 
+    def count_reply(self, question: bytes, answer: bytes) -> bool:
+        """One with no tool call. A judge may well give many questions the same answer."""
+        with self._lock:
+            return self._count(_Step("", question + answer), self._replies)
+
     def _step(self, name: str, arguments: object, result: object) -> _Step:
         tool = as_text(name)[:_LONGEST_NAME]
-        return _Step(tool, None if tool in self._exempt else fingerprint(tool, arguments, result))
+        if tool in self._exempt:
+            return _Step(tool, None)
+        return _Step(tool, fingerprint(tool, arguments, result_fingerprint(result)))
 
-    def _count(self, step: _Step) -> bool:
+    def _count(self, step: _Step, recent: RecentSteps | None = None) -> bool:
         # A streak that has reached the limit stands, so a new step cannot outrun the next look.
         length, _, streak = self.repeats
         if step.fingerprint is None or (length >= self._limit and streak != self._spared):
             return False
-        self._recent.add(step.tool, step.fingerprint)
+        (recent or self._recent).add(step.tool, step.fingerprint)
+        if recent is None and not self._recent.repeats.length:
+            self._replies.end_streak()
         return self.repeats.length in (warning_length(self._limit), self._limit)

@@ -39,6 +39,7 @@ class Span:
     )
 
     def __init__(self, journal: Journal, scope: Scope, request: object = None, /) -> None:
+        """`request` is what a request sends, or the hash of what a model call asks."""
         self._journal, self._scope, self._request = journal, scope, request
         self._runaway: RunawayWatch | None = None
         self._place: Place | None = None
@@ -63,6 +64,9 @@ class Span:
         scope = self._scope
         if scope.is_open and isinstance(error, Exception):
             self._journal.tree.failed_of(scope, error)
+        answer = self._runaway and scope.is_open and error is None and self._runaway.answer
+        if answer and isinstance(self._request, bytes):
+            self._journal.count_reply(self._request, answer)
         # A consumer that closes a stream early has not made the call fail.
         self._journal.close(scope, failed=error is not None and type(error) is not GeneratorExit)
 
@@ -204,7 +208,7 @@ class Span:
         may_raise = scope.kind is not Kind.REQUEST or _is_agents(journal, scope)
         if stop is not None and scope.shared is None and may_raise and stop.is_for(scope):
             raise_cut(Interrupted)
-        if self._request is not None:
+        if self._request is not None and scope.kind is Kind.REQUEST:
             cut.requests.add(fingerprint(self._request))
         raise cut.error if stop is None else ConnectionAbortedError(_CUT)
 

@@ -18,6 +18,7 @@ from stallwatch._core.activity import Activity, ScopeLimits
 from stallwatch._core.durations import Duration, seconds_argument
 from stallwatch._core.text import as_text
 from stallwatch._formats.fingerprints import fingerprint
+from stallwatch._formats.model.history import parsed, question_of
 from stallwatch._system.process_table import pid_of
 from stallwatch._system.threads import serves_a_pool
 from stallwatch._system.waits import context_of
@@ -113,7 +114,8 @@ class Tracker:
         on_cut = cut and Callback(cut, asyncio._get_running_loop(), is_quick=threadsafe)
         scope.on_cut, scope.is_hidden, scope.place = on_cut, hidden, Place()
         if scope.kind is Kind.MODEL and request is not None:
-            journal.count_request(request)
+            journal.count_request(request := parsed(request) if self.counts_repeats else None)
+            request = None if request is None else question_of(request)
         elif scope.kind is Kind.REQUEST:
             scope.cut = self._cut_that_failed(request)
             self.keepalive(scope.label)
@@ -124,11 +126,15 @@ class Tracker:
             INNERMOST.set(scope)
         if is_born_cut and on_cut:
             owner.call_back(on_cut)
-        return Span(journal, scope, request if scope.kind is Kind.REQUEST else None)
+        return Span(journal, scope, request)
 
     def tool_result(self, name: str, arguments: object, result: object) -> None:
         """Report a finished step, for `repeat_limit`. Only a hash is kept. Never raises."""
         self._journal.count_step(name, arguments, result, from_span=False)
+
+    def retry_after(self, seconds: float) -> None:
+        """The caller will wait this long to try a model call again. It is not idle until then."""
+        self._journal.answered(Place().caller, None, seconds)
 
     @property
     def counts_repeats(self) -> bool:

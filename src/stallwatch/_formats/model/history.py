@@ -44,6 +44,8 @@ class History:
 
     def hear(self, event: Event) -> None:
         """Note the calls in a Responses reply: after `previous_response_id`, none is sent back."""
+        if not ("item" in event or "output" in event or "response" in event):
+            return  # This is a delta, of which there are thousands.
         done = [event.get("item")] if event.get("type") == "response.output_item.done" else []
         for item in objects(done or event.get("output") or dig(event, "response", "output")):
             if item.get("type") in _CALLS:
@@ -52,6 +54,12 @@ class History:
                     self._awaited[str(item.get("call_id"))] = asked
                     if len(self._awaited) > _MOST_AWAITED:
                         del self._awaited[next(iter(self._awaited))]
+
+
+def question_of(request: object) -> bytes:
+    """A hash of the last thing that a request says to the model, or of all of it."""
+    *_, last = request, *_messages(request), *objects(dig(request, "contents"))
+    return fingerprint(last)
 
 
 def _results(request: object) -> Iterator[tuple[int, str, Event | None, object]]:

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import Protocol
 
 from stallwatch._core.errors import Interrupted, Stalled
-from stallwatch._formats.model import ReplyReader, is_model_request, retry_after
+from stallwatch._formats.model import ReplyReader, read_request, retry_after
 from stallwatch._formats.model.rate_limits import RATE_LIMITS
 from stallwatch._hooks.frameworks import NO_CONTENT, STREAMING, WAITING, CallFailed
 from stallwatch._patching import contain_faults, in_run, log_hook_fault, working_for_run
@@ -61,11 +61,11 @@ def open_exchange(
     A model request is a model call, and so is any other if `is_call` says so. Its `address` holds
     all of its URL, in any form.
     """
-    is_model = is_model_request(method, path, host)
-    if (tracker := in_run() if is_model else working_for_run()) is None:
+    asked = read_request(method, path, body) if in_run() else None
+    if (tracker := in_run() if asked else working_for_run()) is None:
         return None
-    if is_model or is_call:
-        return Exchange(tracker, host, body if is_model else None, is_call=True)
+    if asked or is_call:
+        return Exchange(tracker, host, asked and asked.body, is_call=True)
     # An upload is known again by its address: a stream cannot be compared, and each try of a
     # multipart body has a new boundary.
     is_upload = not isinstance(body, bytes | str | dict | list | None) or _is_multipart(body)
@@ -179,7 +179,11 @@ class Exchange:
         self._is_judged = self._is_call and self._tracker.counts_repeats and not self._transport
         listener = self.span.heard if self._is_judged else None
         self._reader = ReplyReader(
-            status, content_type, known_only=not self._is_call, listener=listener
+            status,
+            content_type,
+            known_only=not self._is_call,
+            is_open_ended=header("content-length") is None,
+            listener=listener,
         )
         self._has_headers = True
         self.span.keepalive(WAITING if self._is_call else _OTHER_REQUEST)
