@@ -55,7 +55,8 @@ async def closing():
 async def bench(server, closing):
     clock = ManualClock()
     # The grace is long so that only a worker's real exit ends a stop.
-    supervisor = Supervisor(Settings(idle_timeout=IDLE, interrupt_grace="1h"), clock=clock)
+    settings = Settings(idle_timeout=IDLE, interrupt_grace="1h", hedge_after="off")
+    supervisor = Supervisor(settings, clock=clock)
     yield Bench(supervisor, clock, server)
     for run in supervisor.runs():
         run.cancel()

@@ -11,7 +11,7 @@ from stallwatch._cli import exits
 from stallwatch._cli.text import printable
 from stallwatch._core.durations import parse_duration
 from stallwatch._core.limits import Limits, parse_count, shown
-from stallwatch._core.quiet_tools import parse_quiet_tools
+from stallwatch._core.quiet_times import parse_quiet_times
 from stallwatch._core.repetition import parse_tool_names
 
 _EXAMPLES = """
@@ -40,7 +40,7 @@ _LIMITS = {
 }
 _NOT_DURATIONS: dict[str, tuple[str, Callable[[str], object]]] = {
     "max_iterations": ("N", parse_count),
-    "quiet_tools": ("TOOL=D,...", parse_quiet_tools),
+    "quiet_tools": ("TOOL=D,...", parse_quiet_times),
     "repeat_limit": ("N", parse_count),
     "repeat_exempt": ("TOOL,...", parse_tool_names),
 }

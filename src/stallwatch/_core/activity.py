@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import inf
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+from stallwatch._core.english import ENGLISH
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,12 +45,12 @@ class Wait(NamedTuple):
 
 
 class Quiet(NamedTuple):
-    """A silence that a running tool is allowed."""
+    """A silence that a running tool or model call is allowed."""
 
     since: float
     seconds: float
-    is_listed: bool = False
-    """Whether `seconds` is for `quiet_tools` to set, and not the span's own `quiet_for`."""
+    field: str | None = None
+    """The setting that lists it. None if it is the span's own `quiet_for`."""
 
 
 class StepLimit(NamedTuple):
@@ -57,13 +59,28 @@ class StepLimit(NamedTuple):
     """The setting that would raise it. None if it is the span's own."""
 
 
+class ModelNotes(NamedTuple):
+    """The words that the model may get during a run."""
+
+    repeating: str = ""
+    late: str = ""
+    late_at: float = inf
+    """How long into the run `late` is due."""
+    tool_stopped: str = ENGLISH["note_tool_stopped"]
+
+
 class ScopeLimits(NamedTuple):
     """What a run's journal needs to know of its limits. These are plain values, with no model."""
 
     first_token: StepLimit | None = None
     call_idle: StepLimit | None = None
     tool_idle: StepLimit | None = None
+    idle_timeout: float = inf
+    hedge_after: float | None = None
+    only_observes: bool = False
+    notes: ModelNotes = ModelNotes()
     quiet_tools: Mapping[str, float] | None = None
+    quiet_models: Mapping[str, float] | None = None
     hidden_quiet_for: float | None = None
     """The silence that hidden work is allowed, unless `quiet_tools` names it."""
     max_iterations: int | None = None
@@ -106,6 +123,11 @@ class Clues(NamedTuple):
     repeated_tools: tuple[str, ...] = ()
     waits_for_a_pool: bool = False
     """Whether a job that it is waiting for has not begun, for want of a free thread."""
+    awaited: Literal["model", "program", "host", "function", ""] = ""
+    awaited_name: str = ""
+    """These two say what it was waiting for, or where it was."""
+    is_before_first_token: bool = False
+    """Whether that is a model call to which `first_token_timeout` would apply."""
 
 
 class Withheld(NamedTuple):
@@ -141,6 +163,8 @@ class Reading(NamedTuple):
     """Since when a stream's oldest item has waited for its reader: infinite while there is no
     such item, and None for a run that is no stream."""
     run_id: str = ""
+    extended_until: float = -inf
+    """No limit runs out before then."""
 
     @property
     def awaits_progress(self) -> bool:

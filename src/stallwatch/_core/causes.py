@@ -2,19 +2,22 @@
 
 from collections.abc import Iterator
 
+from stallwatch._core.catalogue import Catalogue
 from stallwatch._core.deadlines import Verdict
 from stallwatch._core.durations import format_duration
 from stallwatch._core.errors import Stalled, chain_of
 from stallwatch._core.lifecycle import Reason
 
 
-def stalled_by(verdict: Verdict, what: str) -> Stalled:
-    """The error of a step that is cut."""
-    if verdict.reason is Reason.STALLED:
+def stalled_by(verdict: Verdict, words: Catalogue, what: str, tool: str | None) -> Stalled:
+    """The error of a step that is cut. That of a tool is for the model to read."""
+    if verdict.reason is not Reason.STALLED:
+        error = Stalled(f"The {what} was stopped for {verdict.reason}.")
+    elif tool is not None:
+        error = Stalled(words("note_tool_cut", name=tool, limit=words.duration(verdict.limit)))
+    else:
         limit = format_duration(verdict.limit)
         error = Stalled(f"The {what} stalled: it was stopped after {limit} with no progress.")
-    else:
-        error = Stalled(f"The {what} was stopped for {verdict.reason}.")
     vars(error)["_verdict"] = verdict._replace(scope=None)
     return error
 

@@ -83,7 +83,7 @@ def assess(
 
     `sent` is None if nobody listens for notices.
     """
-    if cuts := tuple(_cuts(reading, pauses, now)):
+    if now >= reading.extended_until and (cuts := tuple(_cuts(reading, pauses, now))):
         return Assessment(verdicts=cuts)
     running = _deadlines(limits, reading, pauses)
     first = _first(running, reading)
@@ -92,7 +92,8 @@ def assess(
     again_at = min(inf if first is None else first.at, now + (limits.poll_interval or inf))
     for step in reading.steps:
         # A report wakes nothing, although it can begin a phase with a shorter limit.
-        again_at = min(again_at, _step_deadline(step, pauses), now + step.shortest)
+        due = now if step.ran_away else _step_deadline(step, pauses)
+        again_at = min(again_at, max(due, reading.extended_until), now + step.shortest)
     if reading.unread_since is not None:  # Nor does an item that is left for its reader.
         again_at = min(again_at, now + (limits.idle_timeout or inf))
     if reading.awaits_progress:  # It wakes nothing, and then each limit runs again.
@@ -172,7 +173,10 @@ def _first(running: list[Verdict], reading: Reading) -> Verdict | None:
     """Of two that fall together, the one that is listed first explains more."""
     untold = (each for each in running if not _was_withheld(each, reading))
     first = min(untold, key=lambda each: each.at, default=None)
-    return first and first._replace(clues=reading.clues, run_id=reading.run_id)
+    if first is None:
+        return None
+    at = max(first.at, reading.extended_until)
+    return first._replace(at=at, clues=reading.clues, run_id=reading.run_id)
 
 
 def _was_withheld(deadline: Verdict, reading: Reading) -> bool:
@@ -219,7 +223,7 @@ def _deadlines(limits: Limits, reading: Reading, pauses: Credit) -> list[Verdict
                 for quiet in reading.quiet:
                     if quiet.seconds > limit:
                         limit = quiet.seconds
-                        field = "quiet_tools" if quiet.is_listed else f"{reason}_timeout"
+                        field = quiet.field or f"{reason}_timeout"
                 # Entering a tool is no progress, but its announced silence counts from then.
                 at = silence_ends(since, limit, pauses)
                 for quiet in reading.quiet:

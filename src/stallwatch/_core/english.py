@@ -51,7 +51,10 @@ GROUPS = {
         "was_unknown": "It did not report what it was doing{details}.",
         "was_repeating": "The agent has repeated earlier steps with {tool} ({count} in a row).",
         "was_repeating_reply": "The model has given the same reply again ({count} in a row).",
-        "cause_model": "It may have been waiting for the model.",
+        "cause_model": "It was waiting for the model.",
+        "cause_program": "It was waiting for the program {name}.",
+        "cause_host": "It was waiting for a reply from {name}.",
+        "cause_function": "It was in the function {name}.",
         "cause_tool": "It may have been running a tool that the model asked for: {tool}.",
         "cause_rate_limit": "The model's last reply was a rate limit (HTTP {status}).",
         "left_live": "It has not stopped yet, and may still be running in the background.",
@@ -67,6 +70,11 @@ GROUPS = {
         "(0 means no limit).",
         "raise_quiet_tools": "To allow more time, raise the tool's time in {setting} "
         "(it may be unlimited).",
+        "raise_quiet_models": "To allow more time, raise the model's time in {setting} "
+        "(it may be unlimited).",
+        "raise_first_token": "If the model is slow to begin, set {setting} to a longer time, "
+        "or list the model in {models_setting}.",
+        "raise_repeated_replies": "If that is intended, raise {setting} (0 means no limit).",
         "raise_repeats": "If that is intended, list the tool in {exempt_setting}, "
         "or raise {setting} (0 means no limit).",
         "setting_in_file": "{setting} in {file}",
@@ -84,6 +92,20 @@ GROUPS = {
         "stop_unless_progress": "It will be stopped in {duration} unless it makes progress.",
         "stop_unless_active": "It will be stopped in {duration} unless it responds.",
         "stop_at_total": "It will be stopped in {duration} at its total time limit.",
+    },
+    "What the model is told, and the person does not see.": {
+        "note_stopped": "Your previous turn was stopped before it finished.",
+        "note_tools": "These tools were under way, and may have taken effect: {tools}. "
+        "Check before you run them again.",
+        "note_live": "Its work may still be going on.",
+        "note_tool_cut": "The tool {name} stalled: it was stopped after {limit} with no progress. "
+        "It may have taken effect, so check before you run it again.",
+        "note_tool_stopped": "This call was stopped before its result was recorded. "
+        "It may have taken effect.",
+        "note_repeating": "You have repeated earlier steps {count} times in a row, with the same "
+        "results. Try another way, or tell the user what is in the way.",
+        "note_late": "At most {duration} of this turn's time is left. "
+        "Finish now with what you have.",
     },
     "Run.summary: one line for each state.": {
         "summary_queued_session": "queued for {duration} "

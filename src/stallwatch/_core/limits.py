@@ -15,12 +15,13 @@ from pydantic import (
     model_validator,
 )
 
-from stallwatch._core.activity import ScopeLimits, StepLimit
+from stallwatch._core.activity import ModelNotes, ScopeLimits, StepLimit
 from stallwatch._core.catalogue import Catalogue, Templates
 from stallwatch._core.durations import OFF_WORDS, Duration, parse_duration
 from stallwatch._core.errors import ConfigError
-from stallwatch._core.quiet_tools import hidden_quiet_for, parse_quiet_tools, quiet_tools_json
-from stallwatch._core.repetition import parse_tool_names
+from stallwatch._core.hedges import LONGEST_DEFAULT
+from stallwatch._core.quiet_times import hidden_quiet_for, parse_quiet_times, quiet_times_json
+from stallwatch._core.repetition import parse_tool_names, warning_length
 from stallwatch._core.text import one_line
 
 CONFIRM_TIME = 2.0
@@ -28,6 +29,9 @@ CONFIRM_TIME = 2.0
 
 HANDSHAKE_TIMEOUT = 60.0
 """The default startup limit of a protocol with a handshake."""
+
+_LATE = 0.8
+"""The share of `total_timeout` at which the model is told to finish."""
 
 ON, _OFF = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
@@ -68,11 +72,11 @@ Wait = Annotated[float, BeforeValidator(lambda value: parse_duration(value) or 0
 Count = Annotated[int | None, BeforeValidator(parse_count)]
 Switch = Annotated[bool, BeforeValidator(parse_switch)]
 ToolNames = Annotated[tuple[str, ...], BeforeValidator(parse_tool_names)]
-SecondsByTool = Annotated[
+SecondsByName = Annotated[
     Mapping[str, float] | None,
-    BeforeValidator(parse_quiet_tools),
-    AfterValidator(parse_quiet_tools),  # In between, pydantic copies a mapping to a dict.
-    PlainSerializer(quiet_tools_json),
+    BeforeValidator(parse_quiet_times),
+    AfterValidator(parse_quiet_times),  # In between, pydantic copies a mapping to a dict.
+    PlainSerializer(quiet_times_json),
 ]
 
 
@@ -99,12 +103,14 @@ class LimitValues(TypedDict, total=False):
     first_token_timeout: Duration
     call_idle_timeout: Duration
     tool_idle_timeout: Duration
+    hedge_after: Duration
     interrupt_grace: Duration
     terminate_grace: Duration
     kill_wait: Duration
     poll_interval: Duration
     max_iterations: int | str | None
     quiet_tools: Mapping[str, Duration] | str | None
+    quiet_models: Mapping[str, Duration] | str | None
     repeat_limit: int | str | None
     repeat_exempt: Collection[str] | str | None
     observe_only: bool | str
@@ -129,12 +135,14 @@ class Limits(BaseModel):
     first_token_timeout: Seconds = None
     call_idle_timeout: Seconds = None
     tool_idle_timeout: Seconds = None
+    hedge_after: Seconds = None
     interrupt_grace: Wait = 5.0
     terminate_grace: Wait = 5.0
     kill_wait: Wait = 5.0
     poll_interval: Seconds = None
     max_iterations: Count = None
-    quiet_tools: SecondsByTool = None
+    quiet_tools: SecondsByName = None
+    quiet_models: SecondsByName = None
     repeat_limit: Count = None
     repeat_exempt: ToolNames = ()
     observe_only: Switch = False
@@ -156,9 +164,14 @@ class Limits(BaseModel):
     def _derive(self) -> Self:
         # Written past pydantic, so that `model_fields_set` keeps to what was chosen.
         idle = self.idle_timeout
-        for field, factor in (("progress_timeout", 2.0), ("idle_warning", 0.5)):
-            if field not in self.model_fields_set:
-                self.__dict__[field] = None if idle is None else idle * factor
+        steps = (self.first_token_timeout, self.call_idle_timeout, self.tool_idle_timeout)
+        derived = {
+            # It leaves room for the longest step, and for a retry of that.
+            "progress_timeout": idle and 2 * max(filter(None, (idle, *steps))),
+            "idle_warning": idle and idle / 2,
+            "hedge_after": idle and min(idle / 2, LONGEST_DEFAULT),
+        }
+        self.__dict__.update({k: v for k, v in derived.items() if k not in self.model_fields_set})
         return self
 
     @property
@@ -217,7 +230,12 @@ class Plan:
             first_token=_step_limit(limits, "first_token_timeout"),
             call_idle=_step_limit(limits, "call_idle_timeout"),
             tool_idle=_step_limit(limits, "tool_idle_timeout"),
+            idle_timeout=limits.idle_timeout or inf,
+            hedge_after=None if limits.observe_only else limits.hedge_after,
+            only_observes=limits.observe_only,
+            notes=_model_notes(limits, self.words),
             quiet_tools=limits.quiet_tools,
+            quiet_models=limits.quiet_models,
             hidden_quiet_for=hidden_quiet_for(limits.idle_timeout),
             max_iterations=limits.max_iterations,
             repeat_limit=limits.repeat_limit,
@@ -225,6 +243,16 @@ class Plan:
             shortest_silence=self.shortest_silence or inf,
             first_look=self.first_look or inf,
         )
+
+
+def _model_notes(limits: Limits, words: Catalogue) -> ModelNotes:
+    late_at = _LATE * (limits.total_timeout or inf)
+    return ModelNotes(
+        repeating=words("note_repeating", count=warning_length(limits.repeat_limit or 0)),
+        late=words("note_late", duration=words.duration((limits.total_timeout or 0) * (1 - _LATE))),
+        late_at=late_at,
+        tool_stopped=words("note_tool_stopped"),
+    )
 
 
 def _step_limit(limits: Limits, field: str) -> StepLimit | None:

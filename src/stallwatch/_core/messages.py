@@ -21,6 +21,14 @@ STORE = "store"
 
 _IN_ENGLISH = Catalogue()
 _MOST_TOOLS = 5
+_MOST_TOOLS_FOR_MODEL = 20
+# The settings that advice may name, besides the one whose limit ran out.
+_NAMED = {
+    "setting": None,
+    "idle_setting": "idle_timeout",
+    "exempt_setting": "repeat_exempt",
+    "models_setting": "quiet_models",
+}
 _WITH_WHEREABOUTS = {Reason.IDLE, Reason.PROGRESS, Reason.TOTAL, Reason.STALLED}
 _WORTH_A_RETRY = {State.TIMED_OUT, State.FAILED}
 
@@ -36,23 +44,30 @@ def ending(
     """The message of a run that did not complete. Only a timeout or an outage has a verdict."""
     words = plan.words
     lines = [words(f"ended_{reason}")] if verdict is None else _diagnosis(words, verdict, activity)
-    limit, field = (0.0, None) if verdict is None else (verdict.limit, verdict.field)
-    if verdict is not None and verdict.clues.waits_for_a_pool:  # No longer limit would mend that.
-        field = None
-    if verdict is not None and field == "repeat_limit" and not verdict.clues.repeated_tools:
-        field = None  # There is no tool to exempt.
-    return "\n".join(filter(None, (*lines, *_advice(state, reason, limit, field, liveness, plan))))
+    field = None if verdict is None else verdict.field
+    key = None if verdict is None or field is None else _advice_for(verdict, field, plan)
+    return "\n".join(filter(None, (*lines, *_advice(state, key, field, liveness, plan))))
+
+
+def model_note(words: Catalogue, tools: tuple[str, ...], liveness: Liveness) -> str:
+    """For the model's next turn, after one that did not complete."""
+    named = words.listed(map(words.quoted, tools[:_MOST_TOOLS_FOR_MODEL]))
+    under_way = named and words("note_tools", tools=named)
+    is_live = "" if liveness is Liveness.EXITED else words("note_live")
+    return " ".join(filter(None, (words("note_stopped"), under_way, is_live)))
 
 
 @lru_cache(maxsize=64)  # In an outage, thousands of messages end alike.
 def _advice(
-    state: State, reason: Reason, limit: float, field: str | None, liveness: Liveness, plan: Plan
+    state: State, key: str | None, field: str | None, liveness: Liveness, plan: Plan
 ) -> tuple[str, ...]:
     lines, words = [], plan.words
     if liveness is not Liveness.EXITED:
         lines.append(words(f"left_{liveness}"))
-    if field is not None and plan.config_hint:
-        lines.append(_how_to_raise(reason, limit, field, plan))
+    if key is not None and field is not None and plan.config_hint:
+        field = "first_token_timeout" if key == "raise_first_token" else field
+        names = {name: setting_name(each or field, plan, words) for name, each in _NAMED.items()}
+        lines.append(words(key, **names))
     if state in _WORTH_A_RETRY and liveness is Liveness.EXITED:  # Or both turns could act.
         lines.append(words("retry_hint") if plan.retry_hint is None else plan.retry_hint)
     return tuple(lines)
@@ -175,26 +190,33 @@ def _likely_cause(words: Catalogue, verdict: Verdict) -> str:
     # Among endless retries one may be under way. One that stays silent is a hang of its own.
     if clues.rate_limit and not (clues.retried and verdict.reason is Reason.IDLE):
         return words("cause_rate_limit", status=clues.rate_limit)
+    causes = []
     if tools := clues.requested_tools[:_MOST_TOOLS]:
-        return words("cause_tool", tool=words.listed(map(words.quoted, tools)))
-    return "" if verdict.reason is Reason.TOTAL else words("cause_model")
+        causes.append(words("cause_tool", tool=words.listed(map(words.quoted, tools))))
+    is_said = clues.awaited == "function" and tools
+    if clues.awaited and verdict.reason is not Reason.TOTAL and not is_said:
+        causes.append(words(f"cause_{clues.awaited}", name=words.quoted(clues.awaited_name)))
+    return " ".join(causes)
 
 
-def _how_to_raise(reason: Reason, limit: float, field: str, plan: Plan) -> str:
-    words, key = plan.words, "raise_limit"
+def _advice_for(verdict: Verdict, field: str, plan: Plan) -> str | None:
+    """The key of the advice that fits."""
+    limits, clues = plan.limits, verdict.clues
+    if clues.waits_for_a_pool:  # No longer limit would mend that.
+        return None
     if field == "repeat_limit":
-        setting, exempt = (setting_name(name, plan, words) for name in (field, "repeat_exempt"))
-        return words("raise_repeats", setting=setting, exempt_setting=exempt)
-    if field == "quiet_tools":
-        key = "raise_quiet_tools"
-    elif reason is Reason.WAIT:
-        key = "raise_wait"
-    elif limit > (getattr(plan.limits, field) or inf):
-        key = "raise_quiet_for"
-    elif field == "progress_timeout" and field not in plan.limits.model_fields_set:
-        key = "raise_derived"
-    idle_setting = setting_name("idle_timeout", plan, words)
-    return words(key, setting=setting_name(field, plan, words), idle_setting=idle_setting)
+        return "raise_repeats" if clues.repeated_tools else "raise_repeated_replies"
+    if field in ("quiet_tools", "quiet_models"):
+        return f"raise_{field}"
+    if verdict.reason is Reason.WAIT:
+        return "raise_wait"
+    if verdict.limit > (getattr(limits, field) or inf):
+        return "raise_quiet_for"
+    if clues.is_before_first_token and limits.first_token_timeout is None:
+        return "raise_first_token"
+    is_derived = field == "progress_timeout" and field not in limits.model_fields_set
+    is_twice_idle = verdict.limit == 2 * (limits.idle_timeout or inf)
+    return "raise_derived" if is_derived and is_twice_idle else "raise_limit"
 
 
 def _timed(words: Catalogue, key: str, seconds: float, facts: list[str]) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar, cast
 
 from stallwatch._core.activity import Activity
+from stallwatch._core.hedges import Winner
 from stallwatch._core.lifecycle import Liveness, Reason, State
 
 T_co = TypeVar("T_co", covariant=True)
@@ -31,6 +32,8 @@ class Outcome(Generic[T_co]):
     """Where the agent was when it was interrupted; else empty."""
     left_running: tuple[str, ...] = field(repr=False)
     """The tasks, threads, jobs and processes that the turn started, and its stop left alone."""
+    model_note: str = field(repr=False)
+    """For the model's next turn: that this one was stopped, and in which tools. Empty when `ok`."""
     _returned: T_co | None = field(repr=False)
     _too_long: str = field(repr=False)
 
@@ -83,7 +86,7 @@ class Event:
 
     kind: str
     """queued, started, still_working, idle_warning, repeat_warning, waiting, resumed, stalled,
-    would_time_out, finished, exited_late or evicted."""
+    hedged, would_time_out, finished, exited_late or evicted."""
     run_id: str | None
     """None for an event that is about a lease."""
     session: str | None
@@ -100,3 +103,5 @@ class Event:
     """Set for `stalled` and `would_time_out`, and wherever the `outcome` has one."""
     stack: str = field(default="", repr=False, compare=False)
     """Where the agent was, for the same events. It is for operators, and not for the chat."""
+    winner: Winner | None = field(default=None, compare=False)
+    """For `hedged`: which request answered, "first", "second" or "neither"."""

@@ -10,6 +10,7 @@ _LONGEST_LINE = 1 << 16
 # A spinner draws its next frame after a carriage return, a backspace or an escape.
 _AS_LINES = bytes.maketrans(b"\r\b\x1b", b"\n\n\n")
 _HEX_AS_ZERO = bytes.maketrans(b"123456789abcdef", b"0" * 15)
+_FLOOD, _SAMPLE = 4096, 1024
 _SLACK = 16
 """By how many bytes a counter and a time can lengthen a line."""
 
@@ -67,6 +68,13 @@ class NewContent:
         for line in lines[-RECENT:]:
             progress |= self._extend_line(line) | self._end_line()
         return self._extend_line(rest) or progress
+
+    def skim(self, data: bytes) -> bool:
+        """Like `feed`, but of a flood only the last lines are read, so that it is not slowed."""
+        if len(data) > _FLOOD and (start := data.find(b"\n", -_SAMPLE) + 1):
+            self._line.clear()
+            self._length, data = 0, data[start:]
+        return self.feed(data)
 
     def _extend_line(self, data: bytes) -> bool:
         if not self._line:

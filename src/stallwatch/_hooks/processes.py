@@ -1,6 +1,7 @@
 """`subprocess.Popen`, and the `Process` of asyncio, which uvloop and anyio use too.
 
-A run holds a process that it started for as long as it waits for it or reads from it.
+A run holds a process that it started for as long as it waits for it or reads from it. What it
+reads is heard, however it reads.
 """
 
 import asyncio
@@ -12,7 +13,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from types import FrameType, ModuleType
 from typing import Any
-from weakref import WeakKeyDictionary, ref
+from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 from stallwatch._patching import Patches, contain_faults, in_run, working_for_run
 
@@ -20,6 +21,7 @@ _Release = Callable[[], object]
 
 # A `with` block may be left in another context than it was entered in.
 _in_block: WeakKeyDictionary[object, _Release] = WeakKeyDictionary()
+_pipes: WeakValueDictionary[int, "_Pipe"] = WeakValueDictionary()
 
 
 def install(module: ModuleType, patches: Patches) -> None:
@@ -27,6 +29,7 @@ def install(module: ModuleType, patches: Patches) -> None:
         process_type, wait = module.Popen, _wait
         patches.wrap(process_type, "__enter__", _enter_block, only_in_run=True)
         patches.wrap(process_type, "__exit__", _leave_block)
+        patches.wrap(os, "read", _read, only_in_run=True)
     else:
         process_type, wait = module.Process, _wait_async
     patches.wrap(process_type, "__init__", _start, only_in_run=True)
@@ -42,7 +45,7 @@ def _start(wrapped: Any, process: Any, args: Any, kwargs: Any) -> None:
     if (tracker := in_run()) is None or _is_called_by("asyncio.", "Transport._start"):
         return
     with contain_faults("processes"):
-        tracker.started(process, f"process {_program_of(process)}")
+        tracker.started(process, _program_of(process))
         for name in ("stdout", "stderr"):
             if isinstance(stream := getattr(process, name), asyncio.StreamReader):
                 vars(stream)["_wait_for_data"] = partial(_wait_for_data, ref(process), ref(stream))
@@ -69,8 +72,24 @@ def _program_of(process: Any) -> str:
 async def _wait_for_data(process: Any, stream_ref: Any, caller: str) -> None:
     """Every way to read one of asyncio's streams waits here."""
     stream = stream_ref()
+    before = len(stream._buffer)
     with _held(process()):
         await type(stream)._wait_for_data(stream, caller)
+    _hear(process(), stream._buffer[before:])
+
+
+def _read(read: Any, _: object, args: Any, kwargs: Any) -> Any:
+    """`communicate`, and whoever drains a pipe with `select`, go around its file."""
+    output = read(*args, **kwargs)
+    if (pipe := _pipes.get(args[0])) is not None and not pipe.closed:
+        _hear(pipe.process(), output)
+    return output
+
+
+def _hear(process: object, output: Any) -> None:
+    if process is not None and (tracker := in_run()) is not None:
+        with contain_faults("processes"):
+            tracker.read_from(process, bytes(output))
 
 
 class _Pipe(io.RawIOBase):
@@ -78,8 +97,9 @@ class _Pipe(io.RawIOBase):
 
     def __init__(self, stream: Any, process: object) -> None:
         buffered = getattr(stream, "buffer", stream)
-        self._file, self._process = getattr(buffered, "raw", buffered), ref(process)
+        self._file, self.process = getattr(buffered, "raw", buffered), ref(process)
         self.name, self.mode = self._file.name, self._file.mode
+        _pipes[self.fileno()] = self
 
     def readable(self) -> bool:
         return True
@@ -88,8 +108,10 @@ class _Pipe(io.RawIOBase):
         return int(self._file.fileno())
 
     def readinto(self, buffer: Any) -> Any:
-        with _held(self._process()):
-            return self._file.readinto(buffer)
+        with _held(self.process()):
+            size = self._file.readinto(buffer)
+        _hear(self.process(), buffer[: size or 0])
+        return size
 
     def close(self) -> None:
         super().close()

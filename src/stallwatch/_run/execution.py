@@ -18,6 +18,7 @@ from stallwatch._core.activity import Activity
 from stallwatch._core.causes import verdict_behind
 from stallwatch._core.deadlines import Verdict, assess
 from stallwatch._core.errors import Interrupted
+from stallwatch._core.hedges import Hedge
 from stallwatch._core.lifecycle import Liveness, Reason, State
 from stallwatch._core.limits import Plan
 from stallwatch._core.outcome import Outcome
@@ -29,6 +30,7 @@ from stallwatch._run.poll import PollLoop
 from stallwatch._run.state import RunState
 from stallwatch._run.stop import Stop
 from stallwatch._run.verdicts import enforce
+from stallwatch._run.whereabouts import with_place
 from stallwatch._system.log import wait_for_the_log
 from stallwatch._system.services import Services
 from stallwatch._tracking.journal import Journal
@@ -140,6 +142,13 @@ class Execution:
             return credit
         of_others = credit if isinstance(credit, PausesOfOthers) else PausesOfOthers(credit, [])
         return of_others._replace(ongoing=ongoing)
+
+    def time_to_answer(self, model: str) -> float:
+        return self.services.slow_models.took(model, self.journal.now())
+
+    def hedged(self, hedge: Hedge) -> None:
+        self.services.slow_models.learn(hedge, self.journal.now())
+        self._announce_later("hedged", self.snapshot()._replace(hedge=hedge), "")
 
     def judge_step(self, scope: Scope) -> None:
         with self.journal.lock:
@@ -332,11 +341,14 @@ class Execution:
     def _diagnose(self) -> Outcome[Any]:
         state, worker, liveness = self.state, self.worker, self.liveness
         assert state.ending and state.stopped is not None and worker  # noqa: PT018
-        (reason, verdict, _, activity, _), final = state.ending, state.value
-        message, error = "", worker.error
+        (reason, verdict, _, activity, _, tools), final = state.ending, state.value
+        message, note, error = "", "", worker.error
+        stack = (self.stop.stack if self.stop else "") + worker.later_stack
         if reason is not None:
             error = error if final is State.FAILED else _own_error(error)
+            verdict = verdict and with_place(verdict, verdict.stack or stack, worker)
             message = messages.ending(final, reason, verdict, activity, liveness, self.plan)
+            note = messages.model_note(self.plan.words, tools, liveness)
         return Outcome(
             state=final,
             reason=reason,
@@ -347,7 +359,8 @@ class Execution:
             error=error,
             message=message,
             activity=activity,
-            stack=(self.stop.stack if self.stop else "") + worker.later_stack,
+            stack=stack,
+            model_note=note,
             left_running=self.stop.left_running() if self.stop else (),
             _returned=worker.value,
             _too_long=worker.too_long,
@@ -440,11 +453,14 @@ class Execution:
         """From any thread. It is told as things stand now, and before anything later is."""
         if kind in self.observers.kinds and self.state.ending is None:
             with self.journal.lock:
-                news = (kind, self.snapshot(verdict), message)
-                if self._unannounced is None:
-                    self._unannounced = []
-                    self.services.post(self._catch_up)
-                self._unannounced.append(news)
+                self._announce_later(kind, self.snapshot(verdict), message)
+
+    def _announce_later(self, kind: str, snapshot: Snapshot, message: str) -> None:
+        with self.journal.lock:
+            if self._unannounced is None:
+                self._unannounced = []
+                self.services.post(self._catch_up)
+            self._unannounced.append((kind, snapshot, message))
 
     def _catch_up(self) -> None:
         with self.journal.lock:

@@ -12,17 +12,18 @@ from stallwatch._core.text import one_line
 from stallwatch._run.observers import Snapshot
 from stallwatch._system.clock import Clock
 from stallwatch._system.log import is_logged, log
+from stallwatch._workers.isolated.function import PREPARATIONS
 from stallwatch._workers.process.command import CommandResult
 
 _LEVELS = {State.FAILED: "error", State.CANCELLED: "info"}
-_UNHEARD = (
-    "The agent reported nothing. stallwatch.instrument() may be missing at start-up, "
-    "or the agent may use a library that it does not hear."
+_UNHEARD = "The agent reported nothing. It may use a library that stallwatch does not hear."
+_NOT_INSTRUMENTED = (
+    "The agent reported nothing. stallwatch.instrument() may be missing at start-up."
 )
 
 
 class LogLines:
-    kinds = frozenset({"went_wrong", "stalled", "would_time_out", "exited_late"})
+    kinds = frozenset({"went_wrong", "stalled", "hedged", "would_time_out", "exited_late"})
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
@@ -32,6 +33,11 @@ class LogLines:
             age = round(self._clock.now() - (run.started or 0.0), 3)
             facts = {"run_id": run.id, "session": run.session, "elapsed": age}
             run.context.copy().run(log, "info", kind, **facts)
+        elif (hedge := run.hedge) is not None:
+            facts = {"run_id": run.id, "session": run.session, **hedge._asdict()}
+            run.context.copy().run(
+                log, "info", kind, **facts | {"seconds": round(hedge.seconds, 3)}
+            )
         elif run.verdict is not None:
             run.context.copy().run(_log_verdict, kind, run, run.verdict, message)
         elif run.outcome is not None:
@@ -99,6 +105,6 @@ def _clues(clues: Clues, outcome: Outcome[Any]) -> dict[str, object]:
     fields = {
         "requested_tools": [one_line(name) for name in clues.requested_tools],
         "rate_limit": clues.rate_limit,
-        "hint": is_unheard and _UNHEARD,
+        "hint": is_unheard and (_UNHEARD if PREPARATIONS else _NOT_INSTRUMENTED),
     }
     return {name: value for name, value in fields.items() if value}

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from stallwatch._core.activity import Activity
 from stallwatch._core.deadlines import Verdict
+from stallwatch._core.hedges import Hedge
 from stallwatch._core.lifecycle import Liveness, State
 from stallwatch._core.limits import Plan
 from stallwatch._core.outcome import Event, Outcome
@@ -16,7 +17,7 @@ from stallwatch._system.services import Services
 
 _WARNINGS = frozenset({"idle_warning", "repeat_warning"})
 _NOTICES = _WARNINGS | {"still_working"}
-_OTHERS = "queued started waiting resumed stalled would_time_out finished exited_late"
+_OTHERS = "queued started waiting resumed stalled hedged would_time_out finished exited_late"
 FOR_NOTIFY = _NOTICES | {"stopping"}
 FOR_NOTIFY_WHILE_OBSERVING = FOR_NOTIFY - _WARNINGS
 FOR_ON_EVENT = FOR_NOTIFY | set(_OTHERS.split())
@@ -41,6 +42,7 @@ class Snapshot(NamedTuple):
     outcome: Outcome[Any] | None
     verdict: Verdict | None = None
     """Set for `stalled` and `would_time_out`."""
+    hedge: Hedge | None = None
 
     @property
     def longest_without_progress(self) -> float | None:
@@ -100,7 +102,7 @@ class EventSender:
         cause = run.verdict or run.outcome
         about = (run.id, run.session, run.activity, message, run.outcome, dict(run.metadata))
         why = (cause.reason, cause.stack) if cause else (None, "")
-        event = Event(kind, *about, run.parent_id, *why)
+        event = Event(kind, *about, run.parent_id, *why, run.hedge and run.hedge.winner)
         if kind in _NOTICES:
             self._notices[run.id] = [t for t in self._notices.get(run.id, ()) if not t.done()]
             self._services.post(self._send_notice, run.id, run.context, event)

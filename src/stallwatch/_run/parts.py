@@ -186,7 +186,7 @@ class Awaited(Stoppable):
         with journal.lock:
             names = [strand.name for strand in self._cut.work.left_running()]
             processes = list(journal.tree.strands.processes.items())
-        names += [name for process, (name, _) in processes if is_running(process)]
+        names += [f"process {name}" for process, (name, _) in processes if is_running(process)]
         return tuple(one_line(name) for name in names[:_MOST_NAMES])
 
 

@@ -40,6 +40,7 @@ class PollLoop:
         run, state = self._run, self._run.state
         now = run.services.monitor.now()
         with run.journal.lock:  # So that no span begins between the reading and the verdict on it.
+            errands_at = run.journal.run_errands(now)
             reading = confirmed(run, state.read(), run.credit, self._sent, now)
             due = assess(run.plan.limits, reading, run.credit, self._sent, now)
             sequel = enforce(run, due.verdicts)
@@ -52,7 +53,7 @@ class PollLoop:
         elif state.is_undecided:
             self._sent, self._saw_wait = due.sent, bool(reading.waits)
             sample_at = now + sample_period(run.plan) if run.journal.followed else inf
-            self._sleep_until(min(due.again_at, sample_at))
+            self._sleep_until(min(due.again_at, sample_at, errands_at))
 
     def look_by(self, when: float, step_limit: float) -> None:
         """Make sure of a look at `when`, or before. The cost does not grow with the open spans."""

@@ -86,7 +86,7 @@ def confirmed(
         return reading
     if reading.awaits_progress:  # No verdict will fall due until a search has found some.
         for each in probes:
-            if each.searched_at <= now - (host.plan.first_look or inf) / 2:
+            if each.searched_at <= now - (host.plan.first_look or inf) / 2 and each.has_work():
                 _is_worth_waiting_for(host, each, now)
         return reading
 
@@ -96,11 +96,12 @@ def confirmed(
 
     if (due_now := due(now)) in ((None, None), (Reason.TOTAL, None), (Reason.WAIT, None)):
         return reading
+    probes = tuple(each for each in probes if each.has_work())
     behind = [each for each in probes if due(max(each.searched_at, reading.started)) != due_now]
     if not [each for each in behind if _is_worth_waiting_for(host, each, now)]:
         return reading
     owner.look_by(now + _ASK_EVERY)
-    return reading._replace(alive_at=now, progress_at=now, ready=True)
+    return reading._replace(alive_at=now, progress_at=now, ready=True, steps=())
 
 
 def _is_worth_waiting_for(host: Host, probe: Probe, now: float) -> bool:

@@ -20,6 +20,8 @@ class Ending(NamedTuple):
     at: float
     activity: Activity
     longest_without_progress: float
+    tools: tuple[str, ...]
+    """Those that were under way, unless it completed."""
 
 
 class RunState:
@@ -72,7 +74,9 @@ class RunState:
                 return False
             self._state = state
             last = self.journal.last_snapshot(verdict.activity if verdict else None)
-            self.ending = Ending(reason, verdict, self.journal.now(), *last)
+            tools = self.journal.tools_under_way() if reason else ()
+            tools = tuple(dict.fromkeys(filter(None, (last[0].current_tool, *tools))))
+            self.ending = Ending(reason, verdict, self.journal.now(), *last, tools)
             return True
 
     def read(self, *, excused: bool = True) -> Reading:

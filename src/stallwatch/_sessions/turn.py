@@ -56,6 +56,10 @@ class Turn(Waiter):
         """The `Run` that the gateway was given, if it asked for one."""
         run.launcher = roster.unfinished[run.id] = self
 
+    @property
+    def extended_until(self) -> float:
+        return self.run.journal.extended_until
+
     def end(self, reason: Reason, verdict: Verdict | None = None) -> bool:
         return self.run.end(reason, verdict)
 

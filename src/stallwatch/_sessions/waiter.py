@@ -152,11 +152,18 @@ class Waiter(ABC):
 
     @property
     def _queue_deadline(self) -> float:
-        return self.created + (self.plan.limits.queue_timeout or inf)
+        return max(self.created + (self.plan.limits.queue_timeout or inf), self.extended_until)
+
+    @property
+    def extended_until(self) -> float:
+        return -inf
 
     def _expire(self) -> None:
-        limits, due = self.plan.limits, self._queue_deadline
-        self.end(Reason.QUEUE, deadline_of(Reason.QUEUE, limits, due, self.waiting_for))
+        limits, due, clock = self.plan.limits, self._queue_deadline, self.room.services.clock
+        if clock.now() >= self.extended_until:
+            self.end(Reason.QUEUE, deadline_of(Reason.QUEUE, limits, due, self.waiting_for))
+        elif due < inf:
+            self._limit = clock.call_at(due, self._expire)
 
     def _pass_gates(self) -> bool:
         while self._entered < len(self._gates):

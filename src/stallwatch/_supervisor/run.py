@@ -5,6 +5,7 @@ from typing import Any, Generic
 
 from stallwatch._core import messages
 from stallwatch._core.activity import Activity
+from stallwatch._core.durations import Duration, seconds_argument
 from stallwatch._core.lifecycle import Liveness, Reason, State
 from stallwatch._core.limits import Limits
 from stallwatch._core.outcome import Outcome, T_co
@@ -72,6 +73,15 @@ class Run(Generic[T_co]):
     def cancel(self) -> bool:
         """Cancel the run, from any thread. True only for the call that ended it."""
         return self._run.end(Reason.REQUESTED)
+
+    def extend(self, duration: Duration) -> bool:
+        """Let no limit end it for this long from now, from any thread. False if it has ended."""
+        seconds = seconds_argument("duration", duration)
+        with self._run.journal.lock:
+            if self._run.state.ending is not None:
+                return False
+            self._run.journal.extend(seconds or 0.0)
+            return True
 
     async def wait(self) -> Outcome[T_co]:
         """Wait for the outcome. Cancelling this leaves the run alone."""

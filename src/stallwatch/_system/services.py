@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from functools import partial
 
+from stallwatch._core.hedges import SlowModels
 from stallwatch._system.callbacks import Callbacks
 from stallwatch._system.clock import Clock, LoopClock
 from stallwatch._system.garbage import Collector
@@ -25,6 +26,7 @@ class Services:
         self.monitor = LoopMonitor(self.clock, self.loop)
         self.launches = self.executing = 0
         """How many runs have been launched, and how many of those have no outcome yet."""
+        self.slow_models = SlowModels()
         self.collector = Collector(self.real_clock)
         self.callbacks = Callbacks(self.loop)
         self.store_files: Callable[[], set[str]] = set

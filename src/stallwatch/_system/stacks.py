@@ -3,9 +3,12 @@
 import asyncio
 import gc
 import operator
+import re
 import sys
+import sysconfig
 import traceback
-from functools import lru_cache
+from functools import cache, lru_cache
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -16,6 +19,8 @@ _SHOWN = 40
 _MOST_TASKS = 1000
 _MOST_BRANCHES = 8
 _MOST_OTHER_TASKS = 4
+_FRAME = re.compile(r'^ *File "(.*)", line \d+, in (\w+)$', re.MULTILINE)
+_OURS = str(Path(__file__).parent.parent)
 _place_of = operator.attrgetter("f_code.co_filename", "f_lineno", "f_code.co_name")
 
 
@@ -68,6 +73,24 @@ def _branches(task: "asyncio.Task[Any]") -> list[list[FrameType]]:
         if not tasks:
             found.append(above + frames)
     return found
+
+
+def own_function(stack: str) -> str:
+    """The innermost of the agent's own functions in a stack. Failing that, one of a library's."""
+    # The tasks that come after the first are less deep, and any threads are what it waits for.
+    stack = re.sub(
+        r"\n  In another task:.*?(?=\n  In a(?:nother)? thread|$)", "", stack, flags=re.S
+    )
+    places = [(file, name) for file, name in _FRAME.findall(stack) if not file.startswith(_OURS)]
+    installed = [name for file, name in places if re.search("(site|dist)-packages", file)]
+    not_own = (_standard_library(), "<frozen")
+    own = [n for file, n in places if "-packages" not in file and not file.startswith(not_own)]
+    return str((own or installed or [""])[-1])
+
+
+@cache
+def _standard_library() -> str:
+    return sysconfig.get_path("stdlib")
 
 
 def _is_asyncios(frame: FrameType) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from math import inf
 
 from stallwatch._core.activity import Clues, Quiet, ScopeLimits, Wait
+from stallwatch._core.quiet_times import quiet_time
 from stallwatch._tracking.scope import Kind, Scope
 
 
@@ -40,6 +41,16 @@ class Excuses:
         self._retried = False
         # By task or thread, since one caller's request does not end another's wait.
         self._retry_at: dict[int, float] = {}
+
+    def allow(self, scope: Scope) -> None:
+        """Give a span that is about to open the silence that the settings allow it."""
+        limits, seconds, field = self._limits, None, "quiet_tools"
+        if scope.kind is Kind.MODEL:
+            seconds, field = quiet_time(limits.quiet_models, scope.model_name), "quiet_models"
+        elif scope.kind is Kind.TOOL:
+            seconds = self.listed(scope.name) or (scope.is_hidden and limits.hidden_quiet_for)
+        if seconds and seconds >= (scope.quiet_for or 0.0):
+            scope.quiet_for, scope.quiet_field = seconds, field
 
     # Scopes. Each of these gives whether it may have brought a deadline nearer.
 
@@ -109,18 +120,17 @@ class Excuses:
         return max(self._retry_at.values()) if self._retry_at else -inf
 
     def listed(self, tool: str) -> float | None:
-        return (self._limits.quiet_tools or {}).get(tool)
+        return quiet_time(self._limits.quiet_tools, tool)
 
     def waits(self) -> tuple[Wait, ...]:
         return tuple(Wait(s.began or 0.0, s.quiet_for, s.name) for s in list(self._waits))
 
     def quiet(self) -> Iterator[Quiet]:
         for scope in list(self._quiet):  # The collector can close one at any moment.
-            is_listed = scope.is_hidden or scope.quiet_for == self.listed(scope.name)
-            yield Quiet(scope.began or 0.0, scope.quiet_for or 0.0, is_listed)
+            yield Quiet(scope.began or 0.0, scope.quiet_for or 0.0, scope.quiet_field)
         for tool in self.requested:
             if seconds := self.listed(tool):
-                yield Quiet(self._requested_at, seconds, is_listed=True)
+                yield Quiet(self._requested_at, seconds, "quiet_tools")
 
     def clues(self, progress_at: float, *, has_spans: bool) -> Clues:
         hidden = [scope.name for scope in list(self._quiet) if scope.is_hidden]

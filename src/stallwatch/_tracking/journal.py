@@ -16,7 +16,9 @@ from stallwatch._core.activity import Activity, Reading, Repeats, ScopeLimits, W
 from stallwatch._core.descriptions import WAITING
 from stallwatch._core.durations import format_duration
 from stallwatch._core.errors import Interrupted, Stalled
+from stallwatch._core.hedges import Hedge
 from stallwatch._core.pauses import Credit
+from stallwatch._core.repetition import warning_length
 from stallwatch._core.text import as_text
 from stallwatch._formats.model.providers.base import Event
 from stallwatch._tracking import steps
@@ -31,6 +33,12 @@ from stallwatch._tracking.tree import SPANS, BelongsTo, Tree
 
 _TRAIL = 8
 
+Errand = Callable[[float], float | None]
+"""Something to do at each look of the poll loop, under the lock, so it never blocks.
+
+It is given the time, and gives when to look again at the latest, or None if it is over.
+"""
+
 
 class Owner(Protocol):
     """The run that keeps a journal. It hears only what cannot wait until its next look.
@@ -42,6 +50,10 @@ class Owner(Protocol):
         """Have the journal read by then. `limit` is that of a step which has begun."""
 
     def pauses(self) -> Credit: ...
+    def time_to_answer(self, model: str) -> float:
+        """How long that model took, if it has lately been merely slow. Otherwise 0."""
+
+    def hedged(self, hedge: Hedge) -> None: ...
     def announce_soon(self, kind: Literal["waiting", "resumed"]) -> None: ...
     def judge_step(self, scope: Scope) -> None: ...
     def call_back(self, callback: Callback) -> None: ...
@@ -83,6 +95,9 @@ class Journal:
         self._outside_at = self._workers_at = -inf  # See `steps.read_steps`.
         self._courier: Courier | None = None
         self._withheld = Withheld()
+        self._errands: dict[Scope, tuple[Errand, ...]] = {}
+        self._extended_until = -inf
+        self._noted_streak, self._noted_late = 0, False
         self._counter = None
         if limits.repeat_limit:
             self._counter = StepCounter(limits.repeat_limit, limits.repeat_exempt)
@@ -97,7 +112,7 @@ class Journal:
         """Let go of all that belongs to the agent. Only an `heir` hears of what comes later."""
         with self.lock:
             self.owner, self._courier, self._counter = heir, None, None
-            self._signs.followed = ()
+            self._signs.followed, self._signs.probes, self._errands = (), (), {}
             self.tree.clear()
 
     def agent_returned(self) -> None:
@@ -153,6 +168,16 @@ class Journal:
             signs = self._signs
             longest = signs.silences(now, self._excuses, self.owner.pauses())
             signs.longest_idle, signs.longest_without_progress = longest
+
+    def overhear(self, within: Scope | None, at: float, description: str | None = None) -> None:
+        """Work that nobody reported went on at that time. See `unreported`."""
+        signs = self._signs
+        with self._ending_silence(at, is_progress=True):
+            if description is not None and at >= signs.alive_at:
+                signs.description = description
+            signs.overheard_at = max(signs.overheard_at, at)
+            for scope in within.lineage() if within else ():
+                scope.overheard_at = max(scope.overheard_at, at)
 
     def ready(self) -> None:
         with self.lock:
@@ -219,10 +244,7 @@ class Journal:
     def _open_span(self, scope: Scope, now: float) -> bool:
         """Gives whether that may have brought a deadline nearer."""
         excuses, ends_quiet, ends_wait = self._excuses, False, False
-        if scope.kind is Kind.TOOL and (listed := excuses.listed(scope.name)):
-            scope.quiet_for = max(scope.quiet_for or 0.0, listed)
-        elif scope.is_hidden:
-            scope.quiet_for = self.limits.hidden_quiet_for
+        excuses.allow(scope)
         if scope.is_model_request and scope.on_cut:
             calls = (s for s in list(self.tree.spans) if s.is_model_request and not s.on_cut)
             scope.carries = next((call for call in calls if not call.is_carried), None)
@@ -256,6 +278,7 @@ class Journal:
                 return
             scope.is_open, was_in_thread = False, scope in self.tree.in_threads
             self.tree.in_threads.pop(scope, None)
+            self._errands.pop(scope, None)
             if scope in self.tree.spans:
                 self._close_span(scope, owner, failed)
             scope.detach()
@@ -320,16 +343,19 @@ class Journal:
             return Work(strands, map(strands.of, self.owner.runners() if self.owner else ()))
         return Work(strands, [scope.strand] if scope.strand else [])
 
+    def is_waiting_for(self, strand: Strand) -> bool:
+        """Whether the agent is, or has been."""
+        if not (strand := strand.nearest_alive()).was_awaited:
+            with self.lock:
+                work = self.work_of(self.tree.root)
+                strand.was_awaited = work.includes(strand) or work.hosts(strand)
+        return strand.was_awaited
+
     def is_sure_of(self, author: Strand | None) -> bool:
         """Whether it works for this run. Whatever the agent is not waiting for may be a worker."""
         if author is None or self.owner is None or self.owner.is_alone():
             return True
-        author = author.nearest_alive()
-        if author.is_alive and not author.was_awaited:
-            work = self.work_of(self.tree.root)
-            author.was_awaited = work.includes(author) or work.hosts(author)
-            return author.was_awaited
-        return True
+        return not author.nearest_alive().is_alive or self.is_waiting_for(author)
 
     # What a model call says.
 
@@ -338,6 +364,10 @@ class Journal:
             steps.resume_clocks(scope, self._outside_at, self.now())
         elif scope.clock is not None:
             scope.clock.unread_since = self.now()
+
+    def restart_clock(self, scope: Scope) -> None:
+        if scope.clock is not None and scope.progress_at > -inf:
+            scope.clock.counts_from = self.now()
 
     def answered(self, caller: int, rate_limit: int | None, retry_after: float | None) -> None:
         with self.lock:
@@ -382,7 +412,47 @@ class Journal:
         if (owner := self.owner) is not None:
             owner.look_by(self.now())
 
+    def take_notes(self) -> tuple[str, ...]:
+        """Those for the model that are due, each once."""
+        notes, limits, due = self.limits.notes, self.limits, []
+        with self.lock:
+            if self.owner is None or limits.only_observes:
+                return ()
+            length, _, streak = self._counter.repeats if self._counter else Repeats()
+            if streak > self._noted_streak and length >= warning_length(limits.repeat_limit or 0):
+                self._noted_streak = streak
+                due.append(notes.repeating)
+            age = self.now() - self._signs.started - self._excuses.waited
+            if age >= notes.late_at and not self._noted_late:
+                self._noted_late = True
+                due.append(notes.late)
+        return tuple(filter(None, due))
+
+    def extend(self, seconds: float) -> None:
+        with self.lock:
+            self._extended_until = max(self._extended_until, self.now() + seconds)
+
+    def add_errand(self, scope: Scope, errand: Errand, by: float = inf) -> None:
+        """It lasts no longer than the scope. `by` is when the first look is needed."""
+        with self.lock:
+            if self.owner is not None and scope.is_open:
+                # The run itself has one at a time, or they would pile up with its length.
+                earlier = () if scope is self.tree.root else self._errands.get(scope, ())
+                self._errands[scope] = (*earlier, errand)
+                if by < inf:
+                    self.owner.look_by(by)
+
     # What the poll loop has done. It holds the lock.
+
+    def run_errands(self, now: float) -> float:
+        """Gives when to look again for their sake."""
+        again_at = inf
+        for scope, errands in list(self._errands.items()):
+            due = {each: when for each in errands if (when := each(now)) is not None}
+            again_at = min([again_at, *due.values()])
+            if scope in self._errands:
+                self._errands[scope] = tuple(due)
+        return again_at
 
     def warned(self, now: float, *, of_progress: bool) -> None:
         """Have the end of this silence told."""
@@ -410,6 +480,25 @@ class Journal:
     @property
     def is_waiting(self) -> bool:
         return self._excuses.is_waiting
+
+    @property
+    def api_calls(self) -> int:
+        return self._api_calls
+
+    @property
+    def extended_until(self) -> float:
+        return self._extended_until
+
+    @property
+    def unseen_tools(self) -> tuple[str, ...]:
+        """Those that the model has asked for, and that no span has stood for."""
+        return self._excuses.requested
+
+    def tools_under_way(self) -> tuple[str, ...]:
+        spans = (each for each in list(self.tree.spans) if each.kind is Kind.TOOL)
+        names = [each.name for each in spans if self.is_sure_of(each.author)]
+        followed = [each.seen.tool for each in self._signs.followed if each.seen.tool]
+        return tuple(dict.fromkeys((*names, *followed, *self.unseen_tools)))
 
     @property
     def has_courier(self) -> bool:
@@ -465,6 +554,7 @@ class Journal:
             withheld=self._withheld,
             unread_since=courier.unread_since() if courier else None,
             run_id=self.run_id,
+            extended_until=self._extended_until,
         )
 
     def snapshot(self) -> Activity:

@@ -106,6 +106,10 @@ class Scope:
     """Whether it is a `with` block, whose own code a cut stops."""
     quiet_for: float | None = None
     """The silence that a tool has announced, or the limit of a wait."""
+    quiet_field: str | None = None
+    """The setting that `quiet_for` has come from, if one has."""
+    model: str | None = None
+    """The one that a request names."""
     is_hidden: bool = False
     """Whether it stands for work that a program shows nothing of."""
     idle_timeout: float | None = None
@@ -118,6 +122,8 @@ class Scope:
     is_open: bool = False
     began: float | None = None
     progress_at: float = -inf
+    overheard_at: float = -inf
+    """The last progress in it that nobody reported."""
     clock: StepClock | None = None
     cut: Cut | None = None
     cuts_before: int = 0
@@ -135,6 +141,10 @@ class Scope:
     @property
     def label(self) -> str:
         return f"{self.kind} {self.name}" if self.name else self.kind.removesuffix(" for")
+
+    @property
+    def model_name(self) -> str:
+        return self.model or self.name
 
     @property
     def author(self) -> Strand | None:

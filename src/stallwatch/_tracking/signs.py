@@ -27,6 +27,8 @@ class Signs:
     started: float = inf
     alive_at: float = -inf
     progress_at: float = -inf
+    overheard_at: float = -inf
+    """The last progress that nobody reported."""
     description: object = ""
     followed: tuple[FollowedAgent, ...] = ()
     probes: tuple[Probe, ...] = ()
@@ -38,7 +40,7 @@ class Signs:
     def latest(self) -> tuple[float, float, object]:
         """When the agent was last alive, when it last made progress, and what it last said."""
         alive_at, description = self.alive_at, self.description
-        progress_at = max(self.progress_at, self.started)
+        progress_at = max(self.progress_at, self.overheard_at, self.started)
         for followed in self.followed:
             seen = followed.seen
             if seen.active_at > alive_at:

@@ -91,6 +91,8 @@ class Probe:
     search: Callable[[], Iterator[float]]
     """Each short step gives the time of the latest progress that it has found so far."""
     description: str
+    has_work: Callable[[], bool] = lambda: True
+    """Whether there is anything to search. It is quick."""
     progress_at: float = -inf
     searched_at: float = -inf
     """When the last search began that is over. All progress before then is in `progress_at`."""

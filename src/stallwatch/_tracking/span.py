@@ -3,17 +3,19 @@
 import asyncio
 import sys
 from asyncio import CancelledError
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from math import inf
 from threading import Thread
 from types import FrameType, TracebackType
 from typing import NoReturn
 
 from stallwatch._core.errors import Interrupted, Stalled
+from stallwatch._core.hedges import Hedge, Winner
 from stallwatch._formats.fingerprints import fingerprint
 from stallwatch._formats.model.providers.base import Event
 from stallwatch._formats.model.runaway import RunawayWatch
 from stallwatch._system.threads import in_own_thread
+from stallwatch._tracking import hedging, unreported
 from stallwatch._tracking.journal import Journal
 from stallwatch._tracking.place import Place, generator_holding, running_frames
 from stallwatch._tracking.scope import INNERMOST, Cut, Kind, Scope
@@ -109,6 +111,34 @@ class Span:
     def asked_for(self, tools: Iterable[str]) -> None:
         """The reply is complete, and has asked for these tools."""
         self._journal.requested(tuple(tools))
+        unreported.watch_tools(self._journal)
+
+    def in_block(self) -> None:
+        """A ping has come inside a block that has begun. The limit between deltas runs anew."""
+        self._journal.restart_clock(self._scope)
+
+    def watch_upload(self, idle_for: Callable[[], float | None]) -> None:
+        """`idle_for` gives the seconds since more of the request was taken. It must not block."""
+        unreported.watch_upload(self._journal, self._scope, idle_for)
+
+    @property
+    def has_first_token_limit(self) -> bool:
+        """Whether it will be cut if its first content is late."""
+        clock = self._scope.clock
+        return bool(clock and clock.first) and not self._journal.limits.only_observes
+
+    def hedge(self, send: Callable[[], object]) -> bool:
+        """Have `send` called once, if there is no progress by `hedge_after`. False if that is off.
+
+        It is called in any thread, and must neither block nor raise.
+        """
+        return hedging.offer(self._journal, self._scope, send)
+
+    def hedged(self, winner: Winner) -> None:
+        """The call was sent twice, and this request has answered."""
+        scope, journal = self._scope, self._journal
+        if (owner := journal.owner) is not None:
+            owner.hedged(Hedge(scope.model_name, winner, journal.now() - (scope.began or 0.0)))
 
     def wrote(self, part: str, text: object) -> None:
         """More of one text of the reply. Under `repeat_limit`, one that repeats itself is cut."""

@@ -23,8 +23,7 @@ def clock_for(scope: Scope, limits: ScopeLimits, now: float) -> StepClock | None
         # The call's own limit takes their place, but its cut does not reach a shared worker.
         first = later = None if scope.shared is call.shared else StepLimit(call.idle_timeout)
     if scope.quiet_for and scope.quiet_for > (scope.idle_timeout or 0.0):
-        is_listed = scope.quiet_for == (limits.quiet_tools or {}).get(scope.name)
-        allows = StepLimit(scope.quiet_for, "quiet_tools" if is_listed else "tool_idle_timeout")
+        allows = StepLimit(scope.quiet_for, scope.quiet_field or "tool_idle_timeout")
     has_use = first or later or allows or _call_around(scope)
     return StepClock(first, later, allows, counts_from=now) if has_use else None
 
@@ -81,7 +80,7 @@ def read_steps(
             readings.append(StepReading(scope.progress_at, None, inf, ran_away=True, scope=scope))
         elif clock is not None and clock.shortest < inf:
             others_at = max(outside_at, workers_at) if scope.kind is Kind.TOOL else outside_at
-            since = max(clock.counts_from, scope.progress_at, others_at)
+            since = max(clock.counts_from, scope.progress_at, scope.overheard_at, others_at)
             limit = _limit_now(scope, clock, others_at)
             is_paused = scope in waiting or scope in running_tools or since < clock.spared_at
             is_paused |= clock.unread_since is not None or (all_wait and not scope.is_model_request)

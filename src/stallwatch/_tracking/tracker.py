@@ -19,10 +19,11 @@ from stallwatch._core.durations import Duration, seconds_argument
 from stallwatch._core.text import as_text
 from stallwatch._formats.fingerprints import fingerprint
 from stallwatch._formats.model.history import parsed, question_of
+from stallwatch._formats.model.request import ModelRequest
 from stallwatch._system.process_table import pid_of
 from stallwatch._system.threads import serves_a_pool
 from stallwatch._system.waits import context_of
-from stallwatch._tracking import queues
+from stallwatch._tracking import queues, unreported
 from stallwatch._tracking.journal import Journal, Owner
 from stallwatch._tracking.ownership import THIS_THREAD, Said, Shared, Strand
 from stallwatch._tracking.place import Callback, Place
@@ -114,8 +115,7 @@ class Tracker:
         on_cut = cut and Callback(cut, asyncio._get_running_loop(), is_quick=threadsafe)
         scope.on_cut, scope.is_hidden, scope.place = on_cut, hidden, Place()
         if scope.kind is Kind.MODEL and request is not None:
-            journal.count_request(request := parsed(request) if self.counts_repeats else None)
-            request = None if request is None else question_of(request)
+            request = self._note_question(scope, request)
         elif scope.kind is Kind.REQUEST:
             scope.cut = self._cut_that_failed(request)
             self.keepalive(scope.label)
@@ -131,6 +131,18 @@ class Tracker:
     def tool_result(self, name: str, arguments: object, result: object) -> None:
         """Report a finished step, for `repeat_limit`. Only a hash is kept. Never raises."""
         self._journal.count_step(name, arguments, result, from_span=False)
+
+    def model_notes(self) -> tuple[str, ...]:
+        """The notes for the model that have not been taken yet. Add them to a tool's result.
+
+        There is one when it has begun to repeat itself, and one at 80% of `total_timeout`.
+        """
+        return self._journal.take_notes()
+
+    @property
+    def stopped_tool_note(self) -> str:
+        """A result for a tool call that an earlier stop has left unanswered."""
+        return self._journal.limits.notes.tool_stopped
 
     def retry_after(self, seconds: float) -> None:
         """The caller will wait this long to try a model call again. It is not idle until then."""
@@ -237,6 +249,7 @@ class Tracker:
             strands.started(work, name)
         elif self._cut() is None:  # A process that is started after a cut is clean-up.
             strands.processes[work] = (name, INNERMOST.get())
+            unreported.started(self._journal, work)
 
     def hold(self, process: object) -> Callable[[], None]:
         """The caller is waiting for a process, until it calls the function that this gives.
@@ -247,7 +260,18 @@ class Tracker:
         if owner is None or not (started := self._journal.tree.strands.processes.get(process)):
             return lambda: None
         name, within = started
-        return owner.adopt(process, self._scope(Kind.PROCESS, name), within)
+        unreported.held(self._journal, process, scope := self._scope(Kind.PROCESS, name))
+        return owner.adopt(process, scope, within)
+
+    def read_from(self, process: object, output: bytes) -> None:
+        """The caller has read this. If the turn waits for the process, what is new is progress."""
+        if self._journal.owner is not None and output:
+            unreported.wrote(self._journal, process, output)
+
+    def loaded_module(self) -> None:
+        """The caller is importing, and has come to another module."""
+        if self._journal.owner is not None:
+            self._journal.overhear(INNERMOST.get(), self._journal.now())
 
     def before_kill(self, process: object) -> None:
         """The caller is about to end a process. If it is being stopped, find its descendants first.
@@ -285,6 +309,15 @@ class Tracker:
         strand = self._journal.tree.strands.here() if self._journal.owner else None
         is_explicit = self._shared is None and CURRENT.get() is not self
         return Scope(kind, as_text(name)[:_LONGEST_NAME], strand, self._shared, is_explicit)
+
+    def _note_question(self, scope: Scope, request: object) -> bytes | None:
+        """Gives the hash of what a model call asks, if that is of use."""
+        if isinstance(request, ModelRequest):
+            scope.model, request = request.model, request.body
+        if not self.counts_repeats:
+            return None
+        self._journal.count_request(request := parsed(request))
+        return question_of(request)
 
     def _new_job(self) -> Strand:
         """One that the caller is about to hand to a pool. It has no future yet."""

@@ -75,11 +75,16 @@ class Tree:
                 return scope
         return self.root
 
+    def open_scopes(self) -> list[Scope]:
+        """All but the root, oldest first."""
+        found = list(self.root.children or ())
+        for scope in found:
+            found += scope.children or ()
+        return sorted(found, key=lambda scope: scope.began or 0.0)
+
     def clear(self) -> None:
         """Let go of all that belongs to the agent."""
-        ahead = list(self.root.children or ())
-        for scope in ahead:
-            ahead += scope.children or ()
+        for scope in self.open_scopes() if self.root.children else ():
             scope.is_open = False
             scope.children = scope.on_cut = scope.place = scope.frames = None
         self.root.children = self._errors = None

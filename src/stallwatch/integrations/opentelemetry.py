@@ -57,6 +57,9 @@ class _Metrics:
                 "Timeouts and cuts that observe_only did not act on, by reason.",
             ),
         }
+        self._hedged = meter.create_counter(
+            "stallwatch.calls.hedged", "{call}", "Model calls that were sent twice, by the winner."
+        )
         # Up-down counters are the gauges that add up, when several supervisors share a provider.
         self._queued = meter.create_up_down_counter(
             "stallwatch.runs.queued", "{run}", "Runs waiting for their session or a slot."
@@ -81,6 +84,8 @@ class _Metrics:
             _note_timeout_on_span(event.outcome)
         elif event.kind in self._counters:
             self._counters[event.kind].add(1, {"reason": str(event.reason)})
+        elif event.kind == "hedged":
+            self._hedged.add(1, {"winner": str(event.winner)})
         elif event.kind == "exited_late":
             self._move(event.run_id, None)
 

@@ -1,16 +1,24 @@
 """aiohttp's client, and so litellm's and google-genai's async ones."""
 
 import asyncio
+import copy
 import functools
+import itertools
+import time
 from collections import deque
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
 from stallwatch._core.errors import Interrupted
 from stallwatch._hooks.frameworks import STREAMING
 from stallwatch._hooks.http.exchange import Decoder, Exchange, open_exchange
+from stallwatch._hooks.http.race import first_reply_async
 from stallwatch._patching import Patches, contain_faults, in_run
+
+_connecting: ContextVar["_Wire | None"] = ContextVar("stallwatch.aiohttp", default=None)
 
 
 def install(module: ModuleType, patches: Patches) -> None:
@@ -19,7 +27,15 @@ def install(module: ModuleType, patches: Patches) -> None:
 
     request = functools.partial(_send, module)
     patches.wrap(module.ClientSession, "_request", request, only_in_run=True)
+    patches.wrap(module.BaseConnector, "connect", _connect, only_in_run=True)
     patches.wrap(module.connector.Connection, "close", _close, only_in_run=True)
+
+
+async def _connect(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> Any:
+    connection = await wrapped(*args, **kwargs)
+    if (wire := _connecting.get()) is not None:
+        wire.transport = getattr(connection, "transport", None)
+    return connection
 
 
 def _close(wrapped: Any, connection: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -60,21 +76,42 @@ async def _send(
         exchange = open_exchange(method, path, host, address=(url, kwargs.get("params")), body=body)
     if exchange is None:
         return await wrapped(*args, **kwargs)
-    wire = _Wire(library, exchange)
-    with exchange.sending(wire):
+    first, began = exchange, time.monotonic()
+
+    async def attempt(exchange: Exchange) -> Any:
+        wire = _Wire(library, exchange)
+        options = kwargs if exchange is first else _for_rest_of_time(session, kwargs, began)
+        response = await wire.send(functools.partial(wrapped, *args, **options))
         try:
-            async with asyncio.timeout(None) as wire.waiting:
-                response = await wrapped(*args, **kwargs)
-        except library.ClientResponseError as error:  # As from `raise_for_status=True`.
             with exchange.following():
-                exchange.receive(error.status, (error.headers or {}).get)
+                is_decoded = kwargs.get("auto_decompress")
+                wire.follow(response, session.auto_decompress if is_decoded is None else is_decoded)
+            await wire.hold(response.content)
+            exchange.pass_on()
+        except BaseException as error:
+            exchange.end(error)
+            response.close()
             raise
-        finally:
-            wire.waiting = None
-    with exchange.following():
-        is_decoded = kwargs.get("auto_decompress")
-        wire.follow(response, session.auto_decompress if is_decoded is None else is_decoded)
-    return response
+        return response
+
+    return await first_reply_async(first, attempt, _close_response)
+
+
+async def _close_response(response: Any) -> None:
+    response.close()
+
+
+def _for_rest_of_time(session: Any, options: dict[str, Any], began: float) -> dict[str, Any]:
+    """The caller's total timeout counts from the first request."""
+    timeout, spent = options.get("timeout", session.timeout), time.monotonic() - began
+    if isinstance(timeout, int | float) and timeout > 0:
+        return {**options, "timeout": max(timeout - spent, 0.001)}
+    timeout = timeout if timeout is None or hasattr(timeout, "total") else session.timeout
+    if timeout is None or not timeout.total:
+        return options
+    timeout = copy.copy(timeout)
+    object.__setattr__(timeout, "total", max(timeout.total - spent, 0.001))
+    return {**options, "timeout": timeout}
 
 
 def _target(session: Any, method: str, str_or_url: Any, **_: object) -> tuple[str, Any]:
@@ -92,8 +129,35 @@ class _Wire:
         self._exchange = exchange
         self._loop = asyncio.get_running_loop()
         self._response: Any = None
+        self.transport: asyncio.Transport | None = None
         self.waiting: asyncio.Timeout | None = None
         """Around the wait for the headers, so that a cut ends connecting too."""
+
+    async def send(self, request: Callable[[], Awaitable[Any]]) -> Any:
+        exchange, token = self._exchange, _connecting.set(self)
+        with exchange.sending(self):
+            try:
+                async with asyncio.timeout(None) as self.waiting:
+                    return await request()
+            except self._library.ClientResponseError as error:  # As from `raise_for_status=True`.
+                with exchange.following():
+                    exchange.receive(error.status, (error.headers or {}).get)
+                raise
+            finally:
+                self.waiting = None
+                with suppress(ValueError):  # The collector closes a coroutine in another context.
+                    _connecting.reset(token)
+
+    async def hold(self, content: Any) -> None:
+        """What comes stays in aiohttp's own buffer, and it raises an error again for the reader."""
+        with suppress(Exception):
+            while self._exchange.is_held:
+                content._buffer.hear_ahead()
+                if self._exchange.is_held:
+                    await content._wait("read")
+
+    def socket(self) -> Any:
+        return self.transport and self.transport.get_extra_info("socket")
 
     def cut(self) -> None:
         self._loop.call_soon(self._close)  # A runaway is cut from inside one of aiohttp's reads.
@@ -111,7 +175,7 @@ class _Wire:
             response.close()
 
     def release(self) -> None:
-        self._response = None
+        self._response = self.transport = None
 
     def broken(self, text: str) -> Exception:
         error: Exception = self._library.ClientConnectionError(text)
@@ -192,16 +256,27 @@ class _Buffer(deque[bytes]):
     def __init__(self, pieces: deque[bytes], exchange: Exchange) -> None:
         super().__init__(pieces)
         self._exchange, self._rest_is_progress = exchange, False
+        self._heard = 0  # So many of the first pieces have been heard already.
 
     def popleft(self) -> bytes:
         piece = super().popleft()
-        if not self._exchange.ended:
+        was_heard, self._heard = self._heard > 0, max(self._heard - 1, 0)
+        if not (self._exchange.ended or was_heard):
             self._exchange.hear(piece)
         elif self._rest_is_progress:
             self._exchange.span.touch(STREAMING)
         return piece
 
+    def hear_ahead(self) -> None:
+        if ahead := self._unheard():
+            self._exchange.hear(ahead)
+
+    def _unheard(self) -> bytes:
+        newest_first = list(itertools.islice(reversed(self), len(self) - self._heard))
+        self._heard = len(self)
+        return b"".join(reversed(newest_first))
+
     def hear_the_rest(self) -> None:
         """No more will arrive. An agent that is still reading its content is still working."""
-        if self and not self._exchange.ended:
-            self._rest_is_progress = self._exchange.judge(b"".join(self))
+        if len(self) > self._heard and not self._exchange.ended:
+            self._rest_is_progress = self._exchange.judge(self._unheard())

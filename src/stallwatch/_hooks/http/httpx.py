@@ -1,14 +1,18 @@
 """httpx2 and httpx, and so the openai, anthropic, ollama, google-genai and litellm clients."""
 
+import copy
 import functools
 import sys
 import warnings
 import weakref
+from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from contextlib import aclosing
 from types import FrameType, ModuleType
 from typing import Any, TypeVar
 
 from stallwatch._hooks.http.exchange import Decoder, Exchange, open_exchange
+from stallwatch._hooks.http.race import first_reply, first_reply_async
 from stallwatch._hooks.http.sockets import SocketHold
 from stallwatch._patching import Patches, contain_faults, in_run, log_hook_fault
 
@@ -24,8 +28,7 @@ def install(module: ModuleType, patches: Patches) -> None:
         # A client that was given to the integration has reported this request already.
         if isinstance(vars(client).get(_SEND), _ClientSend):
             return wrapped(*args, **kwargs)
-        request = args[0] if args else kwargs.get("request")
-        return _send(module, client, functools.partial(wrapped, *args, **kwargs), request)
+        return _send(module, client, wrapped, args[0] if args else kwargs.get("request"))
 
     patches.wrap(module.Client, _SEND, send, only_in_run=True)
     patches.wrap(module.AsyncClient, _SEND, send, only_in_run=True)
@@ -74,43 +77,73 @@ class _ClientSend:
         self._library, self._client, self._send = library, client, getattr(client, _SEND)
 
     def __call__(self, request: Any) -> Any:
-        send = functools.partial(self._send, request)
-        return _send(self._library, self._client, send, request, True) if in_run() else send()
+        if in_run() is None:
+            return self._send(request)
+        return _send(self._library, self._client, self._send, request, is_call=True)
 
 
 def _send(
     library: ModuleType,
     client: object,
-    send: Callable[[], Any],
+    send: Callable[[Any], Any],
     request: Any,
     is_call: bool = False,
 ) -> Any:
     """Gives what `send` does: a response, or an awaitable of one."""
-    wire, is_async = None, isinstance(client, library.AsyncClient)
+    first, is_async = None, isinstance(client, library.AsyncClient)
     with contain_faults("httpx"):
         url, body = request.url, getattr(request, "_content", request.stream)
         if exchange := open_exchange(
             request.method, url.path, url.host, is_call=is_call, address=url, body=body
         ):
-            wire = _Wire(library, request, exchange, is_async=is_async)
-    if wire is None or exchange is None:
-        return send()
+            wire, first = _Wire(library, request, exchange, is_async=is_async), exchange
+    if first is None:
+        return send(request)
+
+    def outgoing(exchange: Exchange) -> tuple[Any, _Wire]:
+        if exchange is first:
+            return request, wire
+        twin = copy.copy(request)  # As for pickling, that leaves out these two.
+        twin.stream, twin.extensions = request.stream, {**request.extensions, "trace": None}
+        return twin, _Wire(library, twin, exchange, is_async=is_async)
+
+    def attempt(exchange: Exchange) -> Any:
+        sent, wire = outgoing(exchange)
+        with exchange.sending(wire):
+            response = send(sent)
+        body = _follow(response, exchange, wire, library.SyncByteStream)
+        try:
+            while body is not None and exchange.is_held:
+                body.hold_more()
+            exchange.pass_on()
+        except BaseException:
+            response.close()
+            raise
+        response.request = request
+        return response
+
+    async def attempt_async(exchange: Exchange) -> Any:
+        sent, wire = outgoing(exchange)
+        with exchange.sending(wire):
+            response = await send(sent)
+        body = _follow(response, exchange, wire, library.AsyncByteStream)
+        try:
+            while body is not None and exchange.is_held:
+                await body.hold_more()
+            exchange.pass_on()
+        except BaseException:
+            await response.aclose()
+            raise
+        response.request = request
+        return response
+
     if is_async:
-        return _send_async(send, exchange, wire, library.AsyncByteStream)
-    with exchange.sending(wire):
-        response = send()
-    return _followed(response, exchange, wire, library.SyncByteStream)
+        return first_reply_async(first, attempt_async, library.Response.aclose)
+    return first_reply(first, attempt)
 
 
-async def _send_async(
-    send: Callable[[], Any], exchange: Exchange, wire: "_Wire", stream_type: type
-) -> Any:
-    with exchange.sending(wire):
-        response = await send()
-    return _followed(response, exchange, wire, stream_type)
-
-
-def _followed(response: Any, exchange: Exchange, wire: "_Wire", stream_type: type) -> Any:
+def _follow(response: Any, exchange: Exchange, wire: "_Wire", stream_type: type) -> Any:
+    """Gives the body, if that is still to come."""
     with exchange.following():
         is_whole = response.is_closed  # A mock or a cache gave it.
         exchange.receive(response.status_code, response.headers.get, is_decoded=is_whole)
@@ -121,30 +154,42 @@ def _followed(response: Any, exchange: Exchange, wire: "_Wire", stream_type: typ
         else:
             wire.hold_stream(response.extensions.get("network_stream"))
             response.stream = _body_type(stream_type)(response.stream, exchange)
-    return response
+            return response.stream
+    return None
 
 
 class _Body:
-    """A response's raw stream, passed on unchanged."""
+    """A response's raw stream, passed on unchanged. An error is raised where it came."""
 
     def __init__(self, stream: Any, exchange: Exchange) -> None:
         self._stream, self._exchange = stream, exchange
+        self._held: deque[bytes] = deque()
+        self._error: Exception | None = None
+        self._rest: Any = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)  # `Response.elapsed` is kept on the stream.
 
+    def _take_held(self) -> Iterator[bytes]:
+        while self._held:
+            if chunk := self._held.popleft():
+                yield chunk
+        if (error := self._error) is not None:
+            self._error = None
+            raise error
+
 
 class _SyncBody(_Body):
+    def hold_more(self) -> None:
+        self._rest = self._rest or _chunks(self._stream, self._exchange)
+        try:
+            self._held.append(next(self._rest, b""))
+        except Exception as error:
+            self._error = error
+
     def __iter__(self) -> Iterator[bytes]:
-        exchange, chunks = self._exchange, iter(self._stream)
-        with exchange.guard():
-            for chunk in _Timed(chunks, exchange) if exchange.is_timed else chunks:
-                if exchange.is_cut:
-                    break
-                exchange.hear(chunk)
-                yield chunk
-            exchange.check()
-        exchange.finish()
+        yield from self._take_held()
+        yield from self._rest or _chunks(self._stream, self._exchange)
 
     def close(self) -> None:
         self._exchange.end()
@@ -152,24 +197,54 @@ class _SyncBody(_Body):
 
 
 class _AsyncBody(_Body):
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        exchange, chunks = self._exchange, aiter(self._stream)
+    async def hold_more(self) -> None:
+        self._rest = self._rest or _chunks_async(self._stream, self._exchange)
         try:
-            with exchange.guard():
-                async for chunk in _Timed(chunks, exchange) if exchange.is_timed else chunks:
-                    if exchange.is_cut:
-                        break
-                    exchange.hear(chunk)
-                    yield chunk
-                exchange.check()
-            exchange.finish()
-        finally:
-            if isinstance(chunks, AsyncGenerator):
-                await chunks.aclose()
+            self._held.append(await anext(self._rest, b""))
+        except Exception as error:
+            self._error = error
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        self._rest = self._rest or _chunks_async(self._stream, self._exchange)
+        async with aclosing(self._rest):
+            for chunk in self._take_held():
+                yield chunk
+            async for chunk in self._rest:
+                yield chunk
 
     async def aclose(self) -> None:
         self._exchange.end()
+        if self._rest is not None and not self._rest.ag_running:
+            await self._rest.aclose()
         await self._stream.aclose()
+
+
+def _chunks(stream: Any, exchange: Exchange) -> Iterator[bytes]:
+    chunks = iter(stream)
+    with exchange.guard():
+        for chunk in _Timed(chunks, exchange) if exchange.is_timed else chunks:
+            if exchange.is_cut:
+                break
+            exchange.hear(chunk)
+            yield chunk
+        exchange.check()
+    exchange.finish()
+
+
+async def _chunks_async(stream: Any, exchange: Exchange) -> AsyncIterator[bytes]:
+    chunks = aiter(stream)
+    try:
+        with exchange.guard():
+            async for chunk in _Timed(chunks, exchange) if exchange.is_timed else chunks:
+                if exchange.is_cut:
+                    break
+                exchange.hear(chunk)
+                yield chunk
+            exchange.check()
+        exchange.finish()
+    finally:
+        if isinstance(chunks, AsyncGenerator):
+            await chunks.aclose()
 
 
 class _Timed:

@@ -30,6 +30,9 @@ class SocketHold:
             copy.settimeout(sock.gettimeout())
             self._replace(copy, is_copy=True)
 
+    def socket(self) -> Any:
+        return self._socket
+
     def release(self) -> None:
         self._replace(None, is_copy=False)
 

@@ -5,32 +5,19 @@ import http.client
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
-from urllib.parse import unquote, urlsplit
 
 from stallwatch._core.errors import Stalled
 from stallwatch._hooks.http.exchange import Decoder, Exchange, open_exchange
-from stallwatch._hooks.http.http_client import follow
-from stallwatch._hooks.http.sockets import SocketHold
+from stallwatch._hooks.http.http_client import Request, exchange_for, follow
+from stallwatch._hooks.http.race import first_reply
 from stallwatch._patching import Patches, contain_faults
 
 # The attempt that this thread is in, until its response has been built.
 _attempt: ContextVar["_Attempt | None"] = ContextVar("stallwatch.urllib3", default=None)
 
 
-class _Attempt(SocketHold):
-    is_async = False
-
-    def __init__(self, exchange: Exchange, connection: Any) -> None:
-        super().__init__()
-        self.exchange = exchange
-        self.hold(connection.sock)
-
-    def broken(self, text: str) -> Exception:
-        # urllib3 turns a socket's error into its own, as for any broken connection.
-        return ConnectionAbortedError(text)
-
-    def timed_out(self, text: str) -> Exception:
-        return TimeoutError(text)  # As from a socket, which urllib3 takes for a read timeout.
+class _Attempt(Request):
+    """urllib3 turns a socket's errors into its own, and so it does with those of a cut."""
 
     def decoder(self, encoding: str) -> Decoder | None:
         from urllib3.response import HTTPResponse, _get_decoder
@@ -55,16 +42,37 @@ def install(module: ModuleType, patches: Patches) -> None:
 
 
 def _make_request(wrapped: Any, pool: Any, args: Any, kwargs: Any) -> Any:
-    attempt = None
+    first = None
     with contain_faults("urllib3"):
         connection, method, url = args[:3]
-        target = urlsplit(url)  # It names a host only if the pool is a proxy's.
-        host = target.hostname or pool.host
         body = args[3] if len(args) > 3 else kwargs.get("body")
-        path, address = unquote(target.path), (pool.host, pool.port, url)
-        if exchange := open_exchange(method, path, host, address=address, body=body):
-            attempt = _Attempt(exchange, connection)
-    return _send(attempt, wrapped, args, kwargs)
+        is_tunnel = bool(connection._tunnel_host)
+        first = exchange_for(method, url, pool.host, pool.port, body)
+    if first is None:
+        return _send(None, wrapped, args, kwargs)
+
+    def attempt(exchange: Exchange) -> Any:
+        if exchange is first:
+            return _send(_Attempt(exchange, connection), wrapped, args, kwargs)
+        # If it wins, its connection takes the place of the first one in the pool.
+        other, is_kept = pool._new_conn(), False
+        try:
+            other.timeout = connection.timeout
+            if is_tunnel:
+                pool._prepare_proxy(other)
+            options = {**kwargs, "response_conn": kwargs.get("response_conn") and other}
+            response = _send(_Attempt(exchange, other), wrapped, (other, *args[1:]), options)
+            is_kept = options["response_conn"] is not None
+            return response
+        finally:
+            if not is_kept:
+                other.close()
+
+    try:
+        return first_reply(first, attempt)
+    finally:
+        if first.has_lost:
+            connection.close()
 
 
 def _prepare_proxy(wrapped: Any, pool: Any, args: Any, kwargs: Any) -> Any:
@@ -116,11 +124,5 @@ def _build_response(wrapped: Any, response: Any, args: Any, kwargs: Any) -> Any:
     """Before the constructor, since with `preload_content` that reads the whole body."""
     if (attempt := _attempt.get()) is not None and kwargs.get("original_response") is not None:
         _attempt.set(None)
-        try:
-            attempt.exchange.check()  # A cut can look like the end of the headers.
-        except BaseException:
-            kwargs["original_response"].close()  # It may own the socket, and nobody else has it.
-            raise
-        with attempt.exchange.following():
-            follow(kwargs["original_response"], attempt.exchange)
+        follow(kwargs["original_response"], attempt.exchange)
     return wrapped(*args, **kwargs)

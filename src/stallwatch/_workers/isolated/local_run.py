@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any
 
 from stallwatch._core.errors import Interrupted
+from stallwatch._core.hedges import Hedge
 from stallwatch._core.pauses import Pauses
 from stallwatch._system.log import log
 from stallwatch._system.process_table import pid_of, was_reaped
@@ -167,6 +168,12 @@ class LocalRun:
 
     def judge_step(self, scope: Scope) -> None:
         """Only the gateway judges."""
+
+    def time_to_answer(self, model: str) -> float:
+        return 0.0
+
+    def hedged(self, hedge: Hedge) -> None:
+        """Only the gateway has events."""
 
     def pauses(self) -> Pauses:
         return Pauses()

@@ -1,17 +1,18 @@
-"""The value of the limit `quiet_tools`: how long each named tool may be silent."""
+"""The limits `quiet_tools` and `quiet_models`: how long each, by name, may be silent."""
 
 from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
 from math import inf
 
 from stallwatch._core.durations import seconds_argument
 from stallwatch._core.errors import ConfigError
 from stallwatch._core.text import one_line
 
-_NO_TOOLS = frozenset({"", "0", "off", "false", "no", "none"})
-_EXPECTED = "expected tool names with durations, such as task=2h,build=45m, or off for none"
+_NONE = frozenset({"", "0", "off", "false", "no", "none"})
+_EXPECTED = "expected names with durations, such as task=2h,build=45m, or off for none"
 
 
-class QuietTools(Mapping[str, float]):
+class QuietTimes(Mapping[str, float]):
     """A mapping that cannot change, so that the `Limits` that holds it stays hashable."""
 
     def __init__(self, seconds: Mapping[str, float]) -> None:
@@ -33,9 +34,20 @@ class QuietTools(Mapping[str, float]):
         return repr(self._seconds)
 
 
-def parse_quiet_tools(value: object) -> QuietTools | None:
+def quiet_time(times: Mapping[str, float] | None, name: str) -> float | None:
+    """`*` stands for any text. The name itself counts first, and then the longest pattern."""
+    if not times:
+        return None
+    if name in times:
+        return times[name]
+    patterns = sorted((key for key in times if "*" in key), key=len, reverse=True)
+    literal = {ord("["): "[[]", ord("?"): "[?]"}
+    return next((times[p] for p in patterns if fnmatchcase(name, p.translate(literal))), None)
+
+
+def parse_quiet_times(value: object) -> QuietTimes | None:
     """From a mapping, or text such as "task=2h,build=45m". None is off. Raises ValueError."""
-    if value in (None, 0) or (isinstance(value, str) and value.strip().lower() in _NO_TOOLS):
+    if value in (None, 0) or (isinstance(value, str) and value.strip().lower() in _NONE):
         return None
     if isinstance(value, str):
         items = (item.rpartition("=") for item in value.split(",") if item.strip())
@@ -48,16 +60,16 @@ def parse_quiet_tools(value: object) -> QuietTools | None:
             if quiet_for := seconds_argument(name, duration):
                 seconds[name] = quiet_for
         except ConfigError:
-            tool = one_line(name, 60)
-            raise ValueError(f"{tool!r} needs a duration such as 45m, or unlimited") from None
-    return QuietTools(seconds) if seconds else None
+            shown = one_line(name, 60)
+            raise ValueError(f"{shown!r} needs a duration such as 45m, or unlimited") from None
+    return QuietTimes(seconds) if seconds else None
 
 
-def quiet_tools_json(tools: Mapping[str, float] | None) -> dict[str, float | str] | None:
+def quiet_times_json(times: Mapping[str, float] | None) -> dict[str, float | str] | None:
     """JSON has no infinity."""
-    if tools is None:
+    if times is None:
         return None
-    return {name: "unlimited" if seconds == inf else seconds for name, seconds in tools.items()}
+    return {name: "unlimited" if seconds == inf else seconds for name, seconds in times.items()}
 
 
 def hidden_quiet_for(idle_timeout: float | None) -> float | None:
