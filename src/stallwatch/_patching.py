@@ -12,7 +12,9 @@ from types import MethodType
 from typing import Any
 
 from stallwatch._system.log import log
+from stallwatch._system.threads import post as post
 from stallwatch._system.threads import serves_a_pool as serves_a_pool
+from stallwatch._system.threads import start_thread as start_thread
 from stallwatch._tracking.tracker import CURRENT, NO_TRACKER, Tracker, current, is_unsure
 
 # Called as `wrapper(wrapped, instance, args, kwargs)`, with `wrapped` bound to the instance. That

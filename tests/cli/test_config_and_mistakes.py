@@ -109,7 +109,9 @@ def test_every_example_in_the_help_and_the_manual_parses(cli):
 
 def test_every_limit_that_applies_to_a_program_has_a_flag():
     step_limits = {"first_token_timeout", "call_idle_timeout", "tool_idle_timeout"}
-    for field in Limits.model_fields.keys() - step_limits - {"observe_only"}:
+    for field in (
+        Limits.model_fields.keys() - step_limits - {"observe_only", "hedge_after", "quiet_models"}
+    ):
         text, value = ("task=7", {"task": 7}) if field == "quiet_tools" else ("7", 7)
         value = ("7",) if field == "repeat_exempt" else value
         args = parse(COMMANDS, ["continue", "s", f"--{field.replace('_', '-')}", text])

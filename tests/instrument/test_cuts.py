@@ -185,7 +185,7 @@ async def test_a_body_that_nobody_reads_is_not_cut(supervisor, clock, server, ow
     has_headers, read = asyncio.Event(), asyncio.Event()
 
     async def agent():
-        body = {"stream": True, "messages": chat("model:pings")}
+        body = {"stream": True, "messages": chat("model:hang")}
         async with (
             current().api_call(idle_timeout=own_limit),
             httpx2.AsyncClient(base_url=server.base_url, trust_env=False) as client,
@@ -220,12 +220,13 @@ async def test_a_call_with_no_limit_does_not_shield_its_tool(make, clock, server
 async def test_a_streamed_item_is_not_the_first_token_of_a_request(supervisor, clock, server):
     async def agent():
         body = {"messages": chat("model:pings"), "stream": True}
-        async with (
-            httpx2.AsyncClient() as client,
-            client.stream("POST", f"{server.base_url}/chat/completions", json=body) as response,
-        ):
+        async with httpx2.AsyncClient() as client:
+            call = asyncio.create_task(
+                client.post(f"{server.base_url}/chat/completions", json=body)
+            )
+            await until(lambda: server.stalls)
             yield "Thinking"
-            await response.aread()
+            await call
 
     async with supervisor.stream(agent) as stream:
         await anext(stream)

@@ -92,11 +92,11 @@ async def test_another_request_is_a_sign_of_life_and_no_iteration(bench, connect
 
 @pytest.mark.parametrize("kind", STACKS)
 @pytest.mark.parametrize("encoding", [None, "gzip"])
-async def test_model_content_at_any_path_is_progress(bench, connect, kind, encoding):
+async def test_a_model_call_is_known_by_its_reply_on_any_path(bench, connect, kind, encoding):
     bench.server.encoding = encoding
     outcome = await bench.work_slowly(bench.start(connect(kind).get, "/events?slow"))
     assert "done." in outcome.value
-    assert outcome.activity.api_call_count == 0
+    assert outcome.activity.api_call_count == 1
 
 
 @pytest.mark.parametrize("kind", STACKS)

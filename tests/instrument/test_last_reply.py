@@ -78,7 +78,7 @@ async def model():
 def outcome_of(make, model, clock):
     async def outcome_of(agent, *steps, **settings):
         """Each time that the agent falls silent, the clock moves by the next step."""
-        run = make(**{"idle_timeout": 60} | settings).start(agent)
+        run = make(**{"idle_timeout": 60, "hedge_after": 0} | settings).start(agent)
         for step in (*steps, "1d"):
             await until(lambda: model.is_silent)
             model.is_silent = False

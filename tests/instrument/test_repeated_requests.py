@@ -65,3 +65,25 @@ async def test_requests_and_deltas_are_parsed_only_for_the_limit(
     monkeypatch.setattr(RunawayWatch, "hear", lambda _, event: hear.append(event))
     assert (await make(**limits).run(connect("httpx2").ask, "hello")).ok
     assert (bool(read), bool(hear)) == (parsed, parsed)
+
+
+@pytest.mark.parametrize(
+    ("question", "reason"),
+    [("Go on.", "repetition"), ("Is message {n} spam?", None)],
+    ids=["a nudge", "a classifier"],
+)
+@pytest.mark.parametrize("stream", [True, False])
+async def test_the_same_reply_to_the_same_question_is_a_repeat(
+    make, instrumented, connect, server, question, reason, stream
+):
+    client, history = connect("httpx2-async").client, []
+
+    async def agent():
+        for n in range(8):
+            history.append({"role": "user", "content": question.format(n=n)})
+            body = {"messages": history, "stream": stream}
+            await client.post(f"{server.url}/v1/chat/completions", json=body)
+
+    outcome = await make(repeat_limit=5).run(agent)
+    assert outcome.reason == reason
+    assert ("same reply again (5 in a row)" in outcome.message) == bool(reason)

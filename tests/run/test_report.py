@@ -81,7 +81,8 @@ async def test_with_no_tool_open_it_gives_the_last_activity(supervisor, message_
 
     message = await message_of(supervisor, stream)
     assert '"streaming the reply"' in message
-    assert "waiting for the model" in message
+    assert 'It was in the function "hang".' in message
+    assert "model" not in message
 
 
 async def test_a_derived_limit_names_what_it_derives_from(make, config, clock, message_of):

@@ -51,7 +51,7 @@ def test_the_keys_and_their_placeholders_are_kept():
 def test_the_example_is_complete_and_shares_only_words_that_are_german_too():
     assert GERMAN.keys() == ENGLISH.keys()
     shared = GERMAN_WORDS & words_of(" ".join(ENGLISH.values()))
-    assert shared == {"agent", "an", "http", "in", "min", "reset"}
+    assert shared == {"agent", "an", "http", "in", "min", "reset", "so", "was"}
 
 
 def test_every_ending_and_final_summary_is_translated():
@@ -113,7 +113,7 @@ async def test_the_notices_and_summaries_of_real_runs_are_translated(make, clock
         texts += [run.summary for run in runs]
     said = [event for event in events if event.message]
     assert {event.kind for event in said} == {"queued", "still_working", "idle_warning", "finished"}
-    assert not_german(texts + [event.message for event in said]) == set()
+    assert not_german(texts + [event.message for event in said]) == {"hang"}  # The agent's own.
 
 
 def reported_in_source():

@@ -49,6 +49,8 @@ def _start(wrapped: Any, process: Any, args: Any, kwargs: Any) -> None:
         for name in ("stdout", "stderr"):
             if isinstance(stream := getattr(process, name), asyncio.StreamReader):
                 vars(stream)["_wait_for_data"] = partial(_wait_for_data, ref(process), ref(stream))
+                vars(stream)["feed_data"] = partial(_feed_data, ref(process), ref(stream))
+                _hear(process, vars(stream)["_buffer"])
             elif isinstance(stream, io.IOBase):
                 setattr(process, name, _rebuilt(stream, _Pipe(stream, process)))
 
@@ -76,6 +78,14 @@ async def _wait_for_data(process: Any, stream_ref: Any, caller: str) -> None:
     with _held(process()):
         await type(stream)._wait_for_data(stream, caller)
     _hear(process(), stream._buffer[before:])
+
+
+def _feed_data(process: Any, stream_ref: Any, data: bytes) -> None:
+    """What nobody is waiting for is heard by the run that started the process."""
+    stream = stream_ref()
+    if stream._waiter is None:
+        _hear(process(), data)
+    type(stream).feed_data(stream, data)
 
 
 def _read(read: Any, _: object, args: Any, kwargs: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from stallwatch._core.deadlines import silence_ends
 from stallwatch._core.hedges import wait_before_hedge
 from stallwatch._tracking.journal import Journal
 from stallwatch._tracking.scope import Scope
@@ -23,8 +22,8 @@ def offer(journal: Journal, scope: Scope, send: Callable[[], object]) -> bool:
     def look(now: float) -> float | None:
         if scope.cut is not None or scope.progress_at >= began:
             return None
-        due = silence_ends(max(began, scope.overheard_at), wait, owner.pauses())
-        if now < due:
+        since = max(began, scope.overheard_at)
+        if now < (due := since + wait + owner.pauses().credit(since, wait)):
             return due
         send()
         return None

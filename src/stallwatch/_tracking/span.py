@@ -49,7 +49,8 @@ class Span:
 
     def touch(self, description: str = "") -> None:
         """Report progress of this span, and of those that it is in."""
-        journal = self._journal
+        if (journal := self._journal).owner is None:
+            return
         journal.report(description, self._scope, True)
         limits = [each.clock.shortest for each in self._scope.lineage() if each.clock]
         self._fresh_until = journal.now() + min(journal.limits.shortest_silence, 100, *limits) / 100

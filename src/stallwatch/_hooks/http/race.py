@@ -6,14 +6,13 @@ attempt is made where the caller is. Only a second one gets a task or a thread.
 """
 
 import asyncio
-import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextvars import copy_context
 from typing import TypeVar
 
 from stallwatch._hooks.http.exchange import Exchange
-from stallwatch._patching import contain_faults
+from stallwatch._patching import contain_faults, post, start_thread
 
 R = TypeVar("R")
 
@@ -33,7 +32,7 @@ def first_reply(first: Exchange, attempt: Callable[[Exchange], R]) -> R:
 
     def start() -> None:
         with contain_faults("http"):
-            threading.Thread(target=ask_again, name="stallwatch-hedge", daemon=True).start()
+            start_thread("hedge", ask_again)
 
     first.when_slow = start
     try:
@@ -65,11 +64,7 @@ async def first_reply_async(
             task.add_done_callback(lambda _: task.cancelled() or task.exception())
             first.give_up, second.give_up = caller.cancel, task.cancel
 
-    def start() -> None:
-        with contain_faults("http"):
-            loop.call_soon_threadsafe(ask_again)
-
-    first.when_slow = start
+    first.when_slow = lambda: post(loop, ask_again)
     try:
         try:
             return await attempt(first)
