@@ -10,12 +10,12 @@ from collections.abc import Iterable, Sequence
 from math import inf, nan
 from typing import NamedTuple
 
-from . import costs, crowds, hearing, isolated, stores, streaming
+from . import costs, crowds, hearing, hedging, isolated, stores, streaming
 from .faults.matrix import matrix
 from .faults.rows import COLUMNS, FAULTS
 from .peers import PEERS, filter_logging
 
-PARTS = ("costs", "crowds", "hearing", "isolated", "streaming", "stores", "faults")
+PARTS = ("costs", "crowds", "hearing", "hedging", "isolated", "streaming", "stores", "faults")
 BASELINE = "the fixed poll loop"
 UNITS = {"ns": 1e9, "µs": 1e6, "ms": 1e3, "% of a core": 100, "KB": 1e-3}
 
@@ -98,6 +98,13 @@ def hearing_rows() -> list[list[str]]:
     return [[measure, *(cell(stack[key]) for stack in stacks)] for key, measure in measures.items()]
 
 
+def hedging_rows() -> list[list[str]]:
+    return [
+        [way, *map(str, counts), "never" if p99 == inf else f"{p99:.1f} s", f"{extra:.1%}"]
+        for way, (*counts, p99, extra) in asyncio.run(hedging.each_way()).items()
+    ]
+
+
 def isolated_ratios() -> list[Ratio]:
     run, touch = asyncio.run(isolated.no_op()), asyncio.run(isolated.touch())
     pause = asyncio.run(isolated.large_value())
@@ -173,6 +180,10 @@ def main() -> None:
     if "hearing" in parts:
         heading("Hearing")
         table(["CPU with `instrument()`", *hearing.STACKS], hearing_rows())
+    if "hedging" in parts:
+        heading("Hedging")
+        columns = ("Answered", "Slow turns lost", "Lost though a second try would answer")
+        table(["", *columns, "p99 to the first token", "Extra requests"], hedging_rows())
     if "isolated" in parts:
         heading("Isolated functions")
         table(head, [ratio.cells() for ratio in isolated_ratios()])

@@ -109,6 +109,18 @@ async def test_a_first_token_that_takes_longer_than_the_limits_is_waited_for(mak
     assert outcome.ok, outcome.message
 
 
+async def test_a_call_that_is_hedged_during_a_long_prompt_completes(make, ask, events):
+    async def agent():
+        prompt = " ".join(map(str, range(400)))
+        return [chunk async for chunk in ask(prompt, max_tokens=2, cache_prompt=False)]
+
+    for hedge_after in ("off", 0.5):
+        outcome = await make(real_time=True, hedge_after=hedge_after).run(agent)
+        assert outcome.ok, outcome.message
+        print(f"hedge_after={hedge_after}: {outcome.elapsed:.1f} s")
+    assert [event.winner for event in events if event.kind == "hedged"] == ["first"]
+
+
 async def test_a_server_that_freezes_in_a_reply_is_idle(supervisor, ask, llama):
     frozen = asyncio.Event()
 

@@ -69,7 +69,9 @@ async def communicate(argv):
 
 async def by_line_async(argv):
     process = await asyncio.create_subprocess_exec(*argv, stdout=PIPE)
-    return "".join([line.decode() async for line in process.stdout])
+    text = "".join([line.decode() async for line in process.stdout])
+    await process.wait()
+    return text
 
 
 READERS = [run_it, check_output, by_line, drained_by_a_thread, communicate, by_line_async]
@@ -127,6 +129,7 @@ async def test_a_program_left_in_the_background_keeps_no_agent_alive(bench, prog
     async def follow(process):
         async for line in process.stdout:
             lines.append(line)
+        await process.wait()
 
     async def agent():
         process = await asyncio.create_subprocess_exec(*program.argv, stdout=PIPE)
