@@ -124,6 +124,10 @@ activity_other: "arbeitet"
 subject_answer: "eine Antwort"
 subject_child: "eine Teilaufgabe"
 
+name_compaction: "Verdichtung"
+name_subagent: "Unteragent"
+name_tool: "Werkzeug"
+
 hours: "{count} Std."
 minutes: "{count} Min."
 seconds: "{count} Sek."

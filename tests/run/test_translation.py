@@ -25,6 +25,7 @@ from stallwatch._core.descriptions import own_activity, own_subject
 from stallwatch._core.english import ENGLISH
 from stallwatch._core.lifecycle import TRANSITIONS, Liveness, Reason, State
 from stallwatch._core.limits import Origin, Plan
+from stallwatch._formats.protocols.base import COMPACTION
 from tests.support import ROOT, answer, hang, hang_in_tool, logged
 
 FILE = ROOT / "examples/messages.de.yaml"
@@ -114,6 +115,16 @@ async def test_the_notices_and_summaries_of_real_runs_are_translated(make, clock
     said = [event for event in events if event.message]
     assert {event.kind for event in said} == {"queued", "still_working", "idle_warning", "finished"}
     assert not_german(texts + [event.message for event in said]) == {"hang"}  # The agent's own.
+
+
+@pytest.mark.parametrize("name", [COMPACTION, "Agent", "tool"])
+async def test_a_name_that_stallwatch_makes_up_is_translated(make, clock, events, name):
+    run = make(message_file=FILE, idle_timeout=60, notify_interval=20).start(hang_in_tool, name)
+    await clock.advance(60)
+    outcome = await run.wait()
+    said = [event.message for event in events if event.message] + [outcome.model_note]
+    assert all(f"„{name}“" not in text and "„" in text for text in said)
+    assert outcome.activity.current_tool == name
 
 
 def reported_in_source():

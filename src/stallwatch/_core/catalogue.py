@@ -17,6 +17,7 @@ from stallwatch._core.text import inert
 Templates: TypeAlias = tuple[tuple[str, str], ...]
 """Keys with templates that have been checked. Of two for one key, the later counts."""
 
+_MADE_UP = {name: key for key, name in ENGLISH.items() if key.startswith("name_")}
 _UNITS = {"h": "hours", "min": "minutes", "s": "seconds"}
 
 
@@ -46,6 +47,12 @@ class Catalogue:
         """Text from an agent."""
         return self("quoted", text=inert(text))
 
+    def tool(self, name: str) -> str:
+        return self.quoted(self._tool_name(name))
+
+    def _tool_name(self, name: str) -> str:
+        return self(_MADE_UP[name]) if name in _MADE_UP else name
+
     def activity(self, activity: Activity) -> str:
         """What the agent last reported."""
         description = activity.last_activity_desc
@@ -62,7 +69,7 @@ class Catalogue:
         # Until its key is changed, a description keeps its own English, which is more exact.
         if key is None or self._templates[key] == ENGLISH[key]:
             return self.quoted(text)
-        return self("quoted", text=self(key, name=inert(name)))
+        return self("quoted", text=self(key, name=inert(self._tool_name(name))))
 
     @lru_cache(maxsize=256)  # noqa: B019 - In an outage, thousands of messages have the same few.
     def _with_units(self, english: str) -> str:

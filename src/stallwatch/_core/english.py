@@ -146,6 +146,11 @@ GROUPS = {
         "subject_answer": "an answer",
         "subject_child": "a child run",
     },
+    "A {tool} whose name stallwatch has made up, for work that a program gives no name.": {
+        "name_compaction": "compaction",
+        "name_subagent": "Agent",
+        "name_tool": "tool",
+    },
     "Units and punctuation.": {
         "hours": "{count} h",
         "minutes": "{count} min",

@@ -1,7 +1,7 @@
 """What the person in the chat reads: which templates are chosen, and what fills them.
 
 No word is written here. Text from an agent enters only through the catalogue's `quoted`,
-`activity` and `subject`. Exception text, stacks and stderr never do.
+`tool`, `activity` and `subject`. Exception text, stacks and stderr never do.
 """
 
 from functools import lru_cache
@@ -51,7 +51,7 @@ def ending(
 
 def model_note(words: Catalogue, tools: tuple[str, ...], liveness: Liveness) -> str:
     """For the model's next turn, after one that did not complete."""
-    named = words.listed(map(words.quoted, tools[:_MOST_TOOLS_FOR_MODEL]))
+    named = words.listed(map(words.tool, tools[:_MOST_TOOLS_FOR_MODEL]))
     under_way = named and words("note_tools", tools=named)
     is_live = "" if liveness is Liveness.EXITED else words("note_live")
     return " ".join(filter(None, (words("note_stopped"), under_way, is_live)))
@@ -107,7 +107,7 @@ def idle_warning(
 
 
 def repeating(words: Catalogue, count: int, tools: tuple[str, ...]) -> str:
-    named = words.listed(map(words.quoted, tools[:_MOST_TOOLS]))
+    named = words.listed(map(words.tool, tools[:_MOST_TOOLS]))
     return words("was_repeating" if tools else "was_repeating_reply", tool=named, count=count)
 
 
@@ -174,10 +174,10 @@ def _whereabouts(words: Catalogue, verdict: Verdict, activity: Activity) -> str:
     if verdict.clues.waits_for_a_pool:
         return words("was_queued", details=details)
     if verdict.clues.hidden_tool and verdict.reason is not Reason.TOTAL:
-        return words("was_hidden", tool=words.quoted(verdict.clues.hidden_tool), details=details)
+        return words("was_hidden", tool=words.tool(verdict.clues.hidden_tool), details=details)
     if activity.current_tool is not None:
         key = "was_using" if verdict.reason is Reason.TOTAL else "was_stuck"
-        return words(key, tool=words.quoted(activity.current_tool), details=details)
+        return words(key, tool=words.tool(activity.current_tool), details=details)
     if activity.last_activity_desc and inert(activity.last_activity_desc):
         seen = words("was_reported", activity=words.activity(activity), details=details)
     else:
@@ -192,7 +192,7 @@ def _likely_cause(words: Catalogue, verdict: Verdict) -> str:
         return words("cause_rate_limit", status=clues.rate_limit)
     causes = []
     if tools := clues.requested_tools[:_MOST_TOOLS]:
-        causes.append(words("cause_tool", tool=words.listed(map(words.quoted, tools))))
+        causes.append(words("cause_tool", tool=words.listed(map(words.tool, tools))))
     is_said = clues.awaited == "function" and tools
     if clues.awaited and verdict.reason is not Reason.TOTAL and not is_said:
         causes.append(words(f"cause_{clues.awaited}", name=words.quoted(clues.awaited_name)))
@@ -226,7 +226,7 @@ def _timed(words: Catalogue, key: str, seconds: float, facts: list[str]) -> str:
 def _facts(words: Catalogue, activity: Activity) -> list[str]:
     facts = _iteration(words, activity)
     if activity.current_tool is not None:
-        facts.append(words("fact_tool", tool=words.quoted(activity.current_tool)))
+        facts.append(words("fact_tool", tool=words.tool(activity.current_tool)))
     elif inert(activity.last_activity_desc):
         facts.append(words("fact_reported", activity=words.activity(activity)))
     return facts
