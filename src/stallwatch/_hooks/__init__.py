@@ -34,6 +34,8 @@ HOOKS: dict[str, str] = {
     "claude_agent_sdk._internal.transport.subprocess_cli": "claude_agent_sdk",
     "langchain_core.callbacks.manager": "langchain",
     "langchain_core.tools.base": "langchain",
+    "langchain_core.tools.simple": "langchain",
+    "langchain_core.tools.structured": "langchain",
     "langchain_core.language_models.chat_models": "langchain",
     "langgraph.prebuilt.chat_agent_executor": "langchain",
     "langgraph.runtime": "langgraph",

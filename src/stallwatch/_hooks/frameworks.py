@@ -45,10 +45,10 @@ class Call:
         return cls(tracker.begin("model"))
 
     @classmethod
-    def of_tool(cls, tracker: Tracker, name: str) -> "Call":
-        """Begin it in the context in which the tool will run."""
+    def of_tool(cls, tracker: Tracker, name: str, cut: Callable[[], None] | None = None) -> "Call":
+        """Begin it in the context in which the tool will run. `cut` is called in any thread."""
         tracker.checkpoint()
-        call = cls(tracker.begin("tool", name))
+        call = cls(tracker.begin("tool", name, cut=cut, threadsafe=True))
         _TOOLS.set((*open_tools(), call))
         return call
 
@@ -81,6 +81,15 @@ class Call:
         while self._on_end:
             self._on_end.pop()()
 
+    def has_stalled(self) -> bool:
+        """Whether a step limit has cut it. If so, this sets `error`."""
+        try:
+            with suppress(Interrupted, ConnectionAbortedError):
+                self.span.check()
+        except Stalled as cut:
+            self.error = str(cut)
+        return bool(self.error)
+
     def __enter__(self) -> "Call":
         self.span.__enter__()
         return self
@@ -97,13 +106,7 @@ class Call:
         except Stalled as cut:
             error = cut
         # A tool whose process was stopped may return what it had, as if that were all.
-        if error is None or isinstance(error, Stalled):
-            try:
-                with suppress(Interrupted, ConnectionAbortedError):
-                    self.span.check()
-            except Stalled as cut:
-                self.error = str(cut)
-        return bool(self.error)
+        return (error is None or isinstance(error, Stalled)) and self.has_stalled()
 
 
 def find(key: Hashable, tracker: Tracker | None = None) -> Call | None:

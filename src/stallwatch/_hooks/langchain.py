@@ -6,16 +6,16 @@ the part of LangChain that the callback managers need themselves.
 
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextvars import ContextVar
 from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 from uuid import UUID
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from langchain_core.callbacks.base import BaseCallbackHandler, BaseCallbackManager, Callbacks
 
 from stallwatch._core.errors import Stalled
+from stallwatch._hooks import langchain_tools
 from stallwatch._hooks.frameworks import Call, end_call, find, report_delta
 from stallwatch._hooks.langgraph import hear_graph, runtime_config
 from stallwatch._patching import Patches, contain_faults, in_run, working_for_run
@@ -30,24 +30,28 @@ _Runnable = TypeVar("_Runnable", bound="Runnable[Any, Any]")
 _LABELS = frozenset({"role", "type", "index", "id", "call_id", "format", "phase", "status"})
 _WRITTEN = frozenset({"text", "thinking", "reasoning", "reasoning_content", "summary", "args"})
 
-_STOPPED = "This call was stopped before its result was recorded. It may have taken effect."
-
-# The call that `BaseTool.run` has begun here, until the handler is told of it.
-_unclaimed: ContextVar[list[Call] | None] = ContextVar("stallwatch.langchain", default=None)
-_nodes: WeakKeyDictionary[Tracker, dict[UUID, object]] = WeakKeyDictionary()
+# The name of each node that is under way, and the id of the saved thread that its graph is on.
+_nodes: WeakKeyDictionary[Tracker, dict[UUID, tuple[object, str]]] = WeakKeyDictionary()
+_last_on_thread: WeakValueDictionary[str, Tracker] = WeakValueDictionary()
 
 
 def install(module: ModuleType, patches: Patches) -> None:
-    if module.__name__.endswith(".manager"):
-        patches.wrap(module.CallbackManager, "configure", _configure)
-        patches.wrap(module.AsyncCallbackManager, "configure", _configure)
-    elif module.__name__.endswith(".chat_models"):
-        patches.wrap(module.BaseChatModel, "_convert_input", _convert_input, only_in_run=True)
-    elif module.__name__.startswith("langgraph"):
-        patches.wrap(module, "_validate_chat_history", _validate_history, only_in_run=True)
-    else:
-        patches.wrap(module.BaseTool, "run", partial(_run_tool, module), only_in_run=True)
-        patches.wrap(module.BaseTool, "arun", partial(_arun_tool, module), only_in_run=True)
+    wrap = partial(patches.wrap, only_in_run=True)
+    match module.__name__.rpartition(".")[2]:
+        case "manager":
+            patches.wrap(module.CallbackManager, "configure", _configure)
+            patches.wrap(module.AsyncCallbackManager, "configure", _configure)
+        case "chat_models":
+            wrap(module.BaseChatModel, "_convert_input", langchain_tools.convert_input)
+        case "chat_agent_executor":
+            wrap(module, "_validate_chat_history", langchain_tools.validate_history)
+        case "base":
+            wrap(module.BaseTool, "run", langchain_tools.run_tool)
+            wrap(module.BaseTool, "arun", langchain_tools.arun_tool)
+        case "simple":
+            wrap(module.Tool, "ainvoke", langchain_tools.await_tool)
+        case "structured":
+            wrap(module.StructuredTool, "ainvoke", langchain_tools.await_tool)
 
 
 def _configure(configure: Any, _: object, args: Any, kwargs: Any) -> Any:
@@ -56,75 +60,6 @@ def _configure(configure: Any, _: object, args: Any, kwargs: Any) -> Any:
         with contain_faults("langchain"):
             manager.add_handler(_HANDLER)  # It adds no handler that it already has.
     return manager
-
-
-def _convert_input(convert: Any, _: object, args: Any, kwargs: Any) -> Any:
-    """Every call of a chat model takes its messages from here."""
-    prompt = convert(*args, **kwargs)
-    with contain_faults("langchain"):
-        messages = getattr(prompt, "messages", ())
-        if len(whole := _with_all_results(messages)) > len(messages):
-            prompt = prompt.model_copy(update={"messages": whole})
-    return prompt
-
-
-def _validate_history(validate: Any, _: object, args: Any, kwargs: Any) -> Any:
-    """`create_react_agent` refuses a history that the model call is about to have made whole."""
-    with contain_faults("langchain"):
-        args = (_with_all_results(args[0]), *args[1:])
-    return validate(*args, **kwargs)
-
-
-def _with_all_results(messages: Sequence[Any]) -> list[Any]:
-    """A stop leaves the saved thread with calls that have no result, which every API refuses.
-
-    The saved state is not touched: mending it loses to the writes that LangGraph has pending.
-    """
-    from langchain_core.messages import ToolMessage
-
-    answered = {each.tool_call_id for each in messages if isinstance(each, ToolMessage)}
-    whole: list[Any] = []
-    missing: list[Any] = []
-    for message in messages:
-        if not isinstance(message, ToolMessage):
-            whole += missing
-            missing = [
-                ToolMessage(_STOPPED, name=call["name"], tool_call_id=call["id"], status="error")
-                for call in getattr(message, "tool_calls", ())
-                if call["id"] and call["id"] not in answered
-            ]
-        whole.append(message)
-    return whole
-
-
-def _run_tool(module: ModuleType, run: Any, tool: Any, args: Any, kwargs: Any) -> Any:
-    """A tool that a model asked for is cut if it stalls, and answers with an error."""
-    if (call := _begin_tool(tool, kwargs)) is None:
-        return run(*args, **kwargs)
-    with call:
-        result = run(*args, **kwargs)
-    return _failure(module, call, tool, kwargs) if call.error else result
-
-
-async def _arun_tool(module: ModuleType, run: Any, tool: Any, args: Any, kwargs: Any) -> Any:
-    if (call := _begin_tool(tool, kwargs)) is None:
-        return await run(*args, **kwargs)
-    with call:
-        result = await run(*args, **kwargs)
-    return _failure(module, call, tool, kwargs) if call.error else result
-
-
-def _begin_tool(tool: Any, kwargs: Any) -> Call | None:
-    if (tracker := working_for_run()) is None or not kwargs.get("tool_call_id"):
-        return None
-    _unclaimed.set([call := Call.of_tool(tracker, tool.name)])
-    return call
-
-
-def _failure(module: ModuleType, call: Call, tool: Any, kwargs: Any) -> Any:
-    call.end()
-    call_id = kwargs["tool_call_id"]
-    return module.ToolMessage(call.error, name=tool.name, tool_call_id=call_id, status="error")
 
 
 def instrument(runnable: _Runnable) -> _Runnable:
@@ -214,8 +149,7 @@ class _Handler(BaseCallbackHandler):
     def on_tool_start(self, serialized: Any, *args: Any, run_id: UUID, **kwargs: Any) -> None:
         if (tracker := in_run()) and not find(run_id):
             name = (serialized or {}).get("name") or kwargs.get("name") or "tool"
-            begun = _unclaimed.get()
-            call = begun.pop() if begun and begun[0].is_open else Call.of_tool(tracker, name)
+            call = langchain_tools.claim_call() or Call.of_tool(tracker, name)
             call.arguments = kwargs.get("inputs") or args
             call.keep(tracker, run_id).end_with_task()
 
@@ -245,21 +179,27 @@ class _Handler(BaseCallbackHandler):
 
     def on_chain_start(self, *args: Any, run_id: UUID, **kwargs: Any) -> None:
         """A node is no span of the run's: only how it begins and ends is reported."""
-        name, tracker = kwargs.get("name"), in_run()
-        if tracker and _is_node(name, kwargs.get("tags") or (), kwargs.get("metadata") or {}):
+        name, metadata, tracker = kwargs.get("name"), kwargs.get("metadata") or {}, in_run()
+        if tracker and _is_node(name, kwargs.get("tags") or (), metadata):
             tracker.checkpoint()
             tracker.keepalive(f"running the node {name}")
-            _nodes.setdefault(tracker, {})[run_id] = name
+            thread = str(metadata.get("thread_id", id(tracker)))
+            _nodes.setdefault(tracker, {})[run_id] = (name, thread)
+            _last_on_thread[thread] = tracker
 
     def on_chain_end(self, *args: Any, run_id: UUID, **kwargs: Any) -> None:
-        if name := _nodes.get(current(), {}).pop(run_id, None):
-            current().touch(f"the node {name} finished")
+        if node := _nodes.get(tracker := current(), {}).pop(run_id, None):
+            name, thread = node
+            if _last_on_thread.get(thread) is not tracker and tracker.interrupted:
+                # This graph was left behind. Its next checkpoint would hide the turns since.
+                tracker.checkpoint()
+            tracker.touch(f"the node {name} finished")
 
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
         if not _is_failure(error):
             self.on_chain_end(run_id=run_id)
-        elif name := _nodes.get(current(), {}).pop(run_id, None):
-            current().keepalive(f"the node {name} failed")
+        elif node := _nodes.get(current(), {}).pop(run_id, None):
+            current().keepalive(f"the node {node[0]} failed")
 
     def on_custom_event(self, name: str, *args: Any, **kwargs: Any) -> None:
         current().touch(f"sent the event {name}")

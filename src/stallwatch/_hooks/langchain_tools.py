@@ -1,0 +1,138 @@
+"""What a LangChain model is told of its tools: that one was cut, or was stopped with its turn."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any
+
+from stallwatch._hooks.frameworks import Call, CallFailed
+from stallwatch._patching import contain_faults, working_for_run
+
+_STOPPED = "This call was stopped before its result was recorded. It may have taken effect."
+
+# The call that `BaseTool.run` has begun here, until the callback handler is told of it.
+_unclaimed: ContextVar[list[Call] | None] = ContextVar("stallwatch.langchain", default=None)
+_job: ContextVar["_Job | None"] = ContextVar("stallwatch.langchain_job", default=None)
+
+
+def convert_input(convert: Any, _: object, args: Any, kwargs: Any) -> Any:
+    """Every call of a chat model takes its messages from here."""
+    prompt = convert(*args, **kwargs)
+    with contain_faults("langchain"):
+        messages = getattr(prompt, "messages", ())
+        if len(whole := _with_all_results(messages)) > len(messages):
+            prompt = prompt.model_copy(update={"messages": whole})
+    return prompt
+
+
+def validate_history(validate: Any, _: object, args: Any, kwargs: Any) -> Any:
+    """`create_react_agent` refuses a history that the model call is about to have made whole."""
+    with contain_faults("langchain"):
+        args = (_with_all_results(args[0]), *args[1:])
+    return validate(*args, **kwargs)
+
+
+def _with_all_results(messages: Sequence[Any]) -> list[Any]:
+    """A stop leaves the saved thread with calls that have no result, which every API refuses.
+
+    The saved state is not touched: mending it loses to the writes that LangGraph has pending.
+    """
+    whole: list[Any] = []
+    unanswered: dict[str, str] = {}  # Of the last reply alone, since a later one may reuse an id.
+    for message in messages:
+        if hasattr(message, "tool_call_id"):
+            unanswered.pop(message.tool_call_id, None)
+        else:
+            whole += [_failure(_STOPPED, name, call_id) for call_id, name in unanswered.items()]
+            calls = getattr(message, "tool_calls", ())
+            unanswered = {call["id"]: call["name"] for call in calls if call["id"]}
+        whole.append(message)
+    return whole
+
+
+def run_tool(run: Any, tool: Any, args: Any, kwargs: Any) -> Any:
+    """A tool that a model asked for is cut if it stalls, and answers with an error."""
+    if (call := _begin(tool, kwargs)) is None:
+        return run(*args, **kwargs)
+    result = None
+    with call:
+        result = run(*args, **kwargs)
+    return _answer(call, tool, kwargs["tool_call_id"], result)
+
+
+async def arun_tool(run: Any, tool: Any, args: Any, kwargs: Any) -> Any:
+    if (call := _begin(tool, kwargs)) is None:
+        return await run(*args, **kwargs)
+    result = None
+    with call:
+        result = await run(*args, **kwargs)
+    return _answer(call, tool, kwargs["tool_call_id"], result)
+
+
+async def await_tool(ainvoke: Any, tool: Any, args: Any, kwargs: Any) -> Any:
+    """A plain function runs in a pool. Once it is cut, the agent goes on without its thread."""
+    if tool.coroutine:
+        return await ainvoke(*args, **kwargs)
+    token = _job.set(job := _Job())
+    try:
+        async with job.wait:
+            return await ainvoke(*args, **kwargs)
+    except TimeoutError:
+        if job.call is None or not job.wait.expired():
+            raise
+        job.call.span.tool_result(job.call.arguments, job.call.error)
+        return _answer(job.call, tool, job.call_id, None)
+    finally:
+        with suppress(ValueError):  # The collector closes a coroutine in another context.
+            _job.reset(token)
+
+
+class _Job:
+    """A task's wait for a tool. The call begins in its thread: a wait for the pool is no stall."""
+
+    def __init__(self) -> None:
+        self.wait = asyncio.timeout(None)
+        self.call: Call | None = None
+        self.call_id = ""
+        self._loop = asyncio.get_running_loop()
+
+    def cut(self) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._give_up)
+
+    def _give_up(self) -> None:
+        if self.call is not None and self.call.has_stalled():
+            with suppress(RuntimeError):  # The wait is over.
+                self.wait.reschedule(self._loop.time())
+
+
+def _begin(tool: Any, kwargs: Any) -> Call | None:
+    if (tracker := working_for_run()) is None or not kwargs.get("tool_call_id"):
+        return None
+    if (job := _job.get()) is not None and job.call is None:
+        call = job.call = Call.of_tool(tracker, tool.name, cut=job.cut)
+        job.call_id = kwargs["tool_call_id"]
+    else:
+        call = Call.of_tool(tracker, tool.name)
+    _unclaimed.set([call])
+    return call
+
+
+def claim_call() -> Call | None:
+    """The call of the tool that is starting here, if it has been begun already."""
+    begun = _unclaimed.get()
+    return begun.pop() if begun and begun[0].is_open else None
+
+
+def _answer(call: Call, tool: Any, call_id: str, result: Any) -> Any:
+    if not call.error:
+        return result
+    call.end(CallFailed())
+    return _failure(call.error, tool.name, call_id)
+
+
+def _failure(text: str, name: str, call_id: str) -> Any:
+    from langchain_core.messages import ToolMessage
+
+    return ToolMessage(text, name=name, tool_call_id=call_id, status="error")
