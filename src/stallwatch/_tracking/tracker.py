@@ -327,7 +327,10 @@ class Tracker:
     def _say(self, description: object) -> Said:
         if self._journal.owner is None:
             return _NOTHING_SAID
-        said = self._said = Said(description, self._scope(Kind.CALLBACK).author)
+        # A thread that was handed this tracker does not become the run's by reporting to it.
+        is_handed = self._shared is None and CURRENT.get() is not self
+        author = None if is_handed else self._scope(Kind.CALLBACK).author
+        said = self._said = Said(description, author)
         return said
 
     def _cut(self) -> Cut | None:
