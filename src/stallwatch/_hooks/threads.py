@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
+from stallwatch._core.errors import Interrupted, Stalled
 from stallwatch._patching import Patches, contain_faults, in_run, outside_any_run, serves_a_pool
 from stallwatch._tracking.tracker import Tracker, current
 
@@ -45,7 +46,25 @@ def install(module: ModuleType, patches: Patches) -> None:
 def _run_sync(wrapped: Any, backend: Any, args: Any, kwargs: Any) -> Any:
     if (tracker := in_run()) is None or not args:
         return wrapped(*args, **kwargs)
+    if kwargs.get("abandon_on_cancel") is False and not (once_cut := _OnceCut(tracker)):
+        kwargs = {**kwargs, "abandon_on_cancel": once_cut}
     return wrapped(tracker.bind(partial(_call, args[0])), *args[1:], **kwargs)
+
+
+class _OnceCut:
+    """True once the caller has been cut. anyio asks again when a task is cancelled, and from 4.17
+    on goes on waiting for the thread unless it may abandon it.
+    """
+
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
+
+    def __bool__(self) -> bool:
+        try:
+            self._tracker.checkpoint()
+        except (Interrupted, Stalled):
+            return True
+        return False
 
 
 def _submit(wrapped: Any, pool: Any, args: Any, kwargs: Any) -> Any:

@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from anyio.to_thread import run_sync
 
 from examples.model_server import REPLY
 from stallwatch import Limits, Stalled, current
@@ -58,10 +59,11 @@ async def test_the_model_is_told_and_the_turn_goes_on(bench, client, search, thr
     assert outcome.activity.repeats == 2
 
 
-async def test_a_block_around_to_thread_raises(bench, search, threads):
+@pytest.mark.parametrize("to_thread", [asyncio.to_thread, run_sync], ids=["asyncio", "anyio"])
+async def test_a_block_around_a_thread_raises(bench, search, threads, to_thread):
     async def agent():
         with pytest.raises(Stalled), current().tool("search"):
-            await asyncio.to_thread(search)
+            await to_thread(search)
         return "went on"
 
     await cut(bench, run := bench.start(agent, limits=LIMITS), threads)
