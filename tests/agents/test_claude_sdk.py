@@ -1,7 +1,9 @@
 """The real Claude Agent SDK under `instrument()`, with the program that it bundles."""
 
 import asyncio
+import json
 import os
+import re
 import shlex
 from pathlib import Path
 
@@ -11,7 +13,7 @@ import pytest
 from claude_agent_sdk import ClaudeAgentOptions, ClaudeSDKClient, query
 
 import stallwatch
-from examples.model_server import REPLY, ModelServer
+from examples.model_server import REPLY, Anthropic, Handler, ModelServer, read_tools
 from stallwatch.testing import ManualClock
 from tests.agents import loopback
 from tests.agents.cli_agents import Agent
@@ -26,11 +28,43 @@ pytestmark = [
 BUNDLED = Path(claude_agent_sdk.__file__).with_name("_bundled") / "claude"
 
 
+class StrictHandler(Handler):
+    """Refuses a history in which a call has no result. Asks for a prompt's tools all at once.
+
+    If the last words are "Say" and one more, it says that one.
+    """
+
+    def stream(self, reply, words, script):
+        request = self.server.requests[-1]
+        contents = [message["content"] for message in request.body["messages"]]
+        blocks = [block for each in contents if isinstance(each, list) for block in each]
+        calls = {block["id"] for block in blocks if block["type"] == "tool_use"}
+        if calls != {block["tool_use_id"] for block in blocks if block["type"] == "tool_result"}:
+            return self.fail(400)
+        said = [each["content"] for each in request.body["messages"] if each["role"] == "user"][-1]
+        if word := re.search(
+            r"Say (\w+)$", said if isinstance(said, str) else said[-1].get("text", "")
+        ):
+            return super().stream(Anthropic(word[1], "m", None), [word[1]], {})
+        if len(tools := read_tools(request.prompt)) < 2 or not reply.call:
+            return super().stream(reply, words, script)
+        self.begin(200, "text/event-stream")
+        self.write(reply.event("message_start", message={**reply.head, "content": []}))
+        for index, (name, arguments) in enumerate(tools):
+            block = {"type": "tool_use", "id": f"{reply.call['id']}_{index}", "name": name}
+            delta = {"type": "input_json_delta", "partial_json": json.dumps(arguments)}
+            self.write(reply.event("content_block_start", index=index, content_block=block))
+            self.write(reply.event("content_block_delta", index=index, delta=delta))
+            self.write(reply.event("content_block_stop", index=index))
+        self.write(reply.event("message_delta", delta=reply.stop, usage=reply.usage))
+        return self.end(reply.event("message_stop"))
+
+
 @pytest.fixture
 def agent(tmp_path, monkeypatch):
     for name in os.environ.keys() - {"PATH"}:  # The SDK passes the whole environment on.
         monkeypatch.delenv(name)
-    server = ModelServer()
+    server = ModelServer(handler=StrictHandler)
     with loopback.isolated(server) as prefix:
         program = tmp_path / "claude"
         program.write_text(f'#!/bin/sh\nexec {shlex.join([*prefix, str(BUNDLED)])} "$@"\n')
@@ -119,3 +153,37 @@ async def test_a_shared_client_has_its_turn_aborted_and_serves_the_next_run(agen
     assert outcome.value.result == REPLY
     # A program that was started outside any run sends whole messages only, and so shows no calls.
     assert outcome.activity.last_activity_desc == "writing output"
+
+
+@pytest.mark.parametrize(
+    ("stuck", "more"),
+    [
+        ("in a model call", {}),
+        ("in a tool", {}),
+        ("in a tool", {"wait_for_background_agents": True}),
+        ("in one of two tools", {}),
+        ("with a prompt queued", {}),
+    ],
+    ids=str,
+)
+async def test_after_a_stop_a_shared_client_answers_the_next_message(agent, stuck, more):
+    async def turn(*prompts):
+        for prompt in prompts:
+            await client.query(prompt)
+            await until(lambda: agent.server.requests, 90)
+        return [message async for message in client.receive_response()][-1].result
+
+    hung = agent.shell("touch began; sleep 55")
+    prompts = {
+        "in a model call": ["model:hang"],
+        "in a tool": [hung],
+        "in one of two tools": [f"{agent.shell('true')} {hung}"],
+        "with a prompt queued": ["model:hang", hung],
+    }[stuck]
+    async with ClaudeSDKClient(options(agent, **more)) as client:
+        await time_out(
+            lambda: agent.server.stalls or (agent.cwd / "began").exists(), turn, *prompts
+        )
+        for word in ("two", "three"):
+            assert (await asyncio.wait_for(run(turn, f"Say {word}"), 60)).value == word
+    assert stuck.endswith(("tool", "tools")) or not (agent.cwd / "began").exists()

@@ -7,6 +7,7 @@ SDK drops. A client may serve many runs, so its lines go to the run that last pr
 import asyncio
 import contextlib
 import json
+from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextvars import Context, ContextVar
 from functools import partial
@@ -17,15 +18,21 @@ from weakref import WeakKeyDictionary, WeakSet, ref
 from stallwatch._core.errors import Interrupted
 from stallwatch._formats.protocols.base import Message, text
 from stallwatch._formats.protocols.claude import ClaudeActivity
-from stallwatch._formats.protocols.events import Event, Send
+from stallwatch._formats.protocols.events import Event
 from stallwatch._hooks.programs import Reporter
 from stallwatch._patching import Patches, contain_faults, working_for_run
 from stallwatch._tracking.tracker import Tracker
 
 _DELTAS = "--include-partial-messages"
+# Without `cancel_queued`, the program would go on to any further prompt of the stopped run's.
+_ABORT = {
+    "type": "control_request",
+    "request_id": "stallwatch-interrupt",
+    "request": {"subtype": "interrupt", "cancel_queued": True},
+}
 
 _listeners: "WeakKeyDictionary[object, _Listener]" = WeakKeyDictionary()
-_last_turns: "WeakKeyDictionary[object, _Turn]" = WeakKeyDictionary()
+_turns: "WeakKeyDictionary[object, _Turns]" = WeakKeyDictionary()
 _is_for_client: ContextVar[bool] = ContextVar("stallwatch.claude_client", default=False)
 _deltas_are_ours: WeakSet[object] = WeakSet()
 _aborts: set[asyncio.Task[None]] = set()  # The loop itself holds a task only weakly.
@@ -34,7 +41,10 @@ _aborts: set[asyncio.Task[None]] = set()  # The loop itself holds a task only we
 def install(module: ModuleType, patches: Patches) -> None:
     if module.__name__.endswith(".query"):
         patches.wrap(module.Query, "_handle_control_request", _handle_control_request)
-        patches.wrap(module.Query, "receive_messages", _receive_messages)
+        if hasattr(module.Query, "receive_frame"):  # Where there is one, every reader calls it.
+            patches.wrap(module.Query, "receive_frame", _receive_frame)
+        else:
+            patches.wrap(module.Query, "receive_messages", _receive_messages)
         return
     if module.__name__.endswith(".client"):
         patches.wrap(module.ClaudeSDKClient, "connect", _connect_client, only_in_run=True)
@@ -47,34 +57,47 @@ def install(module: ModuleType, patches: Patches) -> None:
     patches.wrap(transport, "read_messages", _read_messages)
 
 
-class _Turn:
-    """The last prompt that a program was sent, and what is left of stopped turns before it.
+class _Turns:
+    """Whose turn each message of one program is from, so that a stopped turn's can be dropped.
 
-    The rest of such a turn, up to its result, is dropped. It may be still to come from the program,
-    or be waiting in the SDK for a reader.
+    The program takes one turn at a time, from an `init` to a `result`. Prompts that come meanwhile
+    may be merged or dropped, so they cannot be counted. None stands for a caller in no run.
     """
 
-    def __init__(self, tracker: Tracker | None, to_hear: int = 0, to_drop: int = 0) -> None:
-        self._tracker, self.to_hear, self.to_drop = tracker, to_hear, to_drop
-        self.is_unheard = self.is_unread = True
-        """Whether its result has yet to come, and whether it has yet to be read."""
+    def __init__(self) -> None:
+        self._last: Tracker | None = None
+        self._under_way: list[Tracker | None] = []  # At most one.
+        self._unread: OrderedDict[int, tuple[Message, Tracker | None]] = OrderedDict()
 
-    def was_stopped(self) -> bool:
-        return self._tracker is not None and self._tracker.interrupted
+    def prompted(self, tracker: Tracker | None) -> None:
+        self._last = tracker
+        if not any(map(_was_stopped, self._under_way)):
+            self._under_way = [tracker]
 
-    def hears(self, message: Message) -> bool:
-        """Whether a message that has come is this turn's."""
-        is_own, is_result = not self.to_hear, text(message, "type") == "result"
-        self.to_hear -= is_result and not is_own
-        self.is_unheard &= not (is_result and is_own)
-        return is_own
+    def heard(self, message: Message) -> Tracker | None:
+        """Gives the run that a message from the program is for."""
+        if not self._under_way and text(message, "subtype") == "init":
+            self._under_way = [self._last]
+        owner = self._under_way[0] if self._under_way else self._last
+        if text(message, "type") == "result":
+            self._under_way = []
+        return owner
 
-    def reads(self, message: Message) -> bool:
-        """Whether a message that is about to be read is this turn's."""
-        is_own, is_result = not self.to_drop, text(message, "type") == "result"
-        self.to_drop -= is_result and not is_own
-        self.is_unread &= not (is_result and is_own)
-        return is_own
+    def passed_on(self, message: Message, owner: Tracker | None) -> None:
+        """It waits in the SDK for a reader, who may be the next turn's."""
+        if not text(message, "type").startswith("control_"):
+            self._unread[id(message)] = (message, owner)
+
+    def is_left_over(self, message: Message) -> bool:
+        """Whether a message that is about to be read is from a stopped turn before the last."""
+        owner = None
+        while id(message) in self._unread:  # The SDK has kept any earlier ones to itself.
+            _, (_, owner) = self._unread.popitem(last=False)
+        return owner is not self._last and _was_stopped(owner)
+
+
+def _was_stopped(tracker: Tracker | None) -> bool:
+    return tracker is not None and tracker.interrupted
 
 
 class _Listener:
@@ -106,11 +129,10 @@ class _Listener:
     def _abort(self) -> None:
         if (transport := self._transport()) is None or _listeners.get(transport) is not self:
             return
-        for event in self.activity.abort():
-            if isinstance(event, Send):
-                task = asyncio.create_task(self._send(transport, event.data.decode()))
-                _aborts.add(task)
-                task.add_done_callback(_aborts.discard)
+        if self.activity.abort():
+            task = asyncio.create_task(self._send(transport, json.dumps(_ABORT) + "\n"))
+            _aborts.add(task)
+            task.add_done_callback(_aborts.discard)
 
     async def _send(self, transport: Any, line: str) -> None:
         with contextlib.suppress(Exception):  # The SDK may have closed the program's input.
@@ -123,7 +145,7 @@ def _build_command(build: Any, transport: object, args: Any, kwargs: Any) -> Any
     if working_for_run() is None or _DELTAS in argv:
         return argv
     _deltas_are_ours.add(transport)
-    return [*argv, _DELTAS]
+    return [argv[0], _DELTAS, *argv[1:]]  # The last arguments may be `--` and a prompt.
 
 
 def _connect(connect: Any, transport: Any, args: Any, kwargs: Any) -> Any:
@@ -139,6 +161,8 @@ def _connect(connect: Any, transport: Any, args: Any, kwargs: Any) -> Any:
                 tracker.adopt(process)
                 # Its tools can only be found while it lives, and the SDK is about to end it.
                 tracker.on_interrupt(partial(tracker.before_kill, process))
+                if not getattr(transport, "_is_streaming", True):  # The prompt was an argument.
+                    _prompted(transport, tracker)
 
     return connect_and_adopt()
 
@@ -162,20 +186,19 @@ def _close(close: Any, transport: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _write(write: Any, transport: object, args: Any, kwargs: Any) -> Any:
-    tracker = working_for_run()
-    if tracker is not None or transport in _last_turns:
+    tracker, is_prompt = working_for_run(), False
+    if tracker is not None or transport in _turns:
         with contain_faults("claude_agent_sdk"):
-            if text(json.loads(args[0] if args else kwargs["data"]), "type") == "user":
-                _prompted(transport, None if tracker is None or tracker.interrupted else tracker)
+            if is_prompt := text(json.loads(args[0] if args else kwargs["data"]), "type") == "user":
+                _prompted(transport, None if _was_stopped(tracker) else tracker)
+    if is_prompt and tracker is not None and asyncio._get_running_loop() is not None:
+        # After a stop in the middle, nobody would know whether a result is still to come.
+        return asyncio.shield(write(*args, **kwargs))
     return write(*args, **kwargs)
 
 
 def _prompted(transport: object, tracker: Tracker | None) -> None:
-    if (last := _last_turns.get(transport)) is not None and last.was_stopped():
-        turn = _Turn(tracker, last.to_hear + last.is_unheard, last.to_drop + last.is_unread)
-    else:
-        turn = _Turn(tracker, *((last.to_hear, last.to_drop) if last else ()))
-    _last_turns[transport] = turn
+    _turns.setdefault(transport, _Turns()).prompted(tracker)
     if transport not in _listeners or _listeners[transport].tracker is not tracker:
         _stop_listening(transport)
         if tracker is None:
@@ -216,29 +239,42 @@ async def _heard(messages: Any, transport: object) -> AsyncIterator[Message]:
     try:
         async with contextlib.aclosing(messages):
             async for message in messages:
+                is_wanted = not (transport in _deltas_are_ours and _comes_with_deltas(message))
                 with contain_faults("claude_agent_sdk"):
-                    turn, listener = _last_turns.get(transport), _listeners.get(transport)
-                    if turn is not None and turn.hears(message) and listener is not None:
-                        listener.hear(message)
-                if not (transport in _deltas_are_ours and _comes_with_deltas(message)):
+                    _hear(transport, message, is_wanted=is_wanted)
+                if is_wanted:
                     yield message
     finally:
         with contain_faults("claude_agent_sdk"):
             _stop_listening(transport)
 
 
-def _receive_messages(receive: Any, query: Any, args: Any, kwargs: Any) -> Any:
-    messages = receive(*args, **kwargs)
-    return (
-        _without_stopped_turns(messages, query.transport) if query.transport.__hash__ else messages
-    )
+def _hear(transport: object, message: Message, *, is_wanted: bool) -> None:
+    if (turns := _turns.get(transport)) is None:
+        return
+    owner, listener = turns.heard(message), _listeners.get(transport)
+    if is_wanted:
+        turns.passed_on(message, owner)
+    if listener is not None and listener.tracker is owner:
+        listener.hear(message)
 
 
-async def _without_stopped_turns(messages: Any, transport: object) -> AsyncIterator[Message]:
-    async with contextlib.aclosing(messages):
+async def _receive_frame(receive: Any, query: Any, args: Any, kwargs: Any) -> Any:
+    while (message := await receive(*args, **kwargs)) and _is_left_over(query, message):
+        pass
+    return message
+
+
+async def _receive_messages(receive: Any, query: Any, args: Any, kwargs: Any) -> Any:
+    async with contextlib.aclosing(receive(*args, **kwargs)) as messages:
         async for message in messages:
-            if (turn := _last_turns.get(transport)) is None or turn.reads(message):
+            if not _is_left_over(query, message):
                 yield message
+
+
+def _is_left_over(query: Any, message: Message) -> bool:
+    turns = _turns.get(query.transport) if query.transport.__hash__ else None
+    return turns is not None and turns.is_left_over(message)
 
 
 def _comes_with_deltas(message: Message) -> bool:
