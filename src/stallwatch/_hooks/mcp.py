@@ -1,48 +1,140 @@
-"""MCP: a call of a tool is a tool span, and the server's notifications are its progress."""
+"""MCP: a call of a tool is a tool span, and the server's notifications are its progress.
+
+A server's question to the person is a wait. Many runs may share one session.
+"""
 
 import asyncio
 import importlib
 import inspect
+import json
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from contextvars import Context, copy_context
+from contextlib import ExitStack, suppress
+from contextvars import Context, ContextVar, copy_context
+from functools import partial
 from types import ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from stallwatch._core.errors import Stalled
+import anyio
+
+from stallwatch._core.errors import Interrupted, Stalled
+from stallwatch._formats.new_content import NewContent
 from stallwatch._hooks.frameworks import CallFailed, open_tools
 from stallwatch._patching import Patches, contain_faults, in_run, working_for_run
 from stallwatch._tracking.tracker import Tracker
 
 # The error with which a server asks that the person first consent on a web page.
 _URL_ELICITATION_REQUIRED = -32042
+_QUESTION = "an answer to an MCP server's question"
 
 _cancellations: set[asyncio.Task[None]] = set()  # The loop itself holds a task only weakly.
+_under_way: "WeakKeyDictionary[object, list[_Request]]" = WeakKeyDictionary()
+# Over HTTP, MCP 2 handles what the server sends about a request in the context that sent it.
+_sent_here: "ContextVar[_Request | None]" = ContextVar("stallwatch.mcp", default=None)
 
 
 def install(module: ModuleType, patches: Patches) -> None:
     if module.__name__.endswith("dispatcher"):
         patches.wrap(module.JSONRPCDispatcher, "send_raw_request", _send)
         patches.wrap(module.JSONRPCDispatcher, "notify", _send)
-        return
-    if "progress_callback" not in inspect.signature(module.ClientSession.call_tool).parameters:
-        raise TypeError("ClientSession.call_tool() takes no progress_callback")
-    patches.wrap(module.ClientSession, "call_tool", _call_tool)
-    if hasattr(module.ClientSession, "_receive_loop"):  # MCP 2 cancels a request by itself.
-        patches.wrap(module.ClientSession, "send_request", _send_request, only_in_run=True)
+    else:
+        patches.wrap(module.ClientSession, "call_tool", _call_tool)
+        patches.wrap(module.ClientSession, "send_request", _send_request)
+
+
+class _Request:
+    """One that is under way. Those of no run are kept too, since a message may be about them."""
+
+    def __init__(self, among: "list[_Request]") -> None:
+        self.among, self.tracker = among, working_for_run()
+        self.on_end = ExitStack()
+        self._context, self._log = copy_context(), NewContent()
+
+    def logged(self, text: str) -> None:
+        if (tracker := self.tracker) is not None:
+            report = tracker.touch if self._log.message(text) else tracker.keepalive
+            self._context.run(report, "an MCP server sent a log message")
+
+    def wait_until_end_of(self, question: ExitStack) -> None:
+        """Or until its own end, if that comes first."""
+        if self.tracker is not None:
+            # The span is the request's, and not that of the session's task, which calls this.
+            span = Context().run(self.tracker.waiting, _QUESTION)
+            with suppress(Interrupted):
+                self._context.run(span.__enter__)
+            question.callback(span.end)
+            self.on_end.callback(span.end)
 
 
 async def _send_request(send: Any, session: Any, args: Any, kwargs: Any) -> Any:
-    request_id = session._request_id
+    if session not in _under_way:
+        _under_way[session] = []
+        with contain_faults("mcp"):
+            _listen(session, _under_way[session])
+    request = _Request(_under_way[session])
+    request_id = getattr(session, "_request_id", None)  # MCP 2 has none, and cancels by itself.
+    request.among.append(request)
+    token = _sent_here.set(request)
     try:
         return await send(*args, **kwargs)
     except asyncio.CancelledError:
         with contain_faults("mcp"):
             # The protocol forbids it for this one request.
-            if args[0].root.method != "initialize":
+            if request_id is not None and request.tracker and args[0].root.method != "initialize":
                 _cancellations.add(task := Context().run(_cancel_soon, session, request_id))
                 task.add_done_callback(_cancellations.discard)
         raise
+    finally:
+        request.among.remove(request)
+        request.on_end.close()
+        with suppress(ValueError):  # The collector closes a coroutine in another context.
+            _sent_here.reset(token)
+
+
+def _listen(session: Any, requests: list[_Request]) -> None:
+    """The callbacks are the same in MCP 1 and 2, and are looked up for each message."""
+    session._logging_callback = partial(_on_log, requests, session._logging_callback)
+    theirs = getattr(session, "_elicitation_callback", None)
+    # A session tells the server that it takes questions unless it finds its default here.
+    if theirs and getattr(theirs, "__name__", "") != "_default_elicitation_callback":
+        session._elicitation_callback = partial(_on_question, requests, theirs)
+
+
+def _possible_causes(requests: list[_Request]) -> list[_Request]:
+    """Those that a message from the server may be about. The protocol does not say."""
+    if (request := _sent_here.get()) is not None and request.among is requests:
+        return [request] if request in requests else []
+    return requests
+
+
+async def _on_log(requests: list[_Request], theirs: Any, params: Any) -> Any:
+    with contain_faults("mcp"):
+        causes = _possible_causes(requests)
+        if len({request.tracker for request in causes}) == 1:
+            for request in causes:
+                data = params.data
+                request.logged(data if isinstance(data, str) else json.dumps(data))
+    return await theirs(params)
+
+
+async def _on_question(requests: list[_Request], theirs: Any, context: Any, params: Any) -> Any:
+    """If it cannot be told whose question it is, all wait: none is stopped for a slow person."""
+    # From this revision on, a question comes as a result, and the caller's own task asks it.
+    is_callers = (getattr(context.session, "protocol_version", None) or "") >= "2026"
+    causes = [_Request([])] if is_callers else list(_possible_causes(requests))
+
+    def withdraw_if_stopped() -> None:
+        """MCP 1 reads nothing more from the server while a question is open."""
+        if all(each.tracker is not None and each.tracker.interrupted for each in causes):
+            asking.cancel()
+
+    with anyio.CancelScope() as asking, ExitStack() as question:
+        with contain_faults("mcp"):
+            for request in causes:
+                request.wait_until_end_of(question)
+                request.on_end.callback(withdraw_if_stopped)
+        return await theirs(context, params)
+    return importlib.import_module("mcp.types").ElicitResult(action="cancel")
 
 
 def _cancel_soon(session: Any, request_id: int) -> "asyncio.Task[None]":

@@ -1,17 +1,19 @@
 """A real MCP server on loopback, which prints its port.
 
-Its tool `work` reports each value that the tool `step` gives it, and ends at 0.
+Its tool `work` reports each value that the tool `step` gives it, and ends at 0. `crawl` logs them.
 """
 
 import asyncio
 import collections
 import socket
+import warnings
 
 import uvicorn
 from mcp import UrlElicitationRequiredError
 from mcp.server.mcpserver import Context, MCPServer
 from mcp.types import ElicitRequestURLParams
 
+warnings.simplefilter("ignore")  # Log messages are deprecated.
 server = MCPServer("example", log_level="CRITICAL")
 steps = collections.defaultdict(asyncio.Queue)  # for each session
 reading = asyncio.Event()
@@ -25,6 +27,13 @@ def session_of(ctx):
 async def work(ctx: Context) -> str:
     while progress := await steps[session_of(ctx)].get():
         await ctx.report_progress(progress, 100)
+    return "done"
+
+
+@server.tool()
+async def crawl(ctx: Context) -> str:
+    while page := await steps[session_of(ctx)].get():
+        await ctx.info(f"fetched page {page}")
     return "done"
 
 

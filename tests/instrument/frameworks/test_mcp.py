@@ -63,11 +63,12 @@ async def work(bench, session, run, values):
     return await bench.outcome(run)
 
 
-async def test_progress_counts_for_the_calling_run_and_no_other(bench, session):
+@pytest.mark.parametrize("tool", ["work", "crawl"])
+async def test_progress_counts_for_the_calling_run_and_no_other(bench, session, tool):
     hung = bench.start(session.call_tool, "hang")
     await bench.reach(hung, lambda: hung.activity.current_tool)
-    outcome = await work(bench, session, bench.start(session.call_tool, "work"), range(1, 9))
-    assert steps(outcome) == ["tool work: done"]
+    outcome = await work(bench, session, bench.start(session.call_tool, tool), range(1, 9))
+    assert steps(outcome) == [f"tool {tool}: done"]
     other = await bench.outcome(hung)
     assert other.reason == "idle"
     assert other.activity.current_tool == "hang"
