@@ -13,6 +13,7 @@ from unittest.mock import patch
 
 from gateway.session_context import set_session_vars
 from run_agent import AIAgent
+from tools import approval
 from tools.registry import registry
 
 import stallwatch
@@ -30,6 +31,8 @@ def search(arguments, **kwargs):
     from tools.interrupt import is_interrupted
 
     searches.append(arguments)
+    if command := arguments.get("approve"):  # It is only asked about, and never run.
+        arguments["approved"] = approval.check_all_command_guards(command, "local")["approved"]
     while (arguments.get("hang") or arguments.get("gate")) and not is_interrupted():
         time.sleep(0.01)
     return json.dumps({"found": True})
@@ -272,6 +275,24 @@ class Scenarios:
 
         self.agent.clarify_callback = person
         return facts(await self.supervisor.run(agent))
+
+    async def approval(self):
+        """Hermes asks in the chat, and the person takes long to send /approve."""
+        asked = []
+
+        def agent():
+            set_session_vars(platform="telegram", session_key="chat")
+            return bare_turn(self.agent, 'model:tool=search {"approve": "git reset --hard"}')
+
+        approval.register_gateway_notify("chat", asked.append)
+        undo = stallwatch.instrument()
+        run = self.supervisor.start(agent)
+        await until(lambda: asked)
+        await self.clock.advance(5 * IDLE)
+        approval.resolve_gateway_approval("chat", "once")
+        seen = facts(await run.wait()) | {"approved": searches[0].get("approved")}
+        undo()
+        return seen
 
     async def outside(self):
         before = callbacks_of(self.agent)

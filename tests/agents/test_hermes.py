@@ -30,6 +30,7 @@ SCENARIOS = [
     "callbacks",
     "unshown_text",
     "question",
+    "approval",
     "outside",
     "snippet",
     "think_tags",
@@ -42,6 +43,7 @@ model: {context_length: 128000}
 agent: {environment_probe: false}
 security: {tirith_enabled: false, allow_lazy_installs: false}
 model_catalog: {enabled: false}
+approvals: {mode: manual}
 """
 
 
@@ -154,6 +156,10 @@ def test_text_that_only_stallwatch_saw_is_not_taken_as_shown(seen):
 
 def test_waiting_for_a_persons_answer_is_not_a_stall(seen):
     assert seen["question"]["value"] == "yes"
+
+
+def test_waiting_for_approval_is_not_a_stall(seen):
+    assert (seen["approval"]["value"], seen["approval"]["approved"]) == (REPLY, True)
 
 
 def test_outside_a_run_the_agent_is_untouched(seen):

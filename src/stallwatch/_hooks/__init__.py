@@ -27,6 +27,7 @@ HOOKS: dict[str, str] = {
     "httpx2": "http.httpx",
     "urllib3": "http.urllib3",
     "agent.conversation_loop": "hermes",
+    "tools.approval": "hermes",
     "tools.async_delegation": "hermes",
     "agents.run": "openai_agents",
     "claude_agent_sdk.client": "claude_agent_sdk",

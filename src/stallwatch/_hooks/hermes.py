@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -20,6 +20,10 @@ def install(module: ModuleType, patches: Patches) -> None:
     if module.__name__ == "tools.async_delegation":
         for name in ("dispatch_async_delegation", "dispatch_async_delegation_batch"):
             patches.wrap(module, name, _dispatch_outside_the_run)
+        return
+    if module.__name__ == "tools.approval":  # The first asks in a chat, the second at a terminal.
+        for name in ("_await_gateway_decision", "prompt_dangerous_approval"):
+            patches.wrap(module, name, _await_approval, only_in_run=True)
         return
     # `AIAgent.run_conversation` looks this up for each turn. Its own module is `run_agent`, which
     # is also a likely name for a script of the user's.
@@ -39,6 +43,12 @@ def _run_conversation(run: Any, _: object, args: Any, kwargs: Any) -> Any:
 def _dispatch_outside_the_run(dispatch: Any, _: object, args: Any, kwargs: Any) -> Any:
     """A background subagent outlives the turn. As a job of the run, it would be stopped with it."""
     return outside_any_run(dispatch)(*args, **kwargs)
+
+
+def _await_approval(ask: Any, _: object, args: Any, kwargs: Any) -> Any:
+    tracker = working_for_run()
+    with tracker.waiting("approval of a command") if tracker else nullcontext():
+        return ask(*args, **kwargs)
 
 
 def _is_hermes_own(agent: object) -> bool:
