@@ -6,7 +6,7 @@ that library's hook, so one that held it and waited for the same import would wa
 
 import functools
 import importlib
-import sys
+import re
 import threading
 from collections.abc import Callable
 
@@ -31,6 +31,11 @@ class _Installation:
             if library in self._claimed:
                 return
             self._claimed.add(library)
+        distribution, oldest = _hooks.OLDEST.get(library.partition(".")[0], ("", ""))
+        version = _version_of(distribution) if distribution else None
+        if version is not None and _release(version) < _release(oldest):
+            _log_refusal(distribution, version=version, oldest=oldest)
+            return
         patches = Patches()
         try:
             # If another thread is still importing the library, this waits for it.
@@ -39,7 +44,7 @@ class _Installation:
                 importlib.import_module(f"{_hooks.__name__}.{name}").install(module, patches)
         except Exception as error:
             patches.undo()
-            _log_refusal(library, error)
+            _log_refusal(library, version=version, error=error)
             return
         with _lock:
             if _current is self:
@@ -85,8 +90,24 @@ def _imported(library: str, module: object) -> None:
         installation.hook(library)
 
 
-def _log_refusal(library: str, error: Exception) -> None:
+@functools.cache
+def _version_of(distribution: str) -> str | None:
+    """None if it was not installed as one, as in a frozen program. Its hooks are then tried."""
+    from importlib import metadata  # Not at the top, since it is slow to load.
+
+    try:
+        return metadata.version(distribution)
+    except (
+        Exception
+    ):  # Broken metadata must not fail the host's import, which this is inside.
+        return None
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
+
+
+def _log_refusal(library: str, **facts: object) -> None:
     if library not in _refused:
         _refused.add(library)
-        version = getattr(sys.modules.get(library.partition(".")[0]), "__version__", None)
-        log("warning", "not_instrumented", library=library, version=version, error=error)
+        log("warning", "not_instrumented", library=library, **facts)

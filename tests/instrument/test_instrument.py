@@ -12,8 +12,6 @@ from stallwatch import _hooks
 from tests.support import run_script
 
 LIBRARY = """
-__version__ = "1.2"
-
 class Base:
     def close(self):
         return "closed"
@@ -34,7 +32,11 @@ def library(tmp_path, monkeypatch):
     """Registers a hook that wraps the methods named. Gives a function that imports the library."""
     name = f"library_{uuid.uuid4().hex}"
 
-    def register(*names):
+    def register(*names, oldest="1.0", version="1.2"):
+        if version:
+            (info := tmp_path / f"{name}-{version}.dist-info").mkdir()
+            (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+        monkeypatch.setattr(_hooks, "OLDEST", {name: (name, oldest)})
         (tmp_path / f"{name}.py").write_text(LIBRARY)
         (tmp_path / f"{name}_hook.py").write_text(HOOK.format(names=names))
         monkeypatch.syspath_prepend(tmp_path)
@@ -109,6 +111,30 @@ def test_a_version_that_cannot_be_hooked_is_left_alone_and_logged_once(library, 
     (line,) = logs
     assert line["event"] == "stallwatch.not_instrumented"
     assert line["version"] == "1.2"
+
+
+@pytest.mark.parametrize("version", ["1.9", "1.9.12", "0.11rc1"])
+def test_an_older_version_is_left_alone_and_logged_once(library, logs, version):
+    module = library("send", oldest="1.10", version=version)()
+    stallwatch.instrument()()
+    stallwatch.instrument()
+    assert module.Client().send() == "sent"
+    (line,) = logs
+    assert line["event"] == "stallwatch.not_instrumented"
+    assert (line["library"], line["version"], line["oldest"]) == (module.__name__, version, "1.10")
+
+
+@pytest.mark.parametrize("version", ["1.10", "1.10.0", "1.11.dev3+g1a", "10.0", None])
+def test_the_oldest_version_a_later_one_and_an_unknown_one_are_heard(library, logs, version):
+    module = library("send", oldest="1.10", version=version)()
+    stallwatch.instrument()
+    assert module.Client().send() == "heard sent"
+    assert logs == []
+
+
+def test_every_hooked_library_has_an_oldest_version():
+    packages = {module.partition(".")[0] for module in _hooks.HOOKS}
+    assert packages - sys.stdlib_module_names == _hooks.OLDEST.keys()
 
 
 def test_no_library_and_no_hook_of_one_is_imported():

@@ -43,4 +43,25 @@ HOOKS: dict[str, str] = {
     "mcp.client.session": "mcp",
     "mcp.shared.jsonrpc_dispatcher": "mcp",
     "pydantic_ai": "pydantic_ai",
+    # These have no hook. They are in the older versions that lack the modules above.
+    "langgraph.pregel": "",
+    "run_agent": "",
+}
+
+# For each top-level package above, its distribution and the oldest version of it that is heard.
+# An older one is left alone, and logged.
+OLDEST: dict[str, tuple[str, str]] = {
+    "aiohttp": ("aiohttp", "3.8.3"),
+    "anyio": ("anyio", "4.9"),
+    "httpx": ("httpx", "0.23.1"),
+    "httpx2": ("httpx2", "2.0"),
+    "urllib3": ("urllib3", "2.0.2"),
+    "uvloop": ("uvloop", "0.17"),
+    "agents": ("openai-agents", "0.10.4"),
+    "claude_agent_sdk": ("claude-agent-sdk", "0.0.23"),
+    "langchain_core": ("langchain-core", "0.3"),
+    "langgraph": ("langgraph", "0.6"),
+    "mcp": ("mcp", "1.12.3"),  # The server of an older one dies when a call is cancelled.
+    "pydantic_ai": ("pydantic-ai-slim", "2.16"),
+    **dict.fromkeys(["agent", "run_agent", "tools"], ("hermes-agent", "0.15")),
 }

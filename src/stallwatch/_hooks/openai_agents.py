@@ -1,12 +1,11 @@
 """The OpenAI Agents SDK: hooks of ours, around the caller's own, report model calls and tools."""
 
 import asyncio
-import sys
 from types import ModuleType
 from typing import Any
 
 from agents.lifecycle import RunHooks, RunHooksBase
-from agents.tool import FunctionTool
+from agents.tool import FunctionTool, _FailureHandlingFunctionToolInvoker
 
 from stallwatch._core.errors import Interrupted
 from stallwatch._formats.fingerprints import UNKNOWN
@@ -19,9 +18,8 @@ from stallwatch._tracking.tracker import current
 def install(module: ModuleType, patches: Patches) -> None:
     # Every way to run an agent, as a tool too, gets its hooks from this one function.
     patches.wrap(module, "validate_run_hooks", _validate)
-    invoker = getattr(sys.modules.get("agents.tool"), "_FailureHandlingFunctionToolInvoker", None)
-    if invoker is not None:  # It calls every function tool.
-        patches.wrap(invoker, "__call__", _invoke, only_in_run=True)
+    # This calls every function tool.
+    patches.wrap(_FailureHandlingFunctionToolInvoker, "__call__", _invoke, only_in_run=True)
 
 
 async def _invoke(invoke: Any, invoker: object, args: Any, kwargs: Any) -> Any:

@@ -1,6 +1,5 @@
 """Pydantic AI: a capability reports an agent's model requests, their deltas, and its tools."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -49,8 +48,6 @@ _NOT_FAILURES = (ApprovalRequired, CallDeferred, SkipModelRequest, SkipToolExecu
 
 
 def install(module: ModuleType, patches: Patches) -> None:
-    if "capabilities" not in inspect.signature(module.Agent.iter).parameters:
-        raise TypeError("Agent.iter() takes no capabilities")
     patches.wrap(module.Agent, "iter", _iter)  # Every way to run an agent goes through it.
 
 
