@@ -97,9 +97,7 @@ def _version_of(distribution: str) -> str | None:
 
     try:
         return metadata.version(distribution)
-    except (
-        Exception
-    ):  # Broken metadata must not fail the host's import, which this is inside.
+    except Exception:  # Broken metadata must not fail the host's import, which this is inside.
         return None
 
 

@@ -1,4 +1,4 @@
-"""What a LangChain model is told of its tools: that one was cut, or was stopped with its turn."""
+"""What a LangChain model is told with a tool's result: of a cut, of a stop, and the run's notes."""
 
 import asyncio
 from collections.abc import Sequence
@@ -7,9 +7,9 @@ from contextvars import ContextVar
 from typing import Any
 
 from stallwatch._hooks.frameworks import Call, CallFailed
+from stallwatch._hooks.notes import notes_among, take_notes
 from stallwatch._patching import contain_faults, working_for_run
-
-_STOPPED = "This call was stopped before its result was recorded. It may have taken effect."
+from stallwatch._tracking.tracker import current
 
 # The call that `BaseTool.run` has begun here, until the callback handler is told of it.
 _unclaimed: ContextVar[list[Call] | None] = ContextVar("stallwatch.langchain", default=None)
@@ -21,9 +21,22 @@ def convert_input(convert: Any, _: object, args: Any, kwargs: Any) -> Any:
     prompt = convert(*args, **kwargs)
     with contain_faults("langchain"):
         messages = getattr(prompt, "messages", ())
-        if len(whole := _with_all_results(messages)) > len(messages):
+        whole = _with_all_results(messages)
+        for place, note in notes_among(getattr(each, "tool_call_id", None) for each in whole):
+            whole[place] = _with_note(whole[place], note)
+        if whole != list(messages):
             prompt = prompt.model_copy(update={"messages": whole})
     return prompt
+
+
+def _with_note(message: Any, note: str) -> Any:
+    """Some models convert their messages twice, so it may be there already."""
+    content, block = message.content, {"type": "text", "text": note}
+    if isinstance(content, str):
+        content += "" if note in content else note
+    elif block not in content:
+        content = [*content, block]
+    return message.model_copy(update={"content": content})
 
 
 def validate_history(validate: Any, _: object, args: Any, kwargs: Any) -> Any:
@@ -38,13 +51,14 @@ def _with_all_results(messages: Sequence[Any]) -> list[Any]:
 
     The saved state is not touched: mending it loses to the writes that LangGraph has pending.
     """
+    stopped = current().stopped_tool_note
     whole: list[Any] = []
     unanswered: dict[str, str] = {}  # Of the last reply alone, since a later one may reuse an id.
     for message in messages:
         if hasattr(message, "tool_call_id"):
             unanswered.pop(message.tool_call_id, None)
         else:
-            whole += [_failure(_STOPPED, name, call_id) for call_id, name in unanswered.items()]
+            whole += [_failure(stopped, name, call_id) for call_id, name in unanswered.items()]
             calls = getattr(message, "tool_calls", ())
             unanswered = {call["id"]: call["name"] for call in calls if call["id"]}
         whole.append(message)
@@ -55,19 +69,24 @@ def run_tool(run: Any, tool: Any, args: Any, kwargs: Any) -> Any:
     """A tool that a model asked for is cut if it stalls, and answers with an error."""
     if (call := _begin(tool, kwargs)) is None:
         return run(*args, **kwargs)
-    result = None
-    with call:
-        result = run(*args, **kwargs)
-    return _answer(call, tool, kwargs["tool_call_id"], result)
+    try:
+        with call:
+            result = run(*args, **kwargs)
+    finally:
+        if (job := _job.get()) is None or not job.wait.expired():  # Else it has been answered.
+            take_notes(kwargs["tool_call_id"])
+    return _cut(call, tool, kwargs["tool_call_id"]) if call.error else result
 
 
 async def arun_tool(run: Any, tool: Any, args: Any, kwargs: Any) -> Any:
     if (call := _begin(tool, kwargs)) is None:
         return await run(*args, **kwargs)
-    result = None
-    with call:
-        result = await run(*args, **kwargs)
-    return _answer(call, tool, kwargs["tool_call_id"], result)
+    try:
+        with call:
+            result = await run(*args, **kwargs)
+    finally:
+        take_notes(kwargs["tool_call_id"])
+    return _cut(call, tool, kwargs["tool_call_id"]) if call.error else result
 
 
 async def await_tool(ainvoke: Any, tool: Any, args: Any, kwargs: Any) -> Any:
@@ -82,7 +101,8 @@ async def await_tool(ainvoke: Any, tool: Any, args: Any, kwargs: Any) -> Any:
         if job.call is None or not job.wait.expired():
             raise
         job.call.span.tool_result(job.call.arguments, job.call.error)
-        return _answer(job.call, tool, job.call_id, None)
+        take_notes(job.call_id)
+        return _cut(job.call, tool, job.call_id)
     finally:
         with suppress(ValueError):  # The collector closes a coroutine in another context.
             _job.reset(token)
@@ -125,9 +145,7 @@ def claim_call() -> Call | None:
     return begun.pop() if begun and begun[0].is_open else None
 
 
-def _answer(call: Call, tool: Any, call_id: str, result: Any) -> Any:
-    if not call.error:
-        return result
+def _cut(call: Call, tool: Any, call_id: str) -> Any:
     call.end(CallFailed())
     return _failure(call.error, tool.name, call_id)
 

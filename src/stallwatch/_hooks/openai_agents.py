@@ -11,6 +11,7 @@ from stallwatch._core.errors import Interrupted
 from stallwatch._formats.fingerprints import UNKNOWN
 from stallwatch._formats.model.history import parsed
 from stallwatch._hooks.frameworks import Call, end_call, find
+from stallwatch._hooks.notes import notes_among, take_notes
 from stallwatch._patching import Patches, contain_faults, in_run, working_for_run
 from stallwatch._tracking.tracker import current
 
@@ -76,10 +77,12 @@ class _Hooks(RunHooksBase[Any, Any]):
             if name.startswith("on_") and name not in vars(_Hooks):
                 setattr(self, name, getattr(theirs, name))
 
-    def on_llm_start(self, *args: Any, **kwargs: Any) -> Any:
+    def on_llm_start(self, context: Any, agent: Any, system_prompt: Any, input_items: Any) -> Any:
         if tracker := in_run():
             Call.of_model(tracker).keep(tracker, asyncio.current_task()).end_with_task()
-        return self._theirs.on_llm_start(*args, **kwargs)
+            with contain_faults("openai_agents"):
+                _add_notes(input_items)
+        return self._theirs.on_llm_start(context, agent, system_prompt, input_items)
 
     def on_llm_end(self, *args: Any, **kwargs: Any) -> Any:
         end_call(asyncio.current_task())
@@ -98,4 +101,17 @@ class _Hooks(RunHooksBase[Any, Any]):
             if current().counts_repeats:
                 # The hooks of a computer or a shell are not told the arguments, so none repeats.
                 call.span.tool_result(parsed(getattr(context, "tool_arguments", UNKNOWN)), result)
+            if not getattr(tool, "output_json_schema", None):  # Text would not fit its schema.
+                take_notes(getattr(context, "tool_call_id", None))
         return self._theirs.on_tool_end(context, agent, tool, result)
+
+
+def _add_notes(items: list[Any]) -> None:
+    """The list is made for this one request, but its items are the history's."""
+    ids = (
+        item["call_id"] if item.get("type") == "function_call_output" else None for item in items
+    )
+    for place, note in notes_among(ids):
+        output = items[place]["output"]
+        added = note if isinstance(output, str) else [{"type": "input_text", "text": note}]
+        items[place] = {**items[place], "output": output + added}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
@@ -21,17 +21,21 @@ from pydantic_ai.exceptions import (
 )
 from pydantic_ai.messages import (
     AgentStreamEvent,
+    ModelMessage,
+    ModelRequest,
     ModelResponse,
     PartDeltaEvent,
     PartStartEvent,
     ThinkingPartDelta,
     ToolCallPart,
+    ToolReturnPart,
 )
 from pydantic_ai.models import ModelRequestContext
 from pydantic_ai.tools import ToolDefinition
 
 from stallwatch._hooks.frameworks import Call, report_delta
-from stallwatch._patching import Patches, in_run, working_for_run
+from stallwatch._hooks.notes import notes_among, take_notes
+from stallwatch._patching import Patches, contain_faults, in_run, working_for_run
 from stallwatch._tracking.span import Span
 from stallwatch._tracking.tracker import current
 
@@ -89,7 +93,7 @@ class _Stallwatch(AbstractCapability[Any]):
 
 @dataclass
 class _Spans(AbstractCapability[Any]):
-    """Reports model requests and tools, and leaves the requests as they are."""
+    """Reports model requests and tools, and turns no streaming on."""
 
     _model_call: Span | None = None
 
@@ -105,6 +109,9 @@ class _Spans(AbstractCapability[Any]):
     ) -> ModelResponse:
         if self._stands_back(ctx):
             return await handler(request_context)
+        with contain_faults("pydantic_ai"):
+            if (noted := _with_notes(request_context.messages)) is not request_context.messages:
+                request_context = replace(request_context, messages=noted)
         self._model_call = Call.of_model(current()).span
         with _ending(self._model_call):
             return await handler(request_context)
@@ -129,9 +136,35 @@ class _Spans(AbstractCapability[Any]):
         except Exception as error:
             if not isinstance(error, _NOT_FAILURES):
                 tool.span.tool_result(args, error)
+                take_notes(call.tool_call_id)
             raise
         tool.span.tool_result(args, result)
+        take_notes(call.tool_call_id)
         return result
+
+
+def _with_notes(messages: list[ModelMessage]) -> list[ModelMessage]:
+    parts: list[tuple[int, Any]] = [
+        (at, part)
+        for at, request in enumerate(messages)
+        if isinstance(request, ModelRequest)
+        for part in request.parts
+    ]
+    for place, note in notes_among(getattr(part, "tool_call_id", None) for _, part in parts):
+        at, part = parts[place]
+        if type(part) is ToolReturnPart:
+            text = part.model_response_str(wrap_if_error=False) + note
+            noted = replace(part, content=[text, *part.files] if part.files else text)
+        elif isinstance(part.content, str):
+            noted = replace(part, content=part.content + note)
+        else:  # Its content has a type of its own, which text would break.
+            continue
+        message: Any = messages[at]
+        message = replace(
+            message, parts=[noted if each is part else each for each in message.parts]
+        )
+        messages = [*messages[:at], message, *messages[at + 1 :]]
+    return messages
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 
-from stallwatch import Limits
+from stallwatch import Limits, current
 from tests.instrument.frameworks.strict_model import StrictHandler, tool_results
 from tests.integrations.servers import PacedServer
 from tests.support import hang, until
@@ -25,12 +25,12 @@ def server():
 
 
 class Tools:
-    """`quick` answers at once. `slow` hangs, in a thread until it is released."""
+    """`quick` answers at once. `slow` hangs until the stop, or if deaf until it is released."""
 
     def __init__(self):
         self.calls, self.release = [], threading.Event()
 
-    def of(self, *, is_sync=False):
+    def of(self, *, is_sync=False, is_deaf=False):
         async def slow() -> str:
             """Take long."""
             self.calls.append("slow")
@@ -39,7 +39,7 @@ class Tools:
         def blocking() -> str:
             """Take long."""
             self.calls.append("slow")
-            self.release.wait(60)
+            (self.release.wait if is_deaf else current().sleep_blocking)(60)
             return "late"
 
         async def quick() -> str:
@@ -144,7 +144,9 @@ async def test_langgraph(bench, tools, graph, kind, is_sync, stopped):
 
 
 @pytest.mark.parametrize("kind", GRAPHS)
-async def test_a_thread_that_an_earlier_process_left_broken(bench, tools, graph, kind):
+async def test_a_thread_that_an_earlier_process_left_broken(
+    bench, make, tmp_path, tools, graph, kind
+):
     """Some providers give a call the same id in every turn."""
     from langchain_core.messages import AIMessage, ToolMessage
 
@@ -154,17 +156,18 @@ async def test_a_thread_that_an_earlier_process_left_broken(bench, tools, graph,
     saved = ["one", asking(), ToolMessage("found", tool_call_id="call_0"), "again", asking(), "hey"]
     built = graph(kind, tools.of())
     built.update_state(THREAD, {"messages": saved}, as_node="tools")
-    assert await answers(bench, replying(built), "two") == ["answer to two"]
-    first, second = tool_results(bench.server)
-    assert first == "found"
-    assert "may have taken effect" in second
+    (words := tmp_path / "words.yaml").write_text("note_tool_stopped: Interrompu.")
+    supervisor = make(message_file=words)
+    assert (await supervisor.run(replying(built), "two")).value == "answer to two"
+    assert tool_results(bench.server) == ["found", "Interrompu."]
 
 
 @pytest.mark.parametrize("kind", GRAPHS)
 async def test_a_graph_that_was_left_behind_does_not_save_over_later_turns(
     bench, tools, graph, kind
 ):
-    reply, ended = replying(graph(kind, tools.of(is_sync=True)), is_sync=True), threading.Event()
+    reply = replying(graph(kind, tools.of(is_sync=True, is_deaf=True)), is_sync=True)
+    ended = threading.Event()
 
     def left_behind(text):
         try:
@@ -172,8 +175,8 @@ async def test_a_graph_that_was_left_behind_does_not_save_over_later_turns(
         finally:
             ended.set()
 
-    await stop(bench, tools, left_behind, "use slow")
-    await answers(bench, reply, "two")
+    await stop(bench, tools, left_behind, "use quick slow")
+    assert await answers(bench, reply, "two") == ["answer to two"]
     tools.release.set()
     await until(ended.is_set)
     await answers(bench, reply, "three")
