@@ -8,7 +8,7 @@ from typing import Any
 
 from stallwatch._hooks.frameworks import Call, CallFailed
 from stallwatch._hooks.notes import notes_among, take_notes
-from stallwatch._patching import contain_faults, working_for_run
+from stallwatch._patching import contain_faults, post, working_for_run
 from stallwatch._tracking.tracker import current
 
 # The call that `BaseTool.run` has begun here, until the callback handler is told of it.
@@ -118,8 +118,7 @@ class _Job:
         self._loop = asyncio.get_running_loop()
 
     def cut(self) -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._give_up)
+        post(self._loop, self._give_up)
 
     def _give_up(self) -> None:
         if self.call is not None and self.call.has_stalled():
