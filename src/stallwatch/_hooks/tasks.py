@@ -13,6 +13,7 @@ from stallwatch._patching import Patches, contain_faults, in_run, log_hook_fault
 from stallwatch._tracking.tracker import current
 
 _GETS = ("Queue.get", "MemoryObjectReceiveStream.receive")
+_STACKS = (queue.LifoQueue, asyncio.LifoQueue)  # As they are now: gevent may replace the first.
 # A task that only takes one item, as under `wait_for`, takes it for the task that made it.
 _takes_for: WeakKeyDictionary[object, Any] = WeakKeyDictionary()
 
@@ -22,7 +23,8 @@ def install(module: ModuleType, patches: Patches) -> None:
         patches.wrap(module.BaseEventLoop, "create_task", _create_task)
         _follow_items(patches, module.Queue, "put_nowait", module.Queue, "get_nowait")
     elif module is queue:
-        _follow_items(patches, module.Queue, "put", module.Queue, "get")
+        if module.Queue.__module__ == "queue":  # gevent's, like `SimpleQueue`, takes no hook.
+            _follow_items(patches, module.Queue, "put", module.Queue, "get")
     elif module.__name__ == "uvloop":
         patches.wrap(module.Loop, "create_task", _create_task)
     else:
@@ -86,4 +88,4 @@ def _taken(channel: Any, item: object) -> object:
 
 def _carries_work(channel: object) -> bool:
     """Pools of connections are stacks, as urllib3's is. Work is not served last in, first out."""
-    return not isinstance(channel, queue.LifoQueue | asyncio.LifoQueue) and bool(channel.__hash__)
+    return not isinstance(channel, _STACKS) and bool(channel.__hash__)

@@ -4,6 +4,11 @@ import asyncio
 import threading
 from collections.abc import Callable
 from contextvars import Context
+from typing import TypeGuard
+
+_OWN = "_stallwatch_own"
+# gevent replaces `Thread` with a subclass, and not every thread is of that.
+_ANY_THREAD = next(each for each in threading.Thread.__mro__ if each.__module__ == "threading")
 
 # A thread whose class or target is from one of these modules serves a pool, and so every run.
 _POOLS = {
@@ -16,23 +21,30 @@ _POOLS = {
 }
 
 
-class OwnThread(threading.Thread):
-    """A thread of stallwatch's own, as opposed to one that an agent or its gateway started."""
-
-
 def start_thread(name: str, target: Callable[..., object], *args: object) -> threading.Thread:
     """Start a daemon thread with no context variables. Raises RuntimeError if there is none.
 
     A thread that is not a daemon would keep the interpreter from exiting for as long as it hung.
     """
-    thread = OwnThread(target=target, args=args, name=f"stallwatch-{name}", daemon=True)
+    # Not a subclass, which would keep to the class that gevent may have replaced since.
+    thread = threading.Thread(target=target, args=args, name=f"stallwatch-{name}", daemon=True)
+    vars(thread)[_OWN] = True
     # From Python 3.14 a thread may keep, for all its life, the context in which it was started.
     Context().run(thread.start)
     return thread
 
 
+def is_thread(value: object) -> TypeGuard[threading.Thread]:
+    return isinstance(value, _ANY_THREAD)
+
+
+def is_own(thread: threading.Thread) -> bool:
+    """Whether it is stallwatch's, as opposed to one that an agent or its gateway started."""
+    return _OWN in vars(thread)
+
+
 def in_own_thread() -> bool:
-    return isinstance(threading.current_thread(), OwnThread)
+    return is_own(threading.current_thread())
 
 
 def serves_a_pool(thread: threading.Thread) -> bool:

@@ -222,10 +222,11 @@ def size_of(channel: Any) -> int:
 
 
 def is_queue(value: object) -> bool:
-    return isinstance(value, _QUEUES) or type(value).__name__.endswith("MemoryObjectStreamState")
+    kinds = (*_QUEUES, queue.Queue, queue.SimpleQueue)  # gevent may have replaced these since.
+    return isinstance(value, kinds) or type(value).__name__.endswith("MemoryObjectStreamState")
 
 
 def _is_waiting_code(frame: FrameType) -> bool:
     """Whether it is of the code that does the waiting, or is one of our hooks around that."""
     module = str(frame.f_globals.get("__name__"))
-    return module.startswith((*_WAITING_CODE, "stallwatch."))
+    return module.startswith((*_WAITING_CODE, "gevent.", "stallwatch."))

@@ -19,11 +19,22 @@ from typing import Any, NamedTuple
 
 from stallwatch._system import waits
 from stallwatch._system.stacks import thread_frames
+from stallwatch._system.threads import is_thread
 
 
-class _ThisThread(threading.local):
-    # Many frameworks call a job in a copy of the agent's context, which would hide a variable.
-    job: "Strand | None" = None
+class _ThisThread:
+    """Many frameworks call a job in a copy of the agent's context, which would hide a variable.
+
+    A `threading.local` that is made before gevent patches the process is shared by all greenlets.
+    """
+
+    @property
+    def job(self) -> "Strand | None":
+        return vars(threading.current_thread()).get("_stallwatch_job")
+
+    @job.setter
+    def job(self, job: "Strand | None") -> None:
+        vars(threading.current_thread())["_stallwatch_job"] = job
 
 
 THIS_THREAD = _ThisThread()
@@ -53,15 +64,18 @@ class Strand:
     @property
     def is_alive(self) -> bool:
         runner = self.ref()
-        if isinstance(runner, threading.Thread):
-            return runner.is_alive()
+        if is_thread(runner):
+            # One that `threading` did not start, such as a greenlet, raises once it has ended.
+            with suppress(RuntimeError, AssertionError):
+                return runner.is_alive()
+            return False
         return self.thread is not None or (runner is not None and not runner.done())
 
     def frames(self) -> list[FrameType]:
         runner = self.ref()
         if isinstance(runner, asyncio.Task):
             return list(waits.awaited_frames(runner.get_coro()))
-        thread = runner.ident if isinstance(runner, threading.Thread) else self.thread
+        thread = runner.ident if is_thread(runner) else self.thread
         return thread_frames(thread) if thread else []
 
     def waited_for(self) -> list[Any]:
@@ -187,7 +201,7 @@ class Work:
         if strand.is_job:
             return self._waits_for_job(strand)
         # A thread that has the agent's context by another way than a hook is most likely a job.
-        return isinstance(strand.ref(), threading.Thread) and not strand.name and not is_shared
+        return is_thread(strand.ref()) and not strand.name and not is_shared
 
     def hosts(self, strand: Strand | None) -> bool:
         """Whether it works in a task group that the code which was cut still holds.
@@ -244,9 +258,7 @@ class Work:
         ahead = [strand for strand in list(members) if strand.is_alive]
         for strand in ahead:
             runner = strand.ref()
-            self._threads.add(
-                runner.ident if isinstance(runner, threading.Thread) else strand.thread
-            )
+            self._threads.add(runner.ident if is_thread(runner) else strand.thread)
             for thing in strand.waited_for():
                 with suppress(TypeError):  # It cannot be hashed.
                     self._waited.add(thing)
@@ -260,7 +272,7 @@ class Work:
     def _own_strand(self, thing: object) -> Strand | None:
         """The strand of a task or a thread that this run started, and that only it waits for."""
         strands = self._strands
-        if isinstance(thing, threading.Thread):
+        if is_thread(thing):
             return strands.find(thing)
         if not isinstance(thing, asyncio.Task):
             return None

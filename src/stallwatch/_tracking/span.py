@@ -5,7 +5,6 @@ import sys
 from asyncio import CancelledError
 from collections.abc import Callable, Iterable
 from math import inf
-from threading import Thread
 from types import FrameType, TracebackType
 from typing import NoReturn
 
@@ -14,7 +13,7 @@ from stallwatch._core.hedges import Hedge, Winner
 from stallwatch._formats.fingerprints import fingerprint
 from stallwatch._formats.model.providers.base import Event
 from stallwatch._formats.model.runaway import RunawayWatch
-from stallwatch._system.threads import in_own_thread
+from stallwatch._system.threads import in_own_thread, is_thread
 from stallwatch._tracking import hedging, unreported
 from stallwatch._tracking.journal import Journal
 from stallwatch._tracking.place import Place, generator_holding, running_frames
@@ -269,7 +268,7 @@ def _is_agents(journal: Journal, scope: Scope) -> bool:
     if strand is None or strand.is_job or owner is None:
         return False
     runner = strand.ref()
-    return runner in owner.runners() or (isinstance(runner, Thread) and not strand.name)
+    return runner in owner.runners() or (is_thread(runner) and not strand.name)
 
 
 def _is_refused(journal: Journal, scope: Scope) -> bool:

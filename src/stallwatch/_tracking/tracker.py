@@ -21,7 +21,7 @@ from stallwatch._formats.fingerprints import fingerprint
 from stallwatch._formats.model.history import parsed, question_of
 from stallwatch._formats.model.request import ModelRequest
 from stallwatch._system.process_table import pid_of
-from stallwatch._system.threads import serves_a_pool
+from stallwatch._system.threads import is_thread, serves_a_pool
 from stallwatch._system.waits import context_of
 from stallwatch._tracking import queues, unreported
 from stallwatch._tracking.journal import Journal, Owner
@@ -245,7 +245,7 @@ class Tracker:
         strands = self._journal.tree.strands
         if isinstance(work, concurrent.futures.Future):
             strands.started(work, name, getattr(bound, "job", None) or self._new_job())
-        elif isinstance(work, asyncio.Future | threading.Thread):
+        elif isinstance(work, asyncio.Future) or is_thread(work):
             strands.started(work, name)
         elif self._cut() is None:  # A process that is started after a cut is clean-up.
             strands.processes[work] = (name, INNERMOST.get())

@@ -18,7 +18,7 @@ from stallwatch._core.pauses import Pauses
 from stallwatch._system.log import log
 from stallwatch._system.process_table import pid_of, was_reaped
 from stallwatch._system.stacks import format_frames, task_stack, thread_frames
-from stallwatch._system.threads import OwnThread, on_loop, post, start_thread
+from stallwatch._system.threads import is_own, on_loop, post, start_thread
 from stallwatch._system.waits import awaited_frames
 from stallwatch._tracking.place import Callback
 from stallwatch._tracking.scope import Scope
@@ -108,9 +108,7 @@ class LocalRun:
         else:
             frames = thread_frames(main.ident or 0)
             stacks = [format_frames(frames[_count_ours(frames) :])]
-        others = [
-            t for t in threading.enumerate() if t is not main and not isinstance(t, OwnThread)
-        ]
+        others = [t for t in threading.enumerate() if t is not main and not is_own(t)]
         for thread in others[:_MOST_THREADS]:
             stacks.append(
                 f"  In another thread:\n{format_frames(thread_frames(thread.ident or 0))}"

@@ -146,8 +146,8 @@ class _Kept(Launched):
         with contextlib.ExitStack() as undo:
             undo.callback(self.release)
             with theirs:
-                for end in self._control, theirs:
-                    end.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
+                self._control.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
+                os.set_blocking(theirs.fileno(), True)  # gevent's sockets only pretend to block.
                 self.popen = self._start_keeper(python, theirs.fileno(), program)
             undo.callback(close_pipes, self.popen)
             undo.callback(self.popen.wait)
