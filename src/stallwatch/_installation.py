@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 from stallwatch import _hooks
 from stallwatch._patching import Patches
+from stallwatch._system import greenlets
 from stallwatch._system.log import log
 from stallwatch._workers.isolated.function import PREPARATIONS
 
@@ -24,7 +25,7 @@ _refused: set[str] = set()
 class _Installation:
     def __init__(self) -> None:
         self._claimed: set[str] = set()
-        self._patches: list[Patches] = []
+        self._patches: dict[str, Patches] = {}
 
     def hook(self, library: str) -> None:
         with _lock:
@@ -36,7 +37,14 @@ class _Installation:
         if version is not None and _release(version) < _release(oldest):
             _log_refusal(distribution, version=version, oldest=oldest)
             return
-        patches = Patches()
+        self._install(library, Patches(), version)
+
+    def hook_replacements(self) -> None:
+        """gevent has put classes of its own in place of some that were hooked."""
+        for library in filter(greenlets.has_patched, list(self._patches)):
+            self._install(library, self._patches[library])
+
+    def _install(self, library: str, patches: Patches, version: str | None = None) -> None:
         try:
             # If another thread is still importing the library, this waits for it.
             module = importlib.import_module(library)
@@ -49,7 +57,7 @@ class _Installation:
         with _lock:
             if _current is self:
                 patches.active = True
-                self._patches.append(patches)
+                self._patches[library] = patches
             else:
                 patches.undo()
 
@@ -60,7 +68,10 @@ class _Installation:
                 _current = None
                 PREPARATIONS.discard(instrument)
             while self._patches:
-                self._patches.pop().undo()
+                self._patches.popitem()[1].undo()
+
+
+greenlets.AFTER_PATCHING.append(lambda: _current.hook_replacements() if _current else None)
 
 
 def instrument() -> Callable[[], None]:

@@ -32,7 +32,7 @@ class Hosted:
         """Each with the thread that is in its block."""
         _HOSTED.add(self)
 
-    def call(self, work: Callable[[], Awaitable[T]], inbox: Inbox | None = None) -> T:
+    def call(self, work: Callable[[], Awaitable[T]], inbox: "Inbox | None" = None) -> T:
         caller = threading.get_ident()
 
         def as_the_caller() -> Awaitable[T]:

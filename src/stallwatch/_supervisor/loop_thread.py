@@ -10,19 +10,20 @@ import queue
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
+from stallwatch._system import greenlets
 from stallwatch._system.threads import on_loop, post, start_thread
 
 T = TypeVar("T")
 
-Inbox = queue.SimpleQueue[Callable[[], object]]
-"""What a waiting thread is asked to call."""
+Inbox: TypeAlias = "queue.SimpleQueue[Callable[[], object]]"
+"""What a waiting thread is asked to call. Only a name, as gevent may yet replace the class."""
 
 
 class LoopThread:
     def __init__(self) -> None:
-        self.loop = loop = asyncio.new_event_loop()
+        self.loop = loop = _new_loop()
         self._pid = os.getpid()
         self._ended = loop.create_future()
         try:
@@ -46,14 +47,14 @@ class LoopThread:
             raise RuntimeError("this was begun before the process forked, and is the parent's")
         return asyncio.run_coroutine_threadsafe(main(), self.loop)
 
-    def call(self, work: Callable[[], Awaitable[T]], inbox: Inbox | None = None) -> T:
+    def call(self, work: Callable[[], Awaitable[T]], inbox: "Inbox | None" = None) -> T:
         """Wait for `work`, and serve the inbox meanwhile. Ctrl-C cancels it."""
         if on_loop(self.loop):
             raise RuntimeError(
                 "a BlockingSupervisor cannot be called from an async agent or from on_event, "
                 "as that would block its own event loop; call it in a thread"
             )
-        calls = inbox or Inbox()
+        calls: Inbox = queue.SimpleQueue() if inbox is None else inbox
         future = self.send(work)
         try:
             future.add_done_callback(lambda _: calls.put(_nothing))
@@ -80,6 +81,10 @@ class LoopThread:
                 # A task of an agent's that raises one of these must not strand every caller.
                 with suppress(SystemExit, KeyboardInterrupt):
                     self.loop.run_until_complete(self._ended)
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    return greenlets.new_loop() if greenlets.has_patched("threading") else asyncio.new_event_loop()
 
 
 def _nothing() -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import queue
 from collections.abc import Callable
 from functools import partial
 
@@ -17,7 +18,7 @@ class NoticeRelay:
     """Of each kind only the latest waits, so a slow `notify` never works through stale ones."""
 
     def __init__(self, options: RunOptions) -> None:
-        self.inbox = Inbox()
+        self.inbox: Inbox = queue.SimpleQueue()
         self.options = options.copy()
         """For the supervisor on the loop."""
         self._waiting: dict[str, tuple[Event, asyncio.Future[None]]] = {}

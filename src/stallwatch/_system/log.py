@@ -13,6 +13,7 @@ from typing import Any
 
 from stallwatch._core.redaction import redacted, redacted_traceback, secrets_in
 from stallwatch._core.text import indented, one_line
+from stallwatch._system.greenlets import AFTER_PATCHING
 from stallwatch._system.log_writer import LogWriter
 
 
@@ -124,6 +125,7 @@ def _start_afresh() -> None:
 
 _writer: LogWriter | None
 _start_afresh()
+AFTER_PATCHING.append(_start_afresh)  # An older lock cannot tell one greenlet from another.
 atexit.register(lambda: _writer.flush() if _writer else None)
 if hasattr(os, "register_at_fork"):  # The writer's thread is not in the child.
     os.register_at_fork(after_in_child=_start_afresh)

@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any
 
 from stallwatch._core.text import indented
+from stallwatch._system import greenlets
 from stallwatch._system.waits import awaited_frames, waited_for
 
 _SHOWN = 40
@@ -26,7 +27,9 @@ _place_of = operator.attrgetter("f_code.co_filename", "f_lineno", "f_code.co_nam
 
 def thread_frames(thread_id: int) -> list[FrameType]:
     """The frames of a thread, outermost first."""
-    if sys.version_info >= (3, 12) or not gc.isenabled():
+    if greenlets.has_patched("threading"):
+        innermost = greenlets.innermost_frame(thread_id)
+    elif sys.version_info >= (3, 12) or not gc.isenabled():
         innermost = sys._current_frames().get(thread_id)
     else:
         # On Python 3.11 the collector can run inside `_current_frames`, which holds the lock on the
