@@ -31,6 +31,10 @@ class Inside:
     def add_pause(self, supervisor, start, end):
         supervisor._engine.services.monitor.pauses.add(start, end)
 
+    def work_on_another_run(self, supervisor):
+        """That shows the monitor that the gateway is not standing still."""
+        supervisor._engine.services.monitor.now()
+
     def is_monitoring(self, supervisor):
         return supervisor._engine.services.monitor._timer is not None
 

@@ -23,6 +23,18 @@ def test_gaps_count_whole_until_a_silence_has_had_one_limit(gaps, since, credit)
     assert pauses.credit(since, limit=10) == credit
 
 
+@pytest.mark.parametrize(("limit", "period", "turns"), [(3, 0.3, 5), (60, 0.5, 10), (1, 0.5, 1)])
+def test_a_silence_lasts_for_a_few_turns_of_a_very_slow_loop_and_no_more(limit, period, turns):
+    pauses = Pauses()
+    pauses.period = period
+    is_over = []
+    for turn in range(1, 13):
+        pauses.seen_at = now = turn * 100
+        pauses.beat(now)
+        is_over.append(limit + pauses.credit(0, limit) <= now)
+    assert is_over == [turn >= turns for turn in range(1, 13)]
+
+
 def test_only_recent_gaps_are_kept():
     pauses = Pauses()
     for second in range(50_000):

@@ -74,6 +74,25 @@ async def test_a_hung_run_still_ends_on_a_loop_that_is_mostly_blocked(make):
     assert run.state == "timed_out"
 
 
+@pytest.mark.parametrize("pieces", [1, 8], ids=["in one pause", "in pieces too short for a pause"])
+async def test_a_healthy_run_survives_turns_of_the_loop_that_outlast_its_limit(
+    make, inside, pieces
+):
+    supervisor = make(real_time=True, idle_timeout=0.1)
+
+    async def work():
+        for _ in range(2):
+            await asyncio.sleep(0)
+
+    run = supervisor.start(work)
+    while run.state == "running":
+        for _ in range(pieces):
+            time.sleep(0.12 / pieces)
+            inside.work_on_another_run(supervisor)
+        await asyncio.sleep(0)
+    assert (await run.wait()).state == "completed"
+
+
 async def test_time_with_nothing_to_supervise_is_no_pause(make, logs):
     supervisor = make(real_time=True, idle_timeout=0.5)
     await supervisor.run(answer)

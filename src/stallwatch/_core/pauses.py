@@ -2,9 +2,11 @@
 
 from bisect import bisect_left, bisect_right
 from itertools import takewhile
+from math import inf
 from typing import NamedTuple, Protocol
 
 _KEPT = 20_000
+_ENOUGH_BEATS = 10
 
 
 class Credit(Protocol):
@@ -13,14 +15,23 @@ class Credit(Protocol):
 
 
 class Pauses:
-    """The gaps seen so far, oldest first."""
+    """The gaps seen so far, oldest first, and the last few beats of the loop."""
 
-    __slots__ = ("_ends", "_starts", "_totals")
+    __slots__ = ("_beats", "_ends", "_starts", "_totals", "period", "seen_at")
 
     def __init__(self) -> None:
         self._starts: list[float] = []
         self._ends: list[float] = []
         self._totals = [0.0]  # `_totals[i]` is the length of all gaps before the i-th.
+        self._beats: tuple[float, ...] = ()
+        self.period = inf
+        """How often the loop beats, if it can keep up."""
+        self.seen_at = 0.0
+        """When the supervisor was last at work."""
+
+    def beat(self, at: float) -> None:
+        """The loop has come round to its timers, so each agent has had a chance to go on."""
+        self._beats = (*self._beats[1 - _ENOUGH_BEATS :], at)
 
     def add(self, start: float, end: float) -> None:
         self._totals.append(self._totals[-1] + end - start)
@@ -31,6 +42,20 @@ class Pauses:
                 del column[: _KEPT // 2]
 
     def credit(self, since: float, limit: float) -> float:
+        return max(self._for_gaps(since, limit), self._for_turns(since, limit))
+
+    def _for_turns(self, since: float, limit: float) -> float:
+        """An agent needs several turns of the loop from one report to the next, and on a saturated
+        machine each can outlast a limit. So a silence is not over until it has had ten beats, or
+        half of those that were due in it.
+        """
+        if since + limit >= (next_beat := self.seen_at + self.period):
+            return 0.0
+        had = sum(at > since for at in self._beats)
+        is_enough = had + 1 > min(_ENOUGH_BEATS, limit / self.period / 2)
+        return 0.0 if is_enough else next_beat - since - limit
+
+    def _for_gaps(self, since: float, limit: float) -> float:
         """Each gap counts whole, so that a suspension of any length is survived. Gaps stop counting
         once they add up to `limit`, so that a hung run on a mostly blocked loop still ends.
         """

@@ -56,7 +56,6 @@ class LoopMonitor:
         self._holds: dict[float, int] = {}
         self._timer: Timer | None = None
         self._linger: Timer | None = None
-        self._period = inf
         self._watcher = _Watcher(loop)
 
     def while_blocked(self, judge: Judge) -> None:
@@ -71,8 +70,8 @@ class LoopMonitor:
         """
         now = self._clock.now()
         watcher = self._watcher
-        last, watcher.beat = watcher.beat, now
-        if now - last > 2 * self._period + _JITTER:
+        last, watcher.beat, self.pauses.seen_at = watcher.beat, now, now
+        if now - last > 2 * self.pauses.period + _JITTER:
             self.pauses.add(last, now)
             if now - last > 2 * watcher.patience and watcher.explained != last:
                 log("warning", "paused", seconds=round(now - last, 3))
@@ -81,13 +80,13 @@ class LoopMonitor:
     def ongoing_pause(self) -> tuple[float, float] | None:
         """From any thread: the pause that the next beat will find, as far as it has gone."""
         last, now = self._watcher.beat, self._clock.now()
-        return (last, now) if now - last > 2 * self._period + _JITTER else None
+        return (last, now) if now - last > 2 * self.pauses.period + _JITTER else None
 
     def hold(self, limit: float | None) -> None:
         """Beat often enough for a silence of `limit`, until the matching `release`."""
         if limit is not None:
             count = self._holds[limit] = self._holds.get(limit, 0) + 1
-            if count == 1 and _period_for(limit) < self._period:
+            if count == 1 and _period_for(limit) < self.pauses.period:
                 self._beat()
             elif self._watcher.patience == inf:  # The beats have lingered, unwatched.
                 self.now()
@@ -109,7 +108,7 @@ class LoopMonitor:
             self._linger = None
         if not self._holds and self._timer is not None:
             self._timer.cancel()
-            self._timer, self._period = None, inf
+            self._timer, self.pauses.period = None, inf
 
     def close(self) -> None:
         self._rest()
@@ -122,8 +121,9 @@ class LoopMonitor:
         now, limit = self.now(), min(self._holds)
         if self._timer is not None:
             self._timer.cancel()
-        self._period = _period_for(limit)
-        self._timer = self._clock.call_at(now + self._period, self._beat)
+        self.pauses.beat(now)
+        self.pauses.period = _period_for(limit)
+        self._timer = self._clock.call_at(now + self.pauses.period, self._beat)
         self._watcher.watch(_patience_for(limit))
 
 
