@@ -38,7 +38,7 @@ def enforce(run: Judged, verdicts: Sequence[Verdict]) -> Sequel:
     journal, sequel = run.journal, Sequel()
     if not run.state.is_undecided:
         return sequel
-    verdicts = with_whereabouts(run, verdicts)
+    verdicts = with_whereabouts(run, run.worker, verdicts)
     for verdict in verdicts:
         scope = verdict.scope if isinstance(verdict.scope, Scope) else None
         if run.plan.limits.observe_only and verdict.is_about_agent:

@@ -404,6 +404,12 @@ class Journal:
         if (counter := self._counter) and counter.count_reply(question, answer):
             self.look_now()
 
+    def count_hashed(self, tool: str, hashed: bytes | None, is_reply: bool) -> None:
+        """Count a step or a reply that another process has made out."""
+        with self.lock:
+            if (counter := self._counter) and counter.count(tool, hashed, is_reply):
+                self.look_now()
+
     def count_event(self, event: Event) -> None:
         if counter := self._counter:
             counter.history.hear(event)

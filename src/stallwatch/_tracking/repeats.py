@@ -56,7 +56,7 @@ class StepCounter:
             if len(self._is_from_span) < _MOST_TOOLS:
                 self._is_from_span[step.tool] = from_span
             self._reported += 1
-            return self._count(step)
+            return self.count(*step)
 
     def read_request(self, body: object) -> bool:
         """Count the new results in a model request, apart from those that were reported."""
@@ -66,12 +66,12 @@ class StepCounter:
             # The model may know a reported tool by another name, so reports are counted off too.
             renamed = max(self._reported - (len(steps) - len(others)), 0)
             self._reported = max(renamed - len(others), 0)
-            return sum(map(self._count, others[renamed:])) > 0
+            return sum(self.count(*step) for step in others[renamed:]) > 0
 
     def count_reply(self, question: bytes, answer: bytes) -> bool:
         """One with no tool call. A judge may well give many questions the same answer."""
         with self._lock:
-            return self._count(_Step("", question + answer), self._replies)
+            return self.count("", question + answer, is_reply=True)
 
     def _step(self, name: str, arguments: object, result: object) -> _Step:
         tool = as_text(name)[:_LONGEST_NAME]
@@ -79,12 +79,12 @@ class StepCounter:
             return _Step(tool, None)
         return _Step(tool, fingerprint(tool, arguments, result_fingerprint(result)))
 
-    def _count(self, step: _Step, recent: RecentSteps | None = None) -> bool:
+    def count(self, tool: str, hashed: bytes | None, is_reply: bool = False) -> bool:
         # A streak that has reached the limit stands, so a new step cannot outrun the next look.
         length, _, streak = self.repeats
-        if step.fingerprint is None or (length >= self._limit and streak != self._spared):
+        if hashed is None or (length >= self._limit and streak != self._spared):
             return False
-        (recent or self._recent).add(step.tool, step.fingerprint)
-        if recent is None and not self._recent.repeats.length:
+        (self._replies if is_reply else self._recent).add(tool, hashed)
+        if not is_reply and not self._recent.repeats.length:
             self._replies.end_streak()
         return self.repeats.length in (warning_length(self._limit), self._limit)

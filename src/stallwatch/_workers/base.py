@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from contextvars import Context
 from typing import Any, NamedTuple, Protocol
 
+from stallwatch._core.activity import Clues
 from stallwatch._core.lifecycle import Liveness, Reason
 from stallwatch._core.limits import Plan
 from stallwatch._system.process_table import Identity
@@ -96,6 +97,10 @@ class Worker(Stoppable):
     @abstractmethod
     def stack(self) -> str:
         """Where the agent is now. Called from any thread, before `stop`; quick, never raises."""
+
+    def add_clues(self, clues: Clues) -> Clues:
+        """With what the agent is waiting for, if only another process can see that."""
+        return clues
 
     def runners(self) -> list[object]:
         """The agent's own task or thread, if it has one."""
