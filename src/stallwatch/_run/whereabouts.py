@@ -13,7 +13,9 @@ from stallwatch._tracking.scope import Kind, Scope
 from stallwatch._workers.base import Host, Worker
 
 
-def with_whereabouts(run: Host, worker: Worker | None, verdicts: Sequence[Verdict]) -> list[Verdict]:
+def with_whereabouts(
+    run: Host, worker: Worker | None, verdicts: Sequence[Verdict]
+) -> list[Verdict]:
     """Each with where its step is, before any is cut. A step at a `yield` is its reader's turn."""
     found, activity, journal = [], None, run.journal
     for verdict in verdicts:

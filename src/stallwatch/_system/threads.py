@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from _thread import start_new_thread
 from collections.abc import Callable
 from contextvars import Context
 from typing import TypeGuard
@@ -32,6 +33,16 @@ def start_thread(name: str, target: Callable[..., object], *args: object) -> thr
     # From Python 3.14 a thread may keep, for all its life, the context in which it was started.
     Context().run(thread.start)
     return thread
+
+
+def start_real_thread(target: Callable[[], object]) -> None:
+    """Like `start_thread`, but no greenlet, even if gevent has patched since this was imported."""
+
+    def run() -> None:
+        vars(threading.current_thread())[_OWN] = True
+        target()
+
+    start_new_thread(run, ())
 
 
 def is_thread(value: object) -> TypeGuard[threading.Thread]:

@@ -1,4 +1,4 @@
-"""In the child, what a run does for its agent: callbacks, followed agents, and the interrupt."""
+"""In the child, what a run does for its agent: callbacks, followed agents, cuts, the stop."""
 
 import asyncio
 import inspect
@@ -12,8 +12,8 @@ from math import inf
 from types import FrameType
 from typing import Any
 
-from stallwatch._core.errors import Interrupted
-from stallwatch._core.hedges import Hedge
+from stallwatch._core.errors import Interrupted, Stalled, chain_of
+from stallwatch._core.hedges import Hedge, SlowModels
 from stallwatch._core.pauses import Pauses
 from stallwatch._system.log import log
 from stallwatch._system.process_table import pid_of, was_reaped
@@ -23,19 +23,26 @@ from stallwatch._system.waits import awaited_frames
 from stallwatch._tracking.place import Callback
 from stallwatch._tracking.scope import Scope
 from stallwatch._tracking.sources import FollowedAgent, Seen
+from stallwatch._tracking.tree import Tree
 from stallwatch._workers.isolated.forwarding import ForwardingJournal
+from stallwatch._workers.isolated.looks import Looks
 from stallwatch._workers.isolated.wire import Setup
 
 _HEAD_START = 0.1
 """How long the cancellation waits for a followed agent's `interrupt` to return."""
 _MOST_THREADS = 8
+_JUDGING = 5.0
+"""How long a reply that repeats itself is held up for the gateway's verdict, at most."""
+_NUMBER = "_cut_number"
 
 
 class LocalRun:
     """The `Owner` of the child's journal, whose lock guards what it keeps."""
 
-    def __init__(self, journal: ForwardingJournal, setup: Setup) -> None:
-        self._journal, self._setup = journal, setup
+    def __init__(self, journal: ForwardingJournal, setup: Setup, slow_models: SlowModels) -> None:
+        self._journal, self._setup, self._slow_models = journal, setup, slow_models
+        self.looks = Looks(journal, self._stack)
+        self._being_judged: dict[int, threading.Event] = {}
         self._context = copy_context()  # With no tracker, as a callback has in the gateway.
         self._task: asyncio.Task[Any] | None = None
         self._adopted: dict[object, object] = {}
@@ -96,6 +103,18 @@ class LocalRun:
         with self._journal.lock:
             if self._task is not None:
                 post(self._task.get_loop(), self._cancel)
+
+    def cut(self, key: int, number: int, text: str) -> None:
+        """Cut a step on the gateway's verdict, unless it has ended meanwhile."""
+        journal, error = self._journal, Stalled(text)
+        vars(error)[_NUMBER] = number
+        with journal.lock:
+            if (scope := journal.spans.get(key)) is None or scope.cut is not None:
+                return
+            callbacks = journal.cut(scope, error)
+            journal.send_places(each for each in journal.tree.spans if scope in each.lineage())
+        for callback in callbacks:
+            self.call_back(callback)
 
     def _cancel(self) -> None:
         if self._task is not None:
@@ -159,19 +178,36 @@ class LocalRun:
         return True
 
     def call_back(self, callback: Callback) -> None:
-        self._call(callback.function)
+        function, loop, is_quick = callback
+        if is_quick or (loop is not None and on_loop(loop)):
+            self._call(function)
+        elif loop is None or not post(loop, self._call, function):
+            self._in_thread(function)
 
     def look_by(self, when: float, limit: float = inf) -> None:
-        """Only the gateway judges."""
+        self.looks.look_by(when)
 
     def judge_step(self, scope: Scope) -> None:
-        """Only the gateway judges."""
+        """The caller waits for the verdict, or it would read on to the end of the reply."""
+        journal, judged = self._journal, threading.Event()
+        with journal.lock:
+            if not scope.is_open:
+                return
+            self._being_judged[key := journal.key_of(scope)] = judged
+            journal.send_places([scope])
+            journal.send("ran_away", key)
+        judged.wait(_JUDGING)
+
+    def judged(self, key: int) -> None:
+        if judged := self._being_judged.pop(key, None):
+            judged.set()
 
     def time_to_answer(self, model: str) -> float:
-        return 0.0
+        return self._slow_models.took(model, self._journal.now())
 
     def hedged(self, hedge: Hedge) -> None:
-        """Only the gateway has events."""
+        self._slow_models.learn(hedge, self._journal.now())
+        self._journal.send("hedged", *hedge)
 
     def pauses(self) -> Pauses:
         return Pauses()
@@ -226,6 +262,12 @@ class LocalRun:
 
     def thread_left(self) -> None:
         """A job ends with the process."""
+
+
+def cut_behind(error: BaseException | None, tree: Tree) -> int | None:
+    """The gateway's number for the cut that an error came of, if it came of one."""
+    chain = chain_of(tree.cause_of(error), only_causes=tree.has_failed_since_cut)
+    return next((vars(each)[_NUMBER] for each in chain if _NUMBER in vars(each)), None)
 
 
 def _terminate(process: object) -> None:

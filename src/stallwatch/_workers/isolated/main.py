@@ -6,14 +6,14 @@ import pickle
 import signal
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import IO
 
-from stallwatch._system.threads import start_thread
+from stallwatch._system.threads import start_real_thread
 from stallwatch._tracking.tracker import CURRENT, Tracker
 from stallwatch._workers.isolated.forwarding import ForwardingJournal
-from stallwatch._workers.isolated.local_run import LocalRun
+from stallwatch._workers.isolated.local_run import LocalRun, cut_behind
 from stallwatch._workers.isolated.parcels import Packer, Unpacker
 from stallwatch._workers.isolated.wire import Message, Setup, read_messages
 
@@ -31,10 +31,10 @@ def main() -> None:
     for output in setup.outputs:
         os.close(output)
 
-    journal = ForwardingJournal(reports, setup)
-    journal.start(run := LocalRun(journal, setup))
+    limits, slow_models = pickle.loads(setup.limits)
+    journal = ForwardingJournal(reports, setup, limits)
+    journal.start(run := LocalRun(journal, setup, slow_models))
     _silence_forks(journal, orders, reports, dumps)
-    start_thread("reports", journal.send_batches)
     CURRENT.set(Tracker(journal))
     send_result = partial(_send_result, journal, setup.name)
     try:
@@ -48,7 +48,9 @@ def main() -> None:
         send_result(error=error)
         return
     del job
-    start_thread("orders", _obey, messages, run)
+    # The function's module may have had gevent patch the process, which no thread must precede.
+    for serve in (journal.send_batches, run.looks.serve, partial(_obey, messages, run)):
+        start_real_thread(serve)
     journal.send("began")
     run.call_agent(function, args, send_result)
 
@@ -92,8 +94,14 @@ def _silence_forks(journal: ForwardingJournal, *pipes: IO[bytes]) -> None:
 
 
 def _obey(messages: Iterator[Message], run: LocalRun) -> None:
-    for _, reason in messages:
-        run.interrupt(reason)
+    orders: dict[str, Callable[..., None]] = {
+        "look": run.looks.ask,
+        "cut": run.cut,
+        "judged": run.judged,
+        "interrupt": run.interrupt,
+    }
+    for kind, *facts in messages:
+        orders[kind](*facts)
 
 
 def _send_result(
@@ -112,4 +120,4 @@ def _send_result(
         journal.send("result")
         Packer(send).pack(failure, what)
         trace = trace or "".join(traceback.format_exception(failure.__cause__))
-    journal.send("done", what, trace)
+    journal.send("done", what, trace, cut_behind(error, journal.tree))

@@ -22,19 +22,19 @@ class Sender:
     ) -> None:
         self._loop, self._moved, self._failed = loop, moved, failed
         self._pipes: queue.SimpleQueue[IO[bytes] | None] = queue.SimpleQueue()
-        self._reasons: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._orders: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
 
     def attach(self, pipe: IO[bytes]) -> None:
         """The thread owns the pipe from now on."""
         self._pipes.put(pipe)
 
-    def interrupt(self, reason: str) -> None:
-        """From any thread. Only the first counts."""
-        self._reasons.put(reason)
+    def order(self, *message: object) -> None:
+        """From any thread. It is written after the job."""
+        self._orders.put(encode(*message))
 
     def close(self) -> None:
         self._pipes.put(None)
-        self._reasons.put(None)
+        self._orders.put(None)
 
     def serve(self, setup: Setup, job: Iterable[tuple[object, str]]) -> None:
         """`job` has each value, and the words for it. It is pickled while the child starts."""
@@ -52,8 +52,8 @@ class Sender:
             while pieces:
                 write_all(pipe, encode("piece", pieces.popleft()))
                 self._moved()
-            if (reason := self._reasons.get()) is not None:
-                write_all(pipe, encode("interrupt", reason))
+            while (order := self._orders.get()) is not None:
+                write_all(pipe, order)
 
     def _pack(self, job: Iterable[tuple[object, str]], keep: Callable[[bytes], None]) -> None:
         from stallwatch._workers.isolated.parcels import Packer  # It loads cloudpickle.

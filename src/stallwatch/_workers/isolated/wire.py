@@ -1,7 +1,7 @@
 """The messages between the gateway and the child: tuples of plain values, each after its length.
 
-The child's standard input has a `Setup`, the pieces of the job, and perhaps an interrupt. Its
-standard output has its reports and then its result. Its standard error has faulthandler's stacks.
+The child's standard input has a `Setup`, the pieces of the job, and then orders. Its standard
+output has its reports and then its result. Its standard error has faulthandler's stacks.
 """
 
 import marshal
@@ -21,8 +21,27 @@ class Setup(NamedTuple):
     """The descriptors that are to be its standard output and error, if it could be given any."""
     period: float
     """The shortest time between two reports of progress, or between two signs of life."""
-    max_iterations: int | None
+    limits: bytes
+    """The run's `ScopeLimits` and the supervisor's `SlowModels`, pickled."""
     argument_count: int
+
+
+class SpanFacts(NamedTuple):
+    """The fields of a `Scope` that its limits depend on."""
+
+    kind: str
+    name: str
+    model: str | None
+    parent: int
+    caller: int
+    shared: int
+    """Stands for its `Shared`. 0 if it has none."""
+    quiet_for: float | None
+    idle_timeout: float | None
+    is_hidden: bool
+    is_block: bool
+    has_on_cut: bool
+    is_cut: bool
 
 
 def encode(*message: object) -> bytes:

@@ -1,6 +1,7 @@
 """An `Isolated` function as a worker: a child under a keeper, and stopped as a command is."""
 
 import os
+import pickle
 import subprocess
 import sys
 from collections import deque
@@ -11,15 +12,18 @@ from functools import partial
 from math import inf
 from typing import Any
 
+from stallwatch._core.activity import Clues
 from stallwatch._core.lifecycle import Liveness, Reason
 from stallwatch._core.limits import CONFIRM_TIME
 from stallwatch._core.text import indented
 from stallwatch._system import process_table
 from stallwatch._system.clock import Timer
 from stallwatch._system.threads import post, start_thread
+from stallwatch._tracking.sources import Probe
 from stallwatch._workers.base import Host, ProgramFacts
 from stallwatch._workers.isolated.dumps import dumped_stack, without_dumps
 from stallwatch._workers.isolated.function import PREPARATIONS, PROTOCOL, Isolated, name_of
+from stallwatch._workers.isolated.question import Question
 from stallwatch._workers.isolated.replay import Replay
 from stallwatch._workers.isolated.sender import Sender
 from stallwatch._workers.isolated.wire import Decoder, Message, Setup
@@ -50,6 +54,8 @@ class IsolatedWorker(ChildWorker):
         self._decoder, self._stderr = Decoder(), Tail(MAX_STDERR)
         self._pieces: deque[bytes] = deque()
         self._stack = ""
+        self._cut_number: int | None = None
+        """Which cut the function's error came of, if any."""
         self._moved_at = -inf
         self._deadline: Timer | None = None
         self.began = self.stopping = self._returned = self._unpacking = self._told = False
@@ -58,8 +64,11 @@ class IsolatedWorker(ChildWorker):
         self.host, self._journal, loop = host, host.journal, host.services.loop
         self._journal.carry_by(self)
         self._journal.hold_back()
-        self._replay = Replay(self._journal)
         self._sender = Sender(loop, self._moved, partial(self._fail, Reason.ERROR))
+        self._replay = Replay(self._journal, self._sender.order)
+        self._question = Question(partial(self._sender.order, "look"))
+        probe = Probe(self._question.search, "the isolated function", self._can_answer)
+        self._journal.add_probes((probe,))
         try:
             self._copy_outputs()
             start_thread("orders", self._sender.serve, self._setup(), self._job())
@@ -81,8 +90,9 @@ class IsolatedWorker(ChildWorker):
         host, argv = self.host, [*map(str, sys.argv)]
         limit = host.plan.shortest_silence or inf
         period = min(limit / 20, _LONGEST_PERIOD)
-        counts = host.plan.limits.max_iterations, len(self._args)
-        return Setup(self._name, host.id, argv, tuple(self._outputs), period, *counts)
+        limits = pickle.dumps((host.plan.scope_limits, host.services.slow_models))
+        outputs = tuple(self._outputs)
+        return Setup(self._name, host.id, argv, outputs, period, limits, len(self._args))
 
     def _job(self) -> Iterator[tuple[object, str]]:
         yield list(PREPARATIONS), "the gateway's set-up"
@@ -115,12 +125,25 @@ class IsolatedWorker(ChildWorker):
     def stack(self) -> str:
         if self.agent is None:
             return f"{self._name} has not started yet"
-        return f"{self._name} (pid {self.agent.pid})"
+        # A stop gets a stack of its own from the child. A verdict that is withheld does not.
+        asked = self._question.fresh_stack() if self.host.plan.limits.observe_only else ""
+        return f"{self._name} (pid {self.agent.pid})\n{asked}".rstrip()
+
+    def add_clues(self, clues: Clues) -> Clues:
+        return self._question.add_clues(clues)
+
+    def _can_answer(self) -> bool:
+        """An answer is read by the loop, so none is waited for while that is blocked."""
+        return self.began and not self._returned and self.host.services.on_loop()
 
     def is_heard_without_loop(self) -> bool:
         # A report that has not been read may be a span that allows the silence.
         child, is_running = self._child, self.began and not self._returned
-        return is_running and child is not None and not child.exited and self.pipes.unread() == 0
+        if not is_running or child is None or child.exited or self.pipes.unread() != 0:
+            return False
+        # The run's verdict waits for the limits of its steps, and those wait for the loop.
+        with self._journal.lock:
+            return not self._journal.read(is_ready=True).steps
 
     def stop_without_loop(self) -> None:
         child, limits = self._child, self.host.plan.limits
@@ -133,7 +156,7 @@ class IsolatedWorker(ChildWorker):
         if self.began and self.agent is not None:
             with suppress(OSError):
                 process_table.send(self.agent, "SIGURG")  # For faulthandler.
-        self._sender.interrupt(self._replay.reason)
+        self._sender.order("interrupt", self._replay.reason)
         child.stop(limits.interrupt_grace if self.began else 0)
 
     def stop(self) -> None:
@@ -194,6 +217,8 @@ class IsolatedWorker(ChildWorker):
                 self._moved()
             case ("stack", stack):
                 self._stack = stack
+            case ("answer", *answer):
+                self._question.answer(*answer)
             case ("result",):  # It begins again, with an error, if it could not be pickled.
                 self._journal.hold_back()
                 self._pieces.clear()
@@ -201,8 +226,9 @@ class IsolatedWorker(ChildWorker):
             case ("piece", piece):
                 self._pieces.append(piece)
                 self._moved()
-            case ("done", what, trace):
+            case ("done", what, trace, cut_number):
                 self._returned = self._unpacking = True
+                self._cut_number = cut_number
                 if self.stopping and self._child is not None:
                     self._child.allow_exit()
                 try:
@@ -237,6 +263,8 @@ class IsolatedWorker(ChildWorker):
             return
         self._unpacking = False
         self.value, self.error = value, error
+        if self._cut_number is not None:
+            self._replay.came_of_cut(error, self._cut_number)
         if not self.stopping:
             self.host.finished(None if error is None else Reason.ERROR)
         elif self.liveness is not Liveness.LIVE:
