@@ -6,6 +6,7 @@ Most trials are run twice, in the gateway and isolated, and must be told of in t
 import asyncio
 import contextlib
 import ctypes
+import subprocess
 import sys
 import threading
 
@@ -133,6 +134,20 @@ async def test_a_step_that_a_cut_has_spared_keeps_its_own_limit(both_ways, event
 
     await both_ways(agent, script=[("stuck", 10), ("went on", 10)], first_token_timeout=20)
     assert kinds(events).count("stalled") == 2
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a shell")
+async def test_a_cut_ends_the_process_of_its_tool_even_if_that_ignores_sigterm(both_ways):
+    def agent():
+        shell = ["sh", "-c", "trap '' TERM; echo; exec sleep 100"]
+        with current().tool("shell"), subprocess.Popen(shell, stdout=subprocess.PIPE) as process:
+            process.stdout.readline()
+            current().adopt(process)
+            current().keepalive("stuck")
+        return process.returncode
+
+    limits = {"tool_idle_timeout": 10, "terminate_grace": 0.05}
+    assert (await both_ways(agent, script=[("stuck", 10)], **limits)).value == -9
 
 
 async def test_observe_only_tells_of_a_step_and_cuts_nothing(both_ways, events):

@@ -45,7 +45,6 @@ class LocalRun:
         self._being_judged: dict[int, threading.Event] = {}
         self._context = copy_context()  # With no tracker, as a callback has in the gateway.
         self._task: asyncio.Task[Any] | None = None
-        self._adopted: dict[object, object] = {}
         self._callback_threads: list[threading.Thread] = []
         self._callback_tasks: list[asyncio.Future[Any]] = []
         self._reason = ""
@@ -93,8 +92,6 @@ class LocalRun:
                     self._in_thread(callback.function)
                 else:
                     post(callback.loop, self._call, callback.function)
-            for process in self._adopted.values():
-                self._in_thread(partial(_terminate, process))
             first = [
                 self._in_thread(partial(f.agent.interrupt, reason)) for f in self._journal.followed
             ]
@@ -246,16 +243,10 @@ class LocalRun:
 
     def adopt(self, process: object, scope: Scope, within: Scope | None) -> Callable[[], None]:
         pid_of(process)  # It raises for what is no process.
-        key = object()
-        with self._journal.lock:
-            self._adopted[key] = process
-            if self._journal.is_interrupted:
-                self._in_thread(partial(_terminate, process))
-        return partial(self._release, key)
-
-    def _release(self, key: object) -> None:
-        with self._journal.lock:
-            self._adopted.pop(key, None)
+        scope.on_cut = Callback(partial(_terminate, process, self._setup.terminate_grace))
+        if not self._journal.await_cut(scope, within):
+            self.call_back(scope.on_cut)
+        return partial(self._journal.close, scope)
 
     def trace(self, pid: int) -> None:
         """No descendant gets away from the keeper."""
@@ -270,15 +261,25 @@ def cut_behind(error: BaseException | None, tree: Tree) -> int | None:
     return next((vars(each)[_NUMBER] for each in chain if _NUMBER in vars(each)), None)
 
 
-def _terminate(process: object) -> None:
-    """This frees a function that waits for it. What survives is stopped with the whole tree."""
+def _terminate(process: object, grace: float) -> None:
+    """This frees a function that waits for it. What gets away ends with the whole tree."""
     import psutil
 
+    def is_alive(each: psutil.Process) -> bool:
+        with suppress(psutil.Error):  # Not by waiting, which would take the function's exit code.
+            return each.is_running() and each.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    family, kill_at = [], time.monotonic() + grace
     with suppress(psutil.Error):
         root = psutil.Process(pid_of(process))
-        for each in [] if was_reaped(process) else [root, *root.children(recursive=True)]:
+        family = [] if was_reaped(process) else [root, *root.children(recursive=True)]
+    for send in (psutil.Process.terminate, psutil.Process.kill):
+        for each in family:
             with suppress(psutil.Error):
-                each.terminate()
+                send(each)
+        while (family := list(filter(is_alive, family))) and time.monotonic() < kill_at:
+            time.sleep(0.02)
 
 
 def _count_ours(frames: Iterable[FrameType]) -> int:

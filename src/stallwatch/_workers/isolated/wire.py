@@ -23,6 +23,7 @@ class Setup(NamedTuple):
     """The shortest time between two reports of progress, or between two signs of life."""
     limits: bytes
     """The run's `ScopeLimits` and the supervisor's `SlowModels`, pickled."""
+    terminate_grace: float
     argument_count: int
 
 

@@ -91,8 +91,8 @@ class IsolatedWorker(ChildWorker):
         limit = host.plan.shortest_silence or inf
         period = min(limit / 20, _LONGEST_PERIOD)
         limits = pickle.dumps((host.plan.scope_limits, host.services.slow_models))
-        outputs = tuple(self._outputs)
-        return Setup(self._name, host.id, argv, outputs, period, limits, len(self._args))
+        outputs, grace = tuple(self._outputs), host.plan.limits.terminate_grace
+        return Setup(self._name, host.id, argv, outputs, period, limits, grace, len(self._args))
 
     def _job(self) -> Iterator[tuple[object, str]]:
         yield list(PREPARATIONS), "the gateway's set-up"
