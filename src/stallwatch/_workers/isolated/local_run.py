@@ -1,4 +1,4 @@
-"""In the child, what a run does for its agent: callbacks, followed agents, and the interrupt."""
+"""In the child, what a run does for its agent: callbacks, followed agents, cuts, the stop."""
 
 import asyncio
 import inspect
@@ -12,33 +12,39 @@ from math import inf
 from types import FrameType
 from typing import Any
 
-from stallwatch._core.errors import Interrupted
-from stallwatch._core.hedges import Hedge
+from stallwatch._core.errors import Interrupted, Stalled, chain_of
+from stallwatch._core.hedges import Hedge, SlowModels
 from stallwatch._core.pauses import Pauses
 from stallwatch._system.log import log
 from stallwatch._system.process_table import pid_of, was_reaped
 from stallwatch._system.stacks import format_frames, task_stack, thread_frames
-from stallwatch._system.threads import OwnThread, on_loop, post, start_thread
+from stallwatch._system.threads import is_own, on_loop, post, start_thread
 from stallwatch._system.waits import awaited_frames
 from stallwatch._tracking.place import Callback
 from stallwatch._tracking.scope import Scope
 from stallwatch._tracking.sources import FollowedAgent, Seen
+from stallwatch._tracking.tree import Tree
 from stallwatch._workers.isolated.forwarding import ForwardingJournal
+from stallwatch._workers.isolated.looks import Looks
 from stallwatch._workers.isolated.wire import Setup
 
 _HEAD_START = 0.1
 """How long the cancellation waits for a followed agent's `interrupt` to return."""
 _MOST_THREADS = 8
+_JUDGING = 5.0
+"""How long a reply that repeats itself is held up for the gateway's verdict, at most."""
+_NUMBER = "_cut_number"
 
 
 class LocalRun:
     """The `Owner` of the child's journal, whose lock guards what it keeps."""
 
-    def __init__(self, journal: ForwardingJournal, setup: Setup) -> None:
-        self._journal, self._setup = journal, setup
+    def __init__(self, journal: ForwardingJournal, setup: Setup, slow_models: SlowModels) -> None:
+        self._journal, self._setup, self._slow_models = journal, setup, slow_models
+        self.looks = Looks(journal, self._stack)
+        self._being_judged: dict[int, threading.Event] = {}
         self._context = copy_context()  # With no tracker, as a callback has in the gateway.
         self._task: asyncio.Task[Any] | None = None
-        self._adopted: dict[object, object] = {}
         self._callback_threads: list[threading.Thread] = []
         self._callback_tasks: list[asyncio.Future[Any]] = []
         self._reason = ""
@@ -86,8 +92,6 @@ class LocalRun:
                     self._in_thread(callback.function)
                 else:
                     post(callback.loop, self._call, callback.function)
-            for process in self._adopted.values():
-                self._in_thread(partial(_terminate, process))
             first = [
                 self._in_thread(partial(f.agent.interrupt, reason)) for f in self._journal.followed
             ]
@@ -96,6 +100,18 @@ class LocalRun:
         with self._journal.lock:
             if self._task is not None:
                 post(self._task.get_loop(), self._cancel)
+
+    def cut(self, key: int, number: int, text: str) -> None:
+        """Cut a step on the gateway's verdict, unless it has ended meanwhile."""
+        journal, error = self._journal, Stalled(text)
+        vars(error)[_NUMBER] = number
+        with journal.lock:
+            if (scope := journal.spans.get(key)) is None or scope.cut is not None:
+                return
+            callbacks = journal.cut(scope, error)
+            journal.send_places(each for each in journal.tree.spans if scope in each.lineage())
+        for callback in callbacks:
+            self.call_back(callback)
 
     def _cancel(self) -> None:
         if self._task is not None:
@@ -108,9 +124,7 @@ class LocalRun:
         else:
             frames = thread_frames(main.ident or 0)
             stacks = [format_frames(frames[_count_ours(frames) :])]
-        others = [
-            t for t in threading.enumerate() if t is not main and not isinstance(t, OwnThread)
-        ]
+        others = [t for t in threading.enumerate() if t is not main and not is_own(t)]
         for thread in others[:_MOST_THREADS]:
             stacks.append(
                 f"  In another thread:\n{format_frames(thread_frames(thread.ident or 0))}"
@@ -161,19 +175,36 @@ class LocalRun:
         return True
 
     def call_back(self, callback: Callback) -> None:
-        self._call(callback.function)
+        function, loop, is_quick = callback
+        if is_quick or (loop is not None and on_loop(loop)):
+            self._call(function)
+        elif loop is None or not post(loop, self._call, function):
+            self._in_thread(function)
 
     def look_by(self, when: float, limit: float = inf) -> None:
-        """Only the gateway judges."""
+        self.looks.look_by(when)
 
     def judge_step(self, scope: Scope) -> None:
-        """Only the gateway judges."""
+        """The caller waits for the verdict, or it would read on to the end of the reply."""
+        journal, judged = self._journal, threading.Event()
+        with journal.lock:
+            if not scope.is_open:
+                return
+            self._being_judged[key := journal.key_of(scope)] = judged
+            journal.send_places([scope])
+            journal.send("ran_away", key)
+        judged.wait(_JUDGING)
+
+    def judged(self, key: int) -> None:
+        if judged := self._being_judged.pop(key, None):
+            judged.set()
 
     def time_to_answer(self, model: str) -> float:
-        return 0.0
+        return self._slow_models.took(model, self._journal.now())
 
     def hedged(self, hedge: Hedge) -> None:
-        """Only the gateway has events."""
+        self._slow_models.learn(hedge, self._journal.now())
+        self._journal.send("hedged", *hedge)
 
     def pauses(self) -> Pauses:
         return Pauses()
@@ -212,16 +243,10 @@ class LocalRun:
 
     def adopt(self, process: object, scope: Scope, within: Scope | None) -> Callable[[], None]:
         pid_of(process)  # It raises for what is no process.
-        key = object()
-        with self._journal.lock:
-            self._adopted[key] = process
-            if self._journal.is_interrupted:
-                self._in_thread(partial(_terminate, process))
-        return partial(self._release, key)
-
-    def _release(self, key: object) -> None:
-        with self._journal.lock:
-            self._adopted.pop(key, None)
+        scope.on_cut = Callback(partial(_terminate, process, self._setup.terminate_grace))
+        if not self._journal.await_cut(scope, within):
+            self.call_back(scope.on_cut)
+        return partial(self._journal.close, scope)
 
     def trace(self, pid: int) -> None:
         """No descendant gets away from the keeper."""
@@ -230,15 +255,31 @@ class LocalRun:
         """A job ends with the process."""
 
 
-def _terminate(process: object) -> None:
-    """This frees a function that waits for it. What survives is stopped with the whole tree."""
+def cut_behind(error: BaseException | None, tree: Tree) -> int | None:
+    """The gateway's number for the cut that an error came of, if it came of one."""
+    chain = chain_of(tree.cause_of(error), only_causes=tree.has_failed_since_cut)
+    return next((vars(each)[_NUMBER] for each in chain if _NUMBER in vars(each)), None)
+
+
+def _terminate(process: object, grace: float) -> None:
+    """This frees a function that waits for it. What gets away ends with the whole tree."""
     import psutil
 
+    def is_alive(each: psutil.Process) -> bool:
+        with suppress(psutil.Error):  # Not by waiting, which would take the function's exit code.
+            return each.is_running() and each.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    family, kill_at = [], time.monotonic() + grace
     with suppress(psutil.Error):
         root = psutil.Process(pid_of(process))
-        for each in [] if was_reaped(process) else [root, *root.children(recursive=True)]:
+        family = [] if was_reaped(process) else [root, *root.children(recursive=True)]
+    for send in (psutil.Process.terminate, psutil.Process.kill):
+        for each in family:
             with suppress(psutil.Error):
-                each.terminate()
+                send(each)
+        while (family := list(filter(is_alive, family))) and time.monotonic() < kill_at:
+            time.sleep(0.02)
 
 
 def _count_ours(frames: Iterable[FrameType]) -> int:
