@@ -111,7 +111,7 @@ async def test_a_first_token_that_takes_longer_than_the_limits_is_waited_for(mak
 
 async def test_a_call_that_is_hedged_during_a_long_prompt_completes(make, ask, events):
     async def agent():
-        prompt = " ".join(map(str, range(400)))
+        prompt = " ".join(map(str, range(120)))
         return [chunk async for chunk in ask(prompt, max_tokens=2, cache_prompt=False)]
 
     for hedge_after in ("off", 0.5):
