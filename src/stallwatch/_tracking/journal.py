@@ -357,6 +357,21 @@ class Journal:
             return True
         return not author.nearest_alive().is_alive or self.is_waiting_for(author)
 
+    def is_awaited(self, scope: Scope) -> bool:
+        """Whether the agent waits for the code that began it, or has since been fed by that."""
+        strand, owner, now = scope.strand, self.owner, self.now()
+        if strand is None or owner is None or scope.began is None:
+            return False
+        feeders = (strand, strand.starter or strand)  # `wait_for` may read in a task of its own.
+        if strand.ref() in owner.runners() or any(each.fed_at >= scope.began for each in feeders):
+            return True
+        if now - strand.last_look[0] > min(self.limits.shortest_silence, 10) / 100:
+            with self.lock:
+                work = self.work_of(self.tree.root)
+                is_found = work.includes(strand, scope.shared) or work.hosts(strand)
+            strand.last_look = (now, is_found and not work.is_only_fed_by(strand))
+        return strand.last_look[1]
+
     # What a model call says.
 
     def set_reading(self, scope: Scope, is_reading: bool) -> None:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass, field
+from math import inf
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -57,9 +58,13 @@ class Strand:
     calls_model: bool = False
     feeds: "Strand | None" = None
     """The last to take an item that this one put on a queue."""
+    fed_at: float = -inf
+    """When that was."""
     serves: bool = False
     """Whether it may serve other runs: a worker that takes its work from a queue, or its job."""
     was_awaited: bool = False
+    last_look: tuple[float, bool] = (-inf, False)
+    """When it was last worked out whether the agent is waiting for it, and the answer."""
 
     @property
     def is_alive(self) -> bool:
@@ -217,6 +222,10 @@ class Work:
                 if (own := self._own_strand(task)) and not own.serves:
                     ahead += [each for each in waits.waiters_of(task) if each not in ahead]
         return False
+
+    def is_only_fed_by(self, strand: Strand | None) -> bool:
+        """Whether it feeds the code through a queue and makes no model calls, as a reader does."""
+        return strand is not None and strand.nearest_alive() in self._refused
 
     def is_waiting_on(self, strand: Strand, *, has_stalled: bool) -> bool:
         """For a worker whose queue has no hook: whether its request is this turn's.

@@ -105,7 +105,7 @@ def took(
         is_other_queue = inbox is not None and inbox is not queue and note.journal is None
         if notes.maker is strand or is_other_queue or (not inbox and _is_awaited(journal, strand)):
             if note.journal is journal and note.giver is not None:
-                note.giver.feeds = strand
+                note.giver.feeds, note.giver.fed_at = strand, journal.now()
             return None
         strand.serves = True
     if note.journal is None or note.journal.owner is None:

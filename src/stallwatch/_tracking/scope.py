@@ -66,6 +66,8 @@ class Cut:
 
     def reaches(self, scope: "Scope") -> bool:
         """A worker's request may be cut, although the worker itself goes on."""
+        if scope.is_passive:
+            return self.is_for(scope) and not self.work.is_only_fed_by(scope.strand)
         if self.is_for(scope):
             return True
         if scope.strand is None or scope.kind not in (Kind.MODEL, Kind.REQUEST) or scope.is_block:
@@ -112,6 +114,8 @@ class Scope:
     """The one that a request names."""
     is_hidden: bool = False
     """Whether it stands for work that a program shows nothing of."""
+    is_passive: bool = False
+    """Whether it is a wait on a connection, which may be a background reader's."""
     idle_timeout: float | None = None
     """A limit of its own, in place of the run's step limits."""
     on_cut: Callback | None = None

@@ -102,6 +102,24 @@ class Span:
         self._journal.report(description, self._scope, True)
         return True
 
+    @property
+    def is_awaited(self) -> bool:
+        """Whether the agent is waiting for the task or thread that began it, as of now.
+
+        One that feeds the agent through a queue counts if the agent has taken from it meanwhile.
+        """
+        return self._journal.is_awaited(self._scope)
+
+    @property
+    def is_late(self) -> bool:
+        """For a request: whether it began after its caller was cut, and is taken for clean-up."""
+        journal, scope = self._journal, self._scope
+        if scope.cut is not None or not journal.tree.has_cuts:
+            return False
+        with journal.lock:
+            cut = journal.tree.cut_around(scope, INNERMOST.get())
+            return scope.cut is None and cut is not None and cut.reaches(scope)
+
     # What a model call or a tool can say about itself.
 
     def answered(self, rate_limit: int | None = None, retry_after: float | None = None) -> None:

@@ -96,6 +96,7 @@ class Tracker:
         threadsafe: bool = False,
         request: object = None,
         hidden: bool = False,
+        passive: bool = False,
     ) -> Span:
         """Begin a span that lasts until its `end`, for callbacks, where no `with` block fits.
 
@@ -104,6 +105,8 @@ class Tracker:
         from any thread. With no `cut`, the span has no step limit.
 
         `request` is what is being sent. A `hidden` tool is work that its program shows nothing of.
+        A `passive` request is a wait on a connection. Beginning it is no sign of life, and a cut
+        spares it in a background reader.
         """
         if kind not in _KINDS:
             raise ValueError(f"kind must be 'model', 'tool' or 'request', not {kind!r}")
@@ -117,8 +120,9 @@ class Tracker:
         if scope.kind is Kind.MODEL and request is not None:
             request = self._note_question(scope, request)
         elif scope.kind is Kind.REQUEST:
-            scope.cut = self._cut_that_failed(request)
-            self.keepalive(scope.label)
+            scope.cut, scope.is_passive = self._cut_that_failed(request), passive
+            if not passive:
+                self.keepalive(scope.label)
         with journal.lock:
             open_here(journal, scope)
             is_born_cut = scope.cut is not None
