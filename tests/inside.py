@@ -75,6 +75,17 @@ class Inside:
         self._patch(Journal, "read", read)
         return readings
 
+    def is_waiting_on_a_connection(self, run):
+        """Whether a request is open, or a wait for a message has begun since the clock moved."""
+        journal = run._run.journal
+        scopes = [journal.tree.root]
+        for scope in scopes:
+            scopes += list(scope.children or ())
+        return any(
+            scope.kind == "request" and (not scope.is_passive or scope.began == journal.now())
+            for scope in scopes
+        )
+
     def ask_for_a_look(self, run):
         run._run.look_by(0)
 

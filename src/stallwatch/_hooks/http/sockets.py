@@ -53,13 +53,19 @@ class SocketHold:
             self._shut_down()
 
     def _shut_down(self) -> None:
-        with self._lock, contextlib.suppress(OSError, ValueError):
-            if isinstance(self._socket, socket.socket):
-                # Not the TLS socket's own method, which drops the state that its reader is using.
-                socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
-            elif self._socket is not None:
-                with _copy(self._socket) as copy:  # A stand-in for a socket may have no `shutdown`.
-                    copy.shutdown(socket.SHUT_RDWR)
+        with self._lock:
+            shut_down(self._socket)
+
+
+def shut_down(sock: Any) -> None:
+    """Make its reads and writes fail, in any thread. It may be None, or closed."""
+    with contextlib.suppress(OSError, ValueError):
+        if isinstance(sock, socket.socket):
+            # Not the TLS socket's own method, which drops the state that its reader is using.
+            socket.socket.shutdown(sock, socket.SHUT_RDWR)
+        elif sock is not None:
+            with _copy(sock) as copy:  # A stand-in for a socket may have no `shutdown`.
+                copy.shutdown(socket.SHUT_RDWR)
 
 
 def _copy(sock: Any) -> socket.socket:
