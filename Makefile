@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 6 --dist loadgroup
 TEST_REQUIREMENTS := tests/requirements.txt $(wildcard tests/*/requirements.txt)
 
-.PHONY: demo gateway test test-core test-uvloop test-agents lint format docs bench soak clean
+.PHONY: demo gateway test test-core test-uvloop test-agents test-frameworks lint format docs bench soak clean
 
 demo: $(VENV)/.demo
 	@$(BIN)/python examples/demo.py
@@ -31,6 +31,10 @@ test-agents: $(VENV)/.tests
 	bash tests/agents/install_hermes.sh
 	bash tests/agents/install_llama.sh
 	$(BIN)/python -m pytest tests/agents
+
+test-frameworks: $(VENV)/.tests
+	bash tests/agents/install_frameworks.sh
+	$(BIN)/python -m pytest -v tests/agents/framework_trials.py
 
 lint: $(VENV)/.tests
 	$(BIN)/ruff check .
