@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stallwatch._hooks.http.http_client import Chunks
+from stallwatch._formats.chunks import Chunks
 
 LIKE_FRAMING = st.sampled_from([b"\r\n", b"1", b"1\r\nx", b"0\r\n\r\n", b"x\r", b"\n2\r\n"])
 SIZES = st.integers(1, 60) | st.just(1000)

@@ -19,7 +19,7 @@ from tests.instrument.services import ServicesHandler
 from tests.integrations.driving import ENDED, STEP, until
 from tests.integrations.servers import Http2Server, PacedServer
 from tests.store.redis_server import RedisServer
-from tests.support import ending
+from tests.support import ending, run_script
 
 LAST_CHUNK = b"\r\n0\r\n\r\n"
 
@@ -291,3 +291,7 @@ def test_undo_restores_the_classes(instrumented):
     assert members() != before
     undo()
     assert members() == before
+
+
+def test_it_loads_no_library_that_has_a_hook_of_its_own():
+    assert run_script('instrument(); print("http.client" in sys.modules)') == "False\n"

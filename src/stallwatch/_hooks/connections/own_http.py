@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from stallwatch._formats.chunks import Chunks
 from stallwatch._formats.model import read_request
 from stallwatch._hooks.http.exchange import Decoder, Exchange, open_exchange
-from stallwatch._hooks.http.http_client import Chunks
 from stallwatch._hooks.http.sockets import SocketHold
 from stallwatch._patching import contain_faults
 from stallwatch._tracking.span import Span
