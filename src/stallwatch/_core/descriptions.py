@@ -31,6 +31,7 @@ _SUBJECTS = {
     "a child run to start": "subject_child",
     "on_output": "subject_answer",
     "an answer to a question": "subject_answer",
+    "approval of a command": "subject_answer",
 }
 _LONGEST = 1100  # A span's longest name, and the words around it.
 

@@ -54,6 +54,7 @@ HOOKS: dict[str, str] = {
     # These have no hook. They are in the older versions that lack the modules above.
     "langgraph.pregel": "",
     "run_agent": "",
+    "websockets.legacy": "",
 }
 
 # For each top-level package above, its distribution and the oldest version of it that is heard.
@@ -61,10 +62,12 @@ HOOKS: dict[str, str] = {
 OLDEST: dict[str, tuple[str, str]] = {
     "aiohttp": ("aiohttp", "3.8.3"),
     "anyio": ("anyio", "4.9"),
+    "grpc": ("grpcio", "1.63"),
     "httpx": ("httpx", "0.23.1"),
     "httpx2": ("httpx2", "2.0"),
     "urllib3": ("urllib3", "2.0.2"),
     "uvloop": ("uvloop", "0.17"),
+    "websockets": ("websockets", "15.0"),
     "agents": ("openai-agents", "0.10.4"),
     "claude_agent_sdk": ("claude-agent-sdk", "0.0.23"),
     "langchain_core": ("langchain-core", "0.3"),

@@ -38,8 +38,7 @@ def install(module: ModuleType, patches: Patches) -> None:
 
 
 def _host(connection: Any) -> str:
-    protocol = connection.protocol  # Before version 15 its `uri` has another name.
-    return str(getattr(getattr(protocol, "uri", None) or protocol.wsuri, "host", ""))
+    return str(connection.protocol.uri.host)
 
 
 def _close(close: Any, connection: Any, args: Any, kwargs: Any) -> Any:

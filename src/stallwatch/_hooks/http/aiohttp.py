@@ -22,9 +22,6 @@ _connecting: ContextVar["_Wire | None"] = ContextVar("stallwatch.aiohttp", defau
 
 
 def install(module: ModuleType, patches: Patches) -> None:
-    if not hasattr(module.ClientSession, "_build_url"):
-        raise RuntimeError("stallwatch needs aiohttp 3.8 or later")
-
     request = functools.partial(_send, module)
     patches.wrap(module.ClientSession, "_request", request, only_in_run=True)
     patches.wrap(module.BaseConnector, "connect", _connect, only_in_run=True)

@@ -28,8 +28,6 @@ class _Attempt(Request):
 
 
 def install(module: ModuleType, patches: Patches) -> None:
-    if not hasattr(module, "BaseHTTPResponse"):
-        raise RuntimeError("stallwatch needs urllib3 2 or later")
     if not issubclass(module.connection.HTTPConnection, http.client.HTTPConnection):
         # A fork under the same name may share one socket among many requests.
         raise RuntimeError("stallwatch needs a urllib3 that is built on http.client")
