@@ -1,4 +1,4 @@
-"""`python -m benchmarks [--plot FILE] [--fault TEXT] [PART ...]` prints Markdown tables."""
+"""`python -m benchmarks [--fault TEXT] [PART ...]` prints Markdown tables."""
 
 import argparse
 import asyncio
@@ -7,15 +7,15 @@ import platform
 import shutil
 import time
 from collections.abc import Iterable, Sequence
-from math import inf, nan
+from math import inf
 from typing import NamedTuple
 
-from . import costs, crowds, hearing, hedging, isolated, stores, streaming
+from . import costs, crowds, hedging, stores
 from .faults.matrix import matrix
 from .faults.rows import COLUMNS, FAULTS
-from .peers import PEERS, filter_logging
+from .peers import filter_logging
 
-PARTS = ("costs", "crowds", "hearing", "hedging", "isolated", "streaming", "stores", "faults")
+PARTS = ("costs", "crowds", "hedging", "stores", "faults")
 BASELINE = "the fixed poll loop"
 UNITS = {"ns": 1e9, "µs": 1e6, "ms": 1e3, "% of a core": 100, "KB": 1e-3}
 
@@ -54,48 +54,29 @@ def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def cost_ratios() -> list[Ratio]:
-    touch, in_step, reschedule = asyncio.run(costs.touch())
+    touch, isolated = asyncio.run(costs.touch()), asyncio.run(costs.isolated_run())
     task, rival = asyncio.run(costs.task_run()), "`Timeout.reschedule()`"
     thread, turn = asyncio.run(costs.thread_run()), asyncio.run(costs.turn())
     return [
-        Ratio("`touch()`", rival, 0.2, "ns", [touch, reschedule]),
-        Ratio("`touch()` with step limits on", rival, 0.2, "ns", [in_step, reschedule]),
+        Ratio("`touch()`", rival, 0.2, "ns", touch),
         Ratio("CPU of a no-op task run", "`wait_for(create_task())`", 4, "µs", task),
         Ratio("CPU of a no-op thread run", BASELINE, 3, "µs", thread),
         Ratio("CPU of a turn of the openai SDK", "the bare SDK", 1.1, "ms", turn[::2]),
         Ratio("The same with `repeat_limit`", "the bare SDK", 1.3, "ms", turn[1:]),
+        Ratio("Time of a no-op `Isolated` run", "a bare interpreter", 3, "ms", isolated),
     ]
 
 
 def crowd_ratios() -> list[Ratio]:
     got = crowds.measure(crowds.memory, rounds=1)
     got |= crowds.measure(crowds.looks, rounds=1)
-    for scenario in (crowds.waiting, crowds.outage):
-        got |= crowds.measure(scenario)
-    got |= crowds.measure(crowds.scale, rounds=11)  # It is the noisiest.
+    got |= crowds.measure(crowds.waiting)
     idle = [quiet + looks for quiet, looks in zip(got["idle"], got["looks"], strict=True)]
     return [
         Ratio("Idle CPU, 10,000 waiting runs", BASELINE, 0.03, "% of a core", idle),
         Ratio("Memory for each waiting run", BASELINE, 1.5, "KB", got["memory"]),
         Ratio("p99 verdict lateness among 10,000 runs", BASELINE, 0.01, "ms", got["lateness"]),
-        Ratio("p99 lateness, 10,000 verdicts due together", BASELINE, None, "ms", got["burst"]),
-        Ratio("CPU for each run at 100,000 runs", "10,000 runs", 1.5, "µs", got["scale"]),
     ]
-
-
-def hearing_rows() -> list[list[str]]:
-    def cell(cost: hearing.Cost) -> str:
-        return f"{cost.ratio:.2f}, on {digits(cost.without * 1e6)} µs"
-
-    measures = {
-        "request": "A request outside any run",
-        "real paced": "A delta that comes by itself, real reader",
-        "real backlog": "A delta of a backlog, real reader",
-        "bare paced": "A delta that comes by itself, bare client",
-        "bare backlog": "A delta of a backlog, bare client",
-    }
-    stacks = asyncio.run(hearing.each_stack()).values()
-    return [[measure, *(cell(stack[key]) for stack in stacks)] for key, measure in measures.items()]
 
 
 def hedging_rows() -> list[list[str]]:
@@ -105,62 +86,20 @@ def hedging_rows() -> list[list[str]]:
     ]
 
 
-def isolated_ratios() -> list[Ratio]:
-    run, touch = asyncio.run(isolated.no_op()), asyncio.run(isolated.touch())
-    pause = asyncio.run(isolated.large_value())
-    return [
-        Ratio("A no-op `Isolated` run", '`python -c "import asyncio"`', 3, "ms", run),
-        Ratio("`touch()` in an `Isolated` function", "in a thread", 3, "ns", touch),
-        Ratio("The loop's longest pause as 100 MB come back", "the whole run", 0.1, "ms", pause),
-    ]
-
-
-def streaming_ratios() -> list[Ratio]:
-    agents = {"as they arrive": streaming.one_by_one, "of a backlog": streaming.backlog}
-    figures = {how: asyncio.run(streaming.item(agent)) for how, agent in agents.items()}
-    return [
-        Ratio(f"CPU for each streamed item, {how}", "an `asyncio.Queue` pump", None, "µs", each)
-        for how, each in figures.items()
-    ]
-
-
 def store_rows() -> list[list[str]]:
     rates = asyncio.run(stores.runs_each_second())
     return [[store, *(f"{rate:,.0f}" for rate in each)] for store, each in rates.items()]
 
 
-def plot(ratios: list[Ratio], path: str) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(9, 4.5), layout="constrained")
-    axes = figure.subplots()
-    labels = [f"{each.measure}\nagainst {each.against}".replace("`", "") for each in ratios]
-    axes.axvline(1, color="0.75", linewidth=1)
-    axes.plot(
-        [each.target or nan for each in ratios], labels, "|", color="0.2", ms=16, label="budget"
-    )
-    axes.plot([each.value for each in ratios], labels, "o", color="tab:blue", label="measured")
-    axes.set(xscale="log", xlabel="stallwatch ÷ its rival (lower is better)")
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.tick_params(axis="y", labelsize=8)
-    axes.invert_yaxis()
-    axes.grid(axis="y", color="0.93")
-    axes.legend(loc="upper left")
-    figure.savefig(path, dpi=110)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; default: all")
-    parser.add_argument("--plot", help="write the ratios to this image file")
     parser.add_argument("--fault", default="", help="only the faults with this text in their name")
     options, began = parser.parse_args(), time.monotonic()
     if not set(parts := options.parts or PARTS) <= set(PARTS):
         parser.error(f"the parts are {', '.join(PARTS)}")
     if not (faults := [name for name in FAULTS if options.fault.lower() in name.lower()]):
         parser.error(f"the faults are: {'; '.join(FAULTS)}")
-    if options.plot and not {"costs", "crowds"} & set(parts):
-        parser.error("--plot draws the parts costs and crowds")
     if "stores" in parts and not shutil.which("redis-server"):
         parser.error("the part stores needs redis-server")
     filter_logging()
@@ -172,24 +111,10 @@ def main() -> None:
     if ratios:
         heading("Costs")
         table(head, [ratio.cells() for ratio in ratios])
-        if options.plot:
-            plot(ratios, options.plot)
-    if "costs" in parts:
-        times = asyncio.run(costs.each_peer()).values()
-        table(["", *PEERS], [["A no-op run", *(f"{digits(each * 1e6)} µs" for each in times)]])
-    if "hearing" in parts:
-        heading("Hearing")
-        table(["CPU with `instrument()`", *hearing.STACKS], hearing_rows())
     if "hedging" in parts:
         heading("Hedging")
         columns = ("Answered", "Slow turns lost", "Lost though a second try would answer")
         table(["", *columns, "p99 to the first token", "Extra requests"], hedging_rows())
-    if "isolated" in parts:
-        heading("Isolated functions")
-        table(head, [ratio.cells() for ratio in isolated_ratios()])
-    if "streaming" in parts:
-        heading("Streaming")
-        table(head, [ratio.cells() for ratio in streaming_ratios()])
     if "stores" in parts:
         heading("Stores")
         table(["Runs each second", "One at a time", f"{stores.MANY} at once"], store_rows())

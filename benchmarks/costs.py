@@ -6,15 +6,16 @@ import multiprocessing
 import random
 import socket
 import statistics
+import subprocess
+import sys
 import time
 import timeit
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from stallwatch import Limits, Supervisor, current, instrument
+from stallwatch import Isolated, Limits, Supervisor, current, instrument
 
 from . import poll_loop
-from .peers import PEERS
 
 ROUNDS = 101
 DELTAS = 300
@@ -50,7 +51,7 @@ def nothing_in_thread(*_: object) -> None:
 
 
 async def touch() -> list[float]:
-    """With no step limits, inside a tool with all of them on, and then the rival."""
+    """Inside a tool, with all the step limits on."""
 
     def cpu(statement: str, count: int, **names: object) -> float:
         timer = timeit.Timer(statement, timer=time.process_time, globals=names)
@@ -60,11 +61,8 @@ async def touch() -> list[float]:
         with current().tool("work"):
             return cpu("tracker.touch('delta')", 50_000, tracker=current())
 
-    def ours(limits: Limits | None) -> Trial:
-        async def trial() -> float:
-            return (await supervisor.run(agent, limits=limits)).value
-
-        return trial
+    async def ours() -> float:
+        return (await supervisor.run(agent, limits=step_limits)).value
 
     async def theirs() -> float:
         loop = asyncio.get_running_loop()
@@ -73,7 +71,7 @@ async def touch() -> list[float]:
 
     step_limits = Limits(first_token_timeout=300, call_idle_timeout=60, tool_idle_timeout=600)
     async with Supervisor() as supervisor:
-        return await medians(ours(None), ours(step_limits), theirs)
+        return await medians(ours, theirs)
 
 
 async def task_run() -> list[float]:
@@ -92,24 +90,24 @@ async def thread_run() -> list[float]:
         )
 
 
-async def each_peer() -> dict[str, float]:
-    """The wall time of a no-op run, as the CPU of Pebble's children is not this process's."""
+async def isolated_run() -> list[float]:
+    """In elapsed time, as the CPU of a child is not this process's."""
 
-    def wall(name: str) -> Trial:
-        peer = PEERS[name]
-        supervise = peer.make(1800)
-        work = nothing if peer.has_tasks else nothing_in_thread
-
+    def elapsed(call: Callable[[], Awaitable[object]]) -> Trial:
         async def trial() -> float:
             began = time.perf_counter()
-            for _ in range(20):
-                await supervise(work)
-            return (time.perf_counter() - began) / 20
+            await call()
+            return time.perf_counter() - began
 
         return trial
 
-    # One after another: a fork, as Pebble's, slows whatever this process does next.
-    return {name: (await medians(wall(name), rounds=15))[0] for name in PEERS}
+    bare = [sys.executable, "-c", "import asyncio"]
+    async with Supervisor() as supervisor:
+        return await medians(
+            elapsed(lambda: supervisor.run(Isolated(int))),
+            elapsed(lambda: asyncio.to_thread(subprocess.run, bare, check=True)),
+            rounds=15,
+        )
 
 
 def _serve_deltas(listener: socket.socket) -> None:

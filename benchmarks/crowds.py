@@ -110,28 +110,6 @@ async def looks(ours: bool) -> Figures:
     return {"looks": (time.process_time() - began) / LONG}
 
 
-async def outage(ours: bool) -> Figures:
-    """Every agent has its last sign of life at one moment, as when a provider goes down."""
-    limit = poll_loop.POLL_INTERVAL + 1
-    gateway = Gateway(ours, limit)
-    handlers = await gateway.arrive(poll_loop.POLL_INTERVAL)
-    due = time.monotonic() + limit
-    for tracker in gateway.trackers:
-        tracker.touch()
-    return {"burst": p99([at - due for at in await asyncio.gather(*handlers)])}
-
-
-async def scale(large: bool) -> Figures:
-    """The CPU for each run, from start to outcome, with all of them going at once."""
-    count, supervisor, go = CROWD * (10 if large else 1), Supervisor(), asyncio.Event()
-    began = time.process_time()
-    runs = [supervisor.start(go.wait, session=str(index)) for index in range(count)]
-    await asyncio.sleep(0)
-    go.set()
-    assert all([(await run.wait()).ok for run in runs])
-    return {"scale": (time.process_time() - began) / count}
-
-
 def _trial(scenario: Scenario, first: bool) -> Figures:
     filter_logging()
     loop = asyncio.new_event_loop()  # Left open: the process ends, and need not tidy the crowd.

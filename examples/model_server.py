@@ -8,6 +8,7 @@ anywhere in the last user message, script something else:
     model:hang              a few words, then silence in the middle of the body
     model:silent            silence before the headers
     model:silent-once       the same, but a retry is answered
+    model:stall-once        the same for every other request with this prompt
     model:pings             a keep-alive every 0.1 s and never any content
     model:error=503         that HTTP status (500 if none is given)
     model:only=NAME         the words above apply only to the model of that name
@@ -36,7 +37,9 @@ from typing import Any, NoReturn, Self
 
 REPLY = "Hello from the example model. All is well."
 TICK = 0.1
-WORD = re.compile(r"\bmodel:(slow|hang|silent-once|silent|pings|error)\b(?:=(\d+(?:\.\d+)?))?")
+WORD = re.compile(
+    r"\bmodel:(slow|hang|stall-once|silent-once|silent|pings|error)\b(?:=(\d+(?:\.\d+)?))?"
+)
 ONLY = re.compile(r"\bmodel:only=(\S+)")
 TOOL = re.compile(r"\bmodel:tool=([\w.-]+)\s*")
 
@@ -201,6 +204,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.fail(int(float(script["error"] or 500)))
         is_retry = self.headers.get("x-stainless-retry-count", "0") != "0"  # as the SDKs say it
         if "silent" in script or ("silent-once" in script and not is_retry):
+            self.stall()
+        if "stall-once" in script and sum(r.prompt == prompt for r in self.server.requests) % 2:
             self.stall()
         if body.get("stream"):
             return self.stream(reply, words, script)

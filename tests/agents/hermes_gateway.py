@@ -5,7 +5,6 @@ It plays each scenario against the example model server, and writes what it saw 
 
 import asyncio
 import json
-import re
 import sys
 import time
 from pathlib import Path
@@ -22,7 +21,6 @@ from stallwatch import Limits, Settings, Supervisor, current
 from stallwatch.integrations.hermes import instrument
 from stallwatch.testing import ManualClock
 
-DOCS = Path(__file__).parents[2] / "docs" / "integrations.md"
 IDLE = 600
 searches = []
 
@@ -300,10 +298,11 @@ class Scenarios:
             return {"untouched": callbacks_of(self.agent) == before}
 
     async def snippet(self):
-        [code] = re.findall(r"```python\n([^`]*integrations\.hermes[^`]*)```", DOCS.read_text())
-        names = {"agent": self.agent}
-        exec(code, names)
-        return facts(await self.supervisor.run(names["reply"], "hello"))
+        def reply(text):
+            with instrument(self.agent):
+                return self.agent.run_conversation(text)["final_response"]
+
+        return facts(await self.supervisor.run(reply, "hello"))
 
 
 def recorder(calls):

@@ -23,8 +23,9 @@ pytestmark = pytest.mark.xdist_group("examples")  # so that one worker imports t
 
 PAGE = (ROOT / "docs" / "recipes.md").read_text(encoding="utf-8")
 BLOCKS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-START, FASTAPI, LANGGRAPH, TELEGRAM, FLASK, FALLBACK, STOPPED_TURN, RELOADING = BLOCKS
+START, FASTAPI, LANGGRAPH, TELEGRAM, FLASK, STOPPED_TURN, RELOADING = BLOCKS
 (GUNICORN,) = re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)
+NOTE = "Your previous turn was stopped before it finished."
 BEFORE_THE_HANG = "Hello from the "
 
 
@@ -248,34 +249,8 @@ async def test_flask_streams_and_stops_a_run_in_a_session_that_all_processes_sha
         assert (await last_event(lines))["state"] == "cancelled"
 
 
-def models_asked(model):
-    return [request.body["model"] for request in model.requests]
-
-
-async def test_the_fallback_goes_before_a_message_that_was_waiting(page, model, clock):
-    page.paste(FALLBACK)
-    first = asyncio.create_task(page.reply_with_fallback("1", "model:silent"))
-    await until(lambda: model.stalls)
-    second = asyncio.create_task(page.reply_with_fallback("1", "Hello"))
-    await clock.advance("1m")
-    await until(lambda: model.stalls == 2)
-    await clock.advance("5m")
-    assert "5 min" in await first
-    assert await second == REPLY
-    assert models_asked(model) == ["your-model", "spare-model", "your-model"]
-
-
-async def test_a_stopped_turn_does_not_fall_back(page, model):
-    page.paste(FALLBACK)
-    replying = asyncio.create_task(page.reply_with_fallback("1", "model:silent"))
-    await until(lambda: model.stalls)
-    await page.supervisor.cancel("1")
-    assert "cancelled" in await replying
-    assert models_asked(model) == ["your-model"]
-
-
 @pytest.mark.parametrize(
-    ("how", "kept"), [("stop", ["model:hang", BEFORE_THE_HANG]), ("reset", [])]
+    ("how", "kept"), [("stop", ["model:hang", f"{BEFORE_THE_HANG}[{NOTE}]"]), ("reset", [])]
 )
 async def test_the_next_turn_sees_a_stopped_answer_but_not_a_reset_one(page, model, how, kept):
     histories, seen = {}, asyncio.Queue()

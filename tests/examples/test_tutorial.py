@@ -1,4 +1,4 @@
-"""The tutorial of docs/guide.md and the endpoint of docs/rolling-out.md, as written."""
+"""The tutorial of docs/index.md and the endpoint of docs/monitoring.md, as written."""
 
 import asyncio
 import functools
@@ -21,10 +21,11 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
-APP, FALLBACK = blocks("guide.md", "python")
-OBSERVING, ENFORCING, CUTTING = blocks("guide.md", "yaml")
-HEALTHY, OBSERVED, STOPPED, SPARED = blocks("guide.md", "console")
-(HEALTH,) = blocks("rolling-out.md", "python")
+APP, FALLBACK = blocks("index.md", "python")
+ENFORCING, CUTTING = blocks("index.md", "yaml")
+HEALTHY, STOPPED, SAVED, SPARED = blocks("index.md", "console")
+HEALTH, _ = blocks("monitoring.md", "python")
+(OBSERVING,) = blocks("monitoring.md", "yaml")
 
 
 class Reader:
@@ -86,17 +87,17 @@ def shown(console):
 
 
 async def test_the_endpoint_streams_an_answer(reader):
-    await reader.serve(OBSERVING, APP)
+    await reader.serve(ENFORCING, APP)
     await reader.curl(HEALTHY)
     assert await reader.read() == shown(HEALTHY)
 
 
 async def test_an_observed_hang_is_logged_and_goes_on_until_the_client_leaves(reader, clock, logs):
     await reader.serve(OBSERVING, APP)
-    await reader.curl(OBSERVED)
-    assert await reader.read(up_to="the ") == shown(OBSERVED)
+    await reader.curl(STOPPED)
+    await reader.read(up_to="the ")
     (run,) = reader.supervisor.runs()
-    await clock.advance(4)
+    await clock.advance("31m")
     (line,) = await until(lambda: logged(logs, "would_time_out"))
     assert "in ask_model" in line["stack"]
     await reader.response.aclose()
@@ -109,6 +110,14 @@ async def test_an_enforced_hang_is_stopped_and_explained(reader, clock):
     await reader.read(up_to="the ")
     await clock.advance(3)
     assert await reader.read() == shown(STOPPED)
+
+
+async def test_a_stalled_call_is_answered(reader, clock):
+    await reader.serve(ENFORCING, APP)
+    await reader.curl(SAVED)
+    await until(lambda: reader.model.stalls)
+    await clock.advance(1.5)
+    assert await reader.read() == shown(SAVED)
 
 
 async def test_the_spare_model_takes_over_from_one_that_stops_halfway(reader, clock):

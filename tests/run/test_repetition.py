@@ -86,7 +86,7 @@ def test_they_are_read_from_a_file_and_from_variables(tmp_path, monkeypatch):
 
 
 def test_the_config_that_the_guide_recommends_loads(tmp_path, logs):
-    section = (ROOT / "docs/guide.md").read_text().partition("## Which limit to set")[2]
+    section = (ROOT / "docs/index.md").read_text().partition("## Which limit to set")[2]
     (file := tmp_path / "config.yaml").write_text(section.split("```")[1].removeprefix("yaml"))
     assert Settings.load(file).repeat_limit == 10
     assert logs == []

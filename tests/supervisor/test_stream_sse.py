@@ -1,9 +1,8 @@
-"""The endpoint of docs/streaming.md, under uvicorn."""
+"""An endpoint that streams server-sent events, under uvicorn."""
 
 import asyncio
 import gc
 import json
-import re
 import socket
 
 import pytest
@@ -12,10 +11,18 @@ from starlette.applications import Starlette
 from starlette.responses import StreamingResponse
 from starlette.routing import Route
 
-from tests.support import ROOT, answer, ending, hang, until
+from tests.support import answer, ending, hang, until
 
-BLOCKS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/streaming.md").read_text(), re.DOTALL)
-(ENDPOINT,) = [block for block in BLOCKS if "StreamingResponse" in block]
+ENDPOINT = """
+async def chat(request):
+    async def events(text, session):
+        async with supervisor.stream(agent, text, session=session) as stream:
+            async for delta in stream:
+                yield f"data: {json.dumps(delta)}\\n\\n"
+        yield f"event: end\\ndata: {json.dumps(stream.outcome.message)}\\n\\n"
+
+    return StreamingResponse(events(**await request.json()), media_type="text/event-stream")
+"""
 
 
 class Gateway:

@@ -1,5 +1,5 @@
 -- The sessions' lines, and how a session is passed on. The rules are those at the top of
--- sqlite/lines.py, and docs/store-format.md lists the keys.
+-- sqlite/lines.py, and __init__.py lists the keys.
 
 local CLOCK_CAP = 2 ^ 52
 

@@ -1,4 +1,4 @@
--- The operations of records.py. docs/store-format.md lists the keys.
+-- The operations of records.py. __init__.py lists the keys.
 
 local active, overview, ended = prefix .. 'active', prefix .. 'overview', prefix .. 'ended'
 

@@ -1,4 +1,16 @@
-"""The tables of the two files. docs/store-format.md says what their columns mean."""
+"""The tables of the two files: `<name>` for records, and `<name>-leases`.
+
+- `runs` has a row for each run. `serial` is the order of insertion, and `ended_at` is null while
+  it is active.
+- `meta` has the boot, the counter, and what is needed to notice lost data.
+- `owners` says when each expires. A `dormant` one has expired, and keeps nobody waiting.
+- `tickets` are the lines, in order of `serial`. `since` is set when one is granted.
+- `news` are the grants, refusals and requests to stop that an owner has yet to confirm.
+
+The version is `PRAGMA user_version`, and both files are in WAL mode. Expiry goes by the monotonic
+clock, so neither a clock step nor sleep expires anyone, and a reboot expires everyone. Pruning goes
+by the wall clock.
+"""
 
 from dataclasses import dataclass
 
