@@ -17,6 +17,8 @@ from stallwatch._system.threads import on_loop, post
 _UNSAID = {*State, "would_time_out", "exited_late", "paused", "loop_blocked"}
 _CONFIG_PROBLEMS = {
     "config.unknown_key": "is not a setting",
+    "config.unclear_key": "is ignored, as it could mean either of two limits",
+    "config.not_a_duration": "is ignored, as its value is not a duration",
     "config.misplaced_key": "is ignored, as it belongs under `agent:`",
     "config.duplicate": "is set twice, and the later value counts",
     "config.not_a_file": "is skipped, as it is not a regular file",
@@ -89,6 +91,8 @@ def _config_line(event: str, fields: Mapping[str, Any]) -> str:
     end = "."
     if "did_you_mean" in fields:
         end = f"; did you mean {fields['did_you_mean']}?"
+    elif "hint" in fields:
+        end = f". {fields['hint']}"
     elif "hidden_key" in fields:
         end = f": {setting('hidden_')} in {place('hidden_')}."
     elif "idle_timeout" in fields:
