@@ -181,7 +181,8 @@ def test_a_gateways_own_keys_are_ignored_in_silence(load, logs):
         api_max_retries clarify_timeout coding_context disabled_toolsets environment_hint
         gateway_auto_continue_freshness local_stream_stale_timeout max_verify_nudges
         reasoning_effort restart_drain_timeout system_prompt
-        timeout tool_timeout request_timeout max_tokens max_retries retry_limit config_path
+        tool_timeout_seconds tool_timeout request_timeout
+        max_tokens max_retries retry_limit config_path
     """
     config = "poll_interval: 1\nagent:\n" + "".join(f"  {key}: 1\n" for key in own.split())
     assert load(config).model_fields_set == set()

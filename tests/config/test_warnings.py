@@ -82,6 +82,19 @@ def test_an_idle_warning_that_the_limit_would_precede_is_warned_of(logs, limit, 
             "as the idle limit stops the run first, after 30 min.",
         ),
         (
+            "agent: {timeout: 120}",
+            "",
+            "config.yaml, line 1: agent.timeout is ignored, as it could mean either of two limits. "
+            "Write agent.idle_timeout for the longest silence, "
+            "or agent.total_timeout for the longest turn.",
+        ),
+        (
+            "agent: {inactivity_timeout: PT2M}",
+            "",
+            "config.yaml, line 1: agent.inactivity_timeout is ignored, as its value is not a "
+            "duration. Write a duration such as 30m, here or as agent.idle_timeout.",
+        ),
+        (
             b"agent: {retry_hint: \xe9}",
             "",
             "config.yaml, line 1: agent.retry_hint is ignored, as it is not UTF-8.",

@@ -8,7 +8,7 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from stallwatch._config.entries import UNSET, Entry
 from stallwatch._config.files import UNREADABLE, read_text
-from stallwatch._config.names import SECTION, fold, nearest
+from stallwatch._config.names import SECTION, fold, is_unclear, nearest
 from stallwatch._config.yaml_nodes import documents
 from stallwatch._core.limits import Origin
 
@@ -18,7 +18,10 @@ _PASTED_SPACES = re.compile(r"(?m)(?:^|(?<=:))[ \xa0]+")
 
 
 def read_config_file(path: str, known: Collection[str]) -> Iterator[Entry]:
-    """Every `agent:` section of every document counts, later keys over earlier ones."""
+    """Every `agent:` section of every document counts, later keys over earlier ones.
+
+    Gives the keys that are `known`, and those whose meaning is unclear.
+    """
     text = _PASTED_SPACES.sub(lambda spaces: " " * len(spaces[0]), read_text(path))
     for root in documents(text, path):
         _expect_mapping(root, "the file", path, f"`{SECTION}:` with settings under it")
@@ -60,6 +63,8 @@ def _read_section(section: Node, prefix: str, path: str, known: Collection[str])
             yield previous._replace(value=f"{previous.value},{key.value}")
         elif meant := nearest(entry.name, known):
             entry.warn("unknown_key", did_you_mean=f"{SECTION}.{meant}")
+        elif is_unclear(entry.name):
+            yield entry
         previous = entry if entry.name in known else None
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from stallwatch._config.files import UNREADABLE
-from stallwatch._config.names import Target
+from stallwatch._config.names import SECTION, Target
 from stallwatch._core.durations import parse_duration
 from stallwatch._core.errors import ConfigError
 from stallwatch._core.limits import Origin, shown
@@ -43,13 +43,17 @@ class Entry(NamedTuple):
     def warn(self, problem: str, **facts: object) -> None:
         log("warning", f"config.{problem}", **self.place(), **facts)
 
+    def warn_of_unclear_name(self, idle: str, total: str) -> None:
+        hint = f"Write {idle} for the longest silence, or {total} for the longest turn."
+        self.warn("unclear_key", hint=hint)
+
 
 def by_field(
     model: type[BaseModel], names: Mapping[str, Target], written: Iterable[Entry]
 ) -> dict[str, Entry]:
     """The checked entry for each field that one source sets. `names` has the strongest first."""
     latest: dict[str, Entry] = {}
-    for entry in written:
+    for entry in (entry for entry in written if entry.name in names):
         earlier = latest.get(entry.name, entry)
         if earlier.value not in (entry.value, UNSET):
             entry.warn("duplicate", **({"ignored_line": earlier.line} if earlier.line else {}))
@@ -58,7 +62,13 @@ def by_field(
     for name, target in names.items():
         if name not in latest or (entry := latest[name]).value is UNSET:
             continue
-        if entry.origin.path is None or UNREADABLE not in str(entry.value):
+        if target.may_be_the_gateways:  # Then a value that we cannot read must not stop it.
+            try:
+                entries.setdefault(target.field, _checked(model, entry, target))
+            except ConfigError:
+                hint = f"Write a duration such as 30m, here or as {SECTION}.{target.field}."
+                entry.warn("not_a_duration", hint=hint)
+        elif entry.origin.path is None or UNREADABLE not in str(entry.value):
             entries.setdefault(target.field, _checked(model, entry, target))
         elif target.field == "retry_hint":  # A spoilt sentence is no reason not to start.
             entry.warn("not_utf8")

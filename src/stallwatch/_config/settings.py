@@ -13,7 +13,7 @@ from pydantic_settings import BaseSettings, InitSettingsSource, SettingsConfigDi
 
 from stallwatch._config import names
 from stallwatch._config.config_file import read_config_file
-from stallwatch._config.entries import Entry, by_field
+from stallwatch._config.entries import UNSET, Entry, by_field
 from stallwatch._config.templates import read_templates
 from stallwatch._config.variables import read_dotenv, read_environment
 from stallwatch._core.catalogue import Templates
@@ -149,7 +149,9 @@ class Settings(Limits, BaseSettings):
         if (path := _loading.get()) is not None:
             dotenv = os.path.join(os.path.dirname(path), ".env")
             found.append(by_field(cls, variables, read_dotenv(dotenv, variables)))
-            found.append(by_field(cls, keys, read_config_file(path, keys)))
+            written = list(read_config_file(path, keys))
+            found.append(by_field(cls, keys, written))
+            _warn_of_unclear_keys(written, set(init_settings.init_kwargs).union(*found))
             for name, entry in (found[1] | found[0]).items():
                 if name in found[2] and name not in init_settings.init_kwargs:
                     _warn_if_hidden(found[2][name], by=entry)
@@ -176,6 +178,15 @@ def _check_arguments(model: type[Settings], arguments: Mapping[str, object]) -> 
             raise ConfigError(f"Settings has no field {shown(name)}; {help}")
     entries = (Entry(name, value, Origin("argument", name)) for name, value in arguments.items())
     return by_field(model, fields, entries)
+
+
+def _warn_of_unclear_keys(written: list[Entry], fields_set: set[str]) -> None:
+    """Beside a limit that is set by its own name, such a key is taken to be the gateway's."""
+    limits = ("idle_timeout", "total_timeout")
+    if fields_set.isdisjoint(limits):
+        for entry in written:
+            if names.is_unclear(entry.name) and entry.value is not UNSET:
+                entry.warn_of_unclear_name(*(f"{names.SECTION}.{limit}" for limit in limits))
 
 
 def _warn_if_hidden(hidden: Entry, *, by: Entry) -> None:

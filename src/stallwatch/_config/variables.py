@@ -11,7 +11,7 @@ from dotenv.variables import parse_variables
 
 from stallwatch._config.entries import UNSET, Entry
 from stallwatch._config.files import line_at, read_text
-from stallwatch._config.names import fold, nearest_variable
+from stallwatch._config.names import PREFIX, fold, is_unclear, nearest_variable
 from stallwatch._core.limits import Origin, shown
 
 _MAX_EXPANSION = 4096
@@ -46,6 +46,8 @@ def _ours(entries: Iterable[Entry], known: Collection[str]) -> list[Entry]:
             ours.append(entry)
         elif meant := nearest_variable(entry.name, known):
             entry.warn("unknown_key", did_you_mean=meant.upper())
+        elif entry.name.startswith(PREFIX) and is_unclear(entry.name.removeprefix(PREFIX)):
+            entry.warn_of_unclear_name("STALLWATCH_IDLE_TIMEOUT", "STALLWATCH_TOTAL_TIMEOUT")
     return ours
 
 
