@@ -17,8 +17,10 @@ ROOT = Path(__file__).parent.parent
 _PRELUDE = """
 import gc
 gc.disable()  # Searching what is imported for garbage, then and at exit, is a quarter of the cost.
-import asyncio, os, sys, threading, time
+import asyncio, logging, os, sys, threading, time
 from stallwatch import *
+# The log goes to standard output, so that anything on standard error is a failure.
+logging.getLogger("stallwatch").addHandler(logging.StreamHandler(sys.stdout))
 gc.freeze()
 gc.enable()
 run = __import__("uvloop").run if os.environ.get("TESTS_UVLOOP") else asyncio.run

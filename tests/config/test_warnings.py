@@ -108,17 +108,17 @@ async def test_the_command_line_words_each_warning(load, config, dotenv, line):
     assert lines == [line]
 
 
-def test_a_warning_does_not_raise_when_standard_output_cannot_be_written():
+def test_a_warning_does_not_raise_when_standard_error_cannot_be_written():
     Path("config.yaml").write_text("agent: {gateway_timout: 1, max_turns: 7}")
     script = """if True:
-        import os, sys
+        import os
         from stallwatch import Settings
-        print(Settings.load("config.yaml").max_iterations, file=sys.stderr)  # A broken pipe.
-        os.close(1)
-        print(Settings.load("config.yaml").max_iterations, file=sys.stderr)
+        print(Settings.load("config.yaml").max_iterations)  # A broken pipe.
+        os.close(2)
+        print(Settings.load("config.yaml").max_iterations)
     """
     reader, writer = os.pipe()
     os.close(reader)
     with open(writer, "wb") as pipe:
-        done = subprocess.run([sys.executable, "-c", script], stdout=pipe, stderr=subprocess.PIPE)
-    assert done.stderr.splitlines()[:2] == [b"7", b"7"]
+        done = subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=pipe)
+    assert done.stdout.splitlines() == [b"7", b"7"]

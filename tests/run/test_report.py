@@ -4,7 +4,7 @@ import pytest
 import structlog
 
 from stallwatch import Limits, Settings, current
-from tests.support import answer, hang, hang_in_tool, logged, started
+from tests.support import answer, hang, hang_in_tool, logged, started, until
 
 RETRY = "Send your message again to retry, or use /reset to start a fresh session."
 
@@ -217,11 +217,12 @@ async def test_a_broken_log_does_not_disturb_the_verdict(supervisor, message_of)
         structlog.reset_defaults()
 
 
-async def test_the_log_has_the_context_of_whoever_started_the_run(supervisor, clock, capfd):
+async def test_the_log_has_the_context_of_whoever_started_the_run(supervisor, clock, caplog):
+    structlog.reset_defaults()
     with structlog.contextvars.bound_contextvars(request="r-77"):
         supervisor.start(hang)
     await clock.advance(1800)
-    assert "r-77" in capfd.readouterr().out
+    await until(lambda: "r-77" in caplog.text)
 
 
 async def test_rejections_and_cancels_are_logged_with_their_reason(supervisor, logs):

@@ -2,14 +2,16 @@
 
 import asyncio
 import logging
+import re
 import subprocess
+import sys
 import threading
 
 import pytest
 import structlog
 
 from stallwatch import Limits
-from tests.support import hang, script, until
+from tests.support import hang, until
 
 
 @pytest.fixture
@@ -63,29 +65,82 @@ async def test_a_blocked_sink_gets_the_first_lines_later_and_a_count_of_the_rest
 
 
 GATEWAY = """
-    async def main():
-        async with Supervisor(Settings(idle_timeout=0.3)) as supervisor:
-            runs = [supervisor.start(asyncio.sleep, 99) for _ in range(300)]
-            runs.append(supervisor.start(Command(["sleep", "99"])))
-            print(*{(await run.wait()).state for run in runs}, file=sys.stderr)
-    run(main())
+import asyncio, logging, sys, structlog
+from stallwatch import *
+{setup}
+async def main():
+    structlog.contextvars.bind_contextvars(chat="c-7")
+    async with Supervisor(Settings(idle_timeout=0.3)) as supervisor:
+        runs = [supervisor.start(asyncio.sleep, 99) for _ in range({runs})]
+        runs.append(supervisor.start(Command(["sleep", "99"])))
+        print(*{{(await run.wait()).state for run in runs}}, file=sys.{answers})
+asyncio.run(main())
 """
 
 
+@pytest.fixture
+def gateway_with(tmp_path):
+    def gateway_with(setup="", runs=1, answers="stdout"):
+        file = tmp_path / "gateway.py"  # Python flushes its output after a file.
+        file.write_text(GATEWAY.format(setup=setup, runs=runs, answers=answers))
+        return [sys.executable, file]
+
+    return gateway_with
+
+
+def test_with_nothing_configured_the_log_goes_to_standard_error_alone(gateway_with):
+    done = subprocess.run(gateway_with(), capture_output=True, text=True)
+    assert done.stdout == "timed_out\n"
+    assert re.match(r"stallwatch\.timed_out .*chat=c-7 .*reason=idle .*\n.*File ", done.stderr)
+
+
+@pytest.fixture
+def unconfigured():
+    before = structlog.get_config()
+    structlog.reset_defaults()
+    yield
+    structlog.configure(**before)
+
+
+@pytest.mark.parametrize(
+    ("level", "lines"),
+    [
+        (logging.INFO, [("INFO", "stallwatch.cancelled"), ("WARNING", "stallwatch.timed_out")]),
+        (logging.WARNING, [("WARNING", "stallwatch.timed_out")]),
+    ],
+)
+async def test_without_structlog_the_hosts_logging_gets_each_line_at_its_level(
+    unconfigured, supervisor, clock, caplog, capfd, level, lines
+):
+    caplog.set_level(level, "stallwatch")
+    cancelled, hung = supervisor.start(hang), supervisor.start(hang, session="100%s")
+    cancelled.cancel()
+    await cancelled.wait()
+    await clock.advance(1800)
+    await hung.wait()
+    await until(lambda: "session=100%s" in caplog.text)
+    assert [(record.levelname, record.message.split()[0]) for record in caplog.records] == lines
+    assert {record.name for record in caplog.records} == {"stallwatch"}
+    assert capfd.readouterr() == ("", "")
+
+
 @pytest.mark.parametrize("pipe", ["unread", "closed"])
-def test_a_gateway_whose_output_nobody_takes_gives_its_verdicts_and_exits(tmp_path, pipe):
-    python, _, source = script(GATEWAY)
-    (file := tmp_path / "gateway.py").write_text(source)  # Python flushes its output after a file.
-    with subprocess.Popen(
-        [python, file], stdout=subprocess.PIPE, stderr=subprocess.PIPE
-    ) as gateway:
+@pytest.mark.parametrize(
+    ("setup", "log", "answers"),
+    [("", "stderr", "stdout"), ("structlog.configure()", "stdout", "stderr")],
+)
+def test_a_gateway_whose_log_nobody_takes_gives_its_verdicts_and_exits(
+    gateway_with, pipe, setup, log, answers
+):
+    command = gateway_with(setup, 300, answers)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as gateway:
         try:
             if pipe == "closed":
-                gateway.stdout.close()
+                getattr(gateway, log).close()
             assert gateway.wait(60) == 0
         finally:
             gateway.kill()
-        assert gateway.stderr.read() == b"timed_out\n"
+        assert getattr(gateway, answers).read() == b"timed_out\n"
 
 
 async def test_a_change_of_the_logs_level_takes_effect_at_once(supervisor, sink):

@@ -9,12 +9,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from functools import cache, lru_cache, partial
-from typing import Any
+from typing import Any, TextIO
 
 from stallwatch._core.redaction import redacted, redacted_traceback, secrets_in
 from stallwatch._core.text import indented, one_line
 from stallwatch._system.greenlets import AFTER_PATCHING
 from stallwatch._system.log_writer import LogWriter
+
+_NAME = "stallwatch"
 
 
 def is_logged(level: str) -> bool:
@@ -22,9 +24,12 @@ def is_logged(level: str) -> bool:
     try:
         import structlog
 
+        number = getattr(logging, level.upper())
+        if not structlog.is_configured():
+            return logging.getLogger(_NAME).isEnabledFor(number)
         config = structlog.get_config()
         bound = _bound_logger(config["wrapper_class"], config["logger_factory"])
-        return bool(bound.is_enabled_for(getattr(logging, level.upper())))
+        return bool(bound.is_enabled_for(number))
     except Exception:  # Not every kind of logger can tell.
         return True
 
@@ -85,35 +90,54 @@ def written_at_once() -> Iterator[None]:
 def logger() -> Any:
     import structlog  # Not at the top, so that a tool which only reports activity never loads it.
 
-    return structlog.get_logger("stallwatch")
+    return structlog.get_logger(_NAME)
 
 
 def _write(level: str, event: str, fields: dict[str, object]) -> None:
     with suppress(BaseException):  # Whatever the sink raises, the writer's thread must go on.
-        getattr(_pipe_logger() or logger(), level)(f"stallwatch.{event}", **fields)
+        getattr(_destination(), level)(f"stallwatch.{event}", **fields)
 
 
-def _pipe_logger() -> Any:
-    """None unless the log goes to standard output, as by default, and that is a pipe or socket."""
+def _destination() -> Any:
+    """structlog if the host has configured it. Otherwise `logging`, since structlog would print to
+    standard output, where the host may be speaking a protocol.
+    """
     import structlog
 
+    if not structlog.is_configured():
+        standard = logging.getLogger(_NAME)
+        # Where there is no handler, `logging` writes to standard error.
+        is_to_pipe = not standard.hasHandlers() and _is_pipe(sys.stderr)
+        as_text = structlog.dev.ConsoleRenderer(colors=False)
+        processors: list[Any] = [structlog.contextvars.merge_contextvars, as_text]
+        return structlog.wrap_logger(_Pipe(sys.stderr) if is_to_pipe else standard, processors)
     factory = structlog.get_config()["logger_factory"]
-    if type(factory) is structlog.PrintLoggerFactory and not any(vars(factory).values()):
-        with suppress(Exception):
-            mode = os.fstat(sys.stdout.fileno()).st_mode
-            if sys.stdout is sys.__stdout__ and (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
-                return structlog.wrap_logger(_Pipe())
-    return None
+    is_printed = type(factory) is structlog.PrintLoggerFactory and not any(vars(factory).values())
+    if is_printed and _is_pipe(sys.stdout):
+        return structlog.wrap_logger(_Pipe(sys.stdout))
+    return logger()
+
+
+def _is_pipe(stream: TextIO) -> bool:
+    """Whether it is one of the process's own streams, and a pipe or a socket."""
+    with suppress(Exception):
+        mode = os.fstat(stream.fileno()).st_mode
+        is_own = stream in (sys.__stdout__, sys.__stderr__)
+        return is_own and (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode))
+    return False
 
 
 class _Pipe:
-    """Prints without the lock of `sys.stdout`: Python cannot exit while a thread blocks with it."""
+    """Prints without the stream's lock: Python cannot exit while a thread blocks with it."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
 
     def msg(self, message: str) -> None:
-        sys.stdout.flush()
-        rest = f"{message}\n".encode(sys.stdout.encoding, "backslashreplace")
+        self._stream.flush()
+        rest = f"{message}\n".encode(self._stream.encoding, "backslashreplace")
         while rest:
-            rest = rest[os.write(sys.stdout.fileno(), rest) :]
+            rest = rest[os.write(self._stream.fileno(), rest) :]
 
     info = warning = error = msg
 

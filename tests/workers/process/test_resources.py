@@ -12,8 +12,9 @@ from tests.workers.process.support import linux_only
 
 PRELUDE = """
 import asyncio, json, os, resource, sys, threading, time
-import psutil
+import logging, psutil
 from stallwatch import Command, Limits, Supervisor
+logging.getLogger("stallwatch").addHandler(logging.NullHandler())
 new_loop = __import__("uvloop" if os.getenv("TESTS_UVLOOP") else "asyncio").new_event_loop
 me = psutil.Process()
 """
