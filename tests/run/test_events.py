@@ -27,13 +27,13 @@ async def test_on_event_gets_all_and_notify_gets_the_notices(supervisor, clock, 
 
 
 async def test_there_is_one_warning_for_each_silence(make, clock):
-    warned = []
+    heard = {"idle_warning": [], "resumed": []}
     supervisor = make(idle_warning=100, notify_interval=0)
-    _, agent = await started(supervisor, notify=lambda event: warned.append(clock.now()))
+    _, agent = await started(supervisor, notify=lambda e: heard[e.kind].append(clock.now()))
     for silence in (100, 550, 99, 1000):
         await clock.advance(silence)
         agent.tracker.touch()
-    assert warned == [100, 200, 849]
+    assert heard["idle_warning"] == [100, 200, 849]
 
 
 async def test_a_quiet_tool_delays_the_warning_in_proportion(make, clock):
@@ -185,6 +185,56 @@ async def test_resumed_follows_a_warning_as_soon_as_that_silence_ends(make, cloc
     agent.finish()
     await run.wait()
     assert kinds(events)[4:] == ["resumed", "finished"]
+
+
+async def test_notify_hears_in_words_that_a_warning_no_longer_holds(make, clock):
+    notices = []
+    _, agent = await started(make(notify_interval=0), notify=notices.append)
+    await clock.advance(900)
+    agent.tracker.touch("searching")
+    with agent.tracker.waiting("approval"):  # Its end lifts no warning.
+        await turns()
+    await turns()
+    assert kinds(notices) == ["idle_warning", "resumed"]
+    assert notices[1].message == 'Still working after 15 min (last reported "searching").'
+
+
+async def test_a_ping_does_not_lift_a_warning_of_no_progress(make, clock):
+    notices = []
+    _, agent = await started(make(notify_interval=0), notify=notices.append)
+    await ping(agent.tracker, clock, 1860)
+    await clock.advance(900)
+    agent.tracker.keepalive()
+    await turns()
+    assert kinds(notices) == ["idle_warning", "idle_warning"]
+    agent.tracker.touch()
+    await turns()
+    assert kinds(notices)[2:] == ["resumed"]
+
+
+async def test_notify_hears_of_no_resumed_when_it_was_spared_the_warning(make, clock):
+    notices = []
+    _, agent = await started(make(notify_interval=0, observe_only=True), notify=notices.append)
+    await clock.advance(900)
+    agent.tracker.touch()
+    await turns()
+    assert notices == []
+
+
+async def test_a_resumed_that_is_still_being_sent_does_not_follow_the_answer(make, clock):
+    async def send(event):
+        sending.append(asyncio.current_task())
+        await hang()
+
+    sending = []
+    run, agent = await started(make(notify_interval=0), notify=send)
+    await clock.advance(900)
+    agent.tracker.touch()
+    await turns()
+    agent.finish()
+    await run.wait()
+    await turns()
+    assert [task.cancelled() for task in sending] == [True, True]
 
 
 async def test_a_wait_ends_a_lack_of_progress_that_had_its_warning(make, clock, events):

@@ -134,6 +134,27 @@ def test_a_slow_notify_delays_no_verdict_and_gets_no_stale_notice(blocking, even
     assert len(notices) == 1
 
 
+def test_a_slow_notify_ends_on_the_warning_that_still_holds(blocking, events):
+    notices = []
+
+    def agent():
+        for count in (1, 2):
+            eventually(lambda count=count: kinds(events).count("idle_warning") >= count)
+            eventually(lambda: notices)
+            current().touch()
+        current().sleep_blocking(60)
+
+    def notify(event):
+        notices.append(event)
+        eventually(lambda: kinds(events).count("idle_warning") == 3)
+        if len(notices) == 3:
+            blocking.cancel("a")
+
+    limits = Limits(idle_warning=0.02, progress_timeout=0)
+    blocking.run(agent, session="a", limits=limits, notify=notify)
+    assert kinds(notices) == ["idle_warning", "resumed", "idle_warning"]
+
+
 def test_a_notify_that_raises_is_logged_and_the_run_goes_on(blocking, logs):
     def agent():
         return bool(eventually(lambda: logged(logs, "callback_failed")))

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextvars import Context
 from typing import Any, NamedTuple, Protocol
 
+from stallwatch._core import messages
 from stallwatch._core.activity import Activity
 from stallwatch._core.deadlines import Verdict
 from stallwatch._core.hedges import Hedge
@@ -17,8 +18,8 @@ from stallwatch._system.services import Services
 
 _WARNINGS = frozenset({"idle_warning", "repeat_warning"})
 _NOTICES = _WARNINGS | {"still_working"}
-_OTHERS = "queued started waiting resumed stalled hedged would_time_out finished exited_late"
-FOR_NOTIFY = _NOTICES | {"stopping"}
+_OTHERS = "queued started waiting stalled hedged would_time_out finished exited_late"
+FOR_NOTIFY = _NOTICES | {"resumed", "stopping"}
 FOR_NOTIFY_WHILE_OBSERVING = FOR_NOTIFY - _WARNINGS
 FOR_ON_EVENT = FOR_NOTIFY | set(_OTHERS.split())
 
@@ -82,12 +83,13 @@ NOBODY = Observers()
 
 
 class EventSender:
-    """The observer that sends a run's events to a gateway's `on_event` or `notify`.
+    """The observer that sends a run's events to a gateway's `on_event`.
 
     A notice is taken back if its run ends first, even if the callback has begun on it.
     """
 
     __slots__ = ("_callback", "_notices", "_services", "kinds")
+    _taken_back = _NOTICES
 
     def __init__(self, services: Services, callback: Callback, kinds: frozenset[str]) -> None:
         self.kinds = kinds
@@ -103,7 +105,7 @@ class EventSender:
         about = (run.id, run.session, run.activity, message, run.outcome, dict(run.metadata))
         why = (cause.reason, cause.stack) if cause else (None, "")
         event = Event(kind, *about, run.parent_id, *why, run.hedge and run.hedge.winner)
-        if kind in _NOTICES:
+        if kind in self._taken_back:
             self._notices[run.id] = [t for t in self._notices.get(run.id, ()) if not t.done()]
             self._services.post(self._send_notice, run.id, run.context, event)
         else:
@@ -116,3 +118,32 @@ class EventSender:
                 self._notices[run_id].append(task)
             else:  # The callback ended the run.
                 task.cancel()
+
+
+class NoticeSender(EventSender):
+    """The same for one run's `notify`, where each event has words for the chat.
+
+    So `resumed` is sent only when the last warning that held is lifted, and is a notice too.
+    """
+
+    __slots__ = ("_warned_at",)
+    _taken_back = _NOTICES | {"resumed"}
+
+    def __init__(self, services: Services, callback: Callback, kinds: frozenset[str]) -> None:
+        super().__init__(services, callback, kinds)
+        self._warned_at: list[float] = []
+
+    def observe(self, kind: str, run: Snapshot, message: str) -> None:
+        now = self._services.clock.now()
+        if kind == "idle_warning":
+            self._warned_at.append(now)
+        elif kind == "resumed":
+            lifted, self._warned_at = self._warned_at, []
+            # Of two warnings the first is of no progress, which a mere sign of life does not lift.
+            if len(lifted) > 1 and now - run.activity.seconds_since_progress < lifted[0]:
+                self._warned_at = lifted[:1]
+            if self._warned_at or not lifted:
+                return
+            elapsed = now - (run.started or 0.0)
+            message = messages.still_working(run.plan.words, elapsed, run.activity, silent=False)
+        super().observe(kind, run, message)

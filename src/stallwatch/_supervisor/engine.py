@@ -21,6 +21,7 @@ from stallwatch._run.observers import (
     FOR_NOTIFY_WHILE_OBSERVING,
     FOR_ON_EVENT,
     EventSender,
+    NoticeSender,
     Observers,
 )
 from stallwatch._run.state import RunState
@@ -93,7 +94,7 @@ class Engine:
         plan, observers = self._plan(overrides, worker.handshake, templates), self.observers
         if (notify := options.get("notify")) is not None:
             kinds = FOR_NOTIFY_WHILE_OBSERVING if plan.limits.observe_only else FOR_NOTIFY
-            observers = observers.plus(EventSender(self.services, notify, kinds))
+            observers = observers.plus(NoticeSender(self.services, notify, kinds))
         run_id = f"{self.name}-{next(self._numbers)}"
         journal = Journal(self.services.clock.now, plan.scope_limits, run_id, belongs_to)
         return Execution(

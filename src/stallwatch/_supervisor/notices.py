@@ -15,13 +15,15 @@ _Notify = Callable[[Event], object]
 
 
 class NoticeRelay:
-    """Of each kind only the latest waits, so a slow `notify` never works through stale ones."""
+    """Of each kind only the latest waits, so a slow `notify` never works through stale ones.
+
+    It waits in its own place in the line, so a warning never overtakes the `resumed` before it.
+    """
 
     def __init__(self, options: RunOptions) -> None:
         self.inbox: Inbox = queue.SimpleQueue()
         self.options = options.copy()
         """For the supervisor on the loop."""
-        self._waiting: dict[str, tuple[Event, asyncio.Future[None]]] = {}
         self._latest: dict[str, asyncio.Future[None]] = {}
         notify = options.get("notify")
         if inspect.iscoroutinefunction(notify):
@@ -34,13 +36,12 @@ class NoticeRelay:
         if replaced := self._latest.get(event.kind):
             replaced.set_result(None)
         notice = self._latest[event.kind] = asyncio.get_running_loop().create_future()
-        self._waiting[event.kind] = (event, notice)
-        self.inbox.put(partial(self._deliver, notify, event.kind))
+        self.inbox.put(partial(self._deliver, notify, event, notice))
         return notice
 
-    def _deliver(self, notify: _Notify, kind: str) -> None:
-        if (waiting := self._waiting.pop(kind, None)) and not waiting[1].cancelled():
+    def _deliver(self, notify: _Notify, event: Event, notice: "asyncio.Future[None]") -> None:
+        if not notice.done():  # Neither replaced nor taken back.
             try:
-                notify(waiting[0])
+                notify(event)
             except Exception as error:
-                log("error", "callback_failed", run_id=waiting[0].run_id, error=error)
+                log("error", "callback_failed", run_id=event.run_id, error=error)
