@@ -121,13 +121,13 @@ def summary(
 ) -> str:
     """One line on a run that has started, or has ended."""
     if state in (State.STARTING, State.RUNNING):
-        idle = words("fact_idle", duration=words.duration(activity.seconds_since_activity))
+        idle = words("fact_idle", duration=words.duration(round(activity.seconds_since_activity)))
         facts = [*_facts(words, activity), idle]
     else:
         facts = [words(f"reason_{reason}")] if reason else []
         if liveness is not Liveness.EXITED:
             facts.append(words(f"fact_{liveness}"))
-    return _timed(words, f"summary_{state}", age, facts)
+    return _timed(words, f"summary_{state}", round(age, 1), facts)
 
 
 def paused_summary(words: Catalogue, age: float, activity: Activity, reading: Reading) -> str:
