@@ -1,6 +1,7 @@
 """One chat: a WebSocket, a session and its history. This is the part to copy."""
 
 import asyncio
+import itertools
 import json
 import re
 import uuid
@@ -13,6 +14,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from stallwatch import Event, Lease, SessionBusy, Supervisor
 
 from .agent import Agent, Ending, ToolUse
+from .errors import explain
 
 FLAWS = {
     "length": "The reply was cut off at the model's length limit. Say “continue” for the rest.",
@@ -20,6 +22,11 @@ FLAWS = {
     "refused": "The model refused to answer, or its content filter stopped the reply.",
     "empty": "The model's reply was empty. Try again, or use other words.",
 }
+# A command, or the shutdown, speaks once for all that it ends.
+ALREADY_SAID = ("requested", "shutdown")
+NO_ANSWER = "(No answer was given.)"
+# The first word, without the punctuation after it. A path such as /etc/hosts is no command.
+COMMAND = re.compile(r"/(\w*)[^\w\s/]*(\s.*)?", re.DOTALL)
 
 
 class Chat:
@@ -30,7 +37,8 @@ class Chat:
         self.session = uuid.uuid4().hex
         self.history: list[Message] = []
         self.tasks: set[asyncio.Task[None]] = set()
-        self.unanswered: dict[object, str] = {}  # The first is being answered, and the rest wait.
+        # By their numbers, which the page counts too. The first is being answered; the rest wait.
+        self.unanswered: dict[int, str] = {}
         self.notice: Event | None = None  # The latest about the answer that is under way.
 
     @property
@@ -39,16 +47,19 @@ class Chat:
 
     async def serve(self) -> None:
         try:
-            while (text := (await self.socket.receive()).get("text")) is not None:
-                await self.on_message(text.strip())
+            for number in itertools.count():
+                if (text := (await self.socket.receive()).get("text")) is None:
+                    break
+                await self.on_message(number, text.strip())
                 await self.send_status()
         finally:
             for task in self.tasks:
                 task.cancel()  # Nobody is listening. Cancelling a handler cancels its run.
 
-    async def on_message(self, text: str) -> None:
+    async def on_message(self, number: int, text: str) -> None:
         """A command is finished before the next message is read, so the two never race."""
-        command = text.lower()  # A phone capitalises the first letter.
+        found = COMMAND.fullmatch(text.lower())  # A phone capitalises the first letter.
+        command = found and f"/{found[1]}"
         if command == "/status":
             lines = [f"Answer: {run.summary}" for run in self.supervisor.runs(self.session)]
             lines += [f"Waiting: {excerpt(message)}" for message in self.waiting]
@@ -59,10 +70,10 @@ class Chat:
             stopped = await self.stop()
             self.history = []
             await self.send("notice", f"{stopped} The history is cleared.".lstrip())
-        elif re.fullmatch(r"/\w*", text):
+        elif found and not found[2]:
             await self.send("notice", "The commands are /status, /stop and /reset.")
         elif text:
-            self.spawn(self.take_turn(text))  # In a task, so that /stop is heard during the run.
+            self.spawn(self.take_turn(number, text))  # In a task, so that /stop is still heard.
             await asyncio.sleep(0)  # It asks for the lock now, so the next /stop cannot miss it.
 
     async def stop(self) -> str:
@@ -74,30 +85,31 @@ class Chat:
             await asyncio.wait(self.tasks)  # The stopped turn is saved, and its last words sent.
         return f"Stopped, and dropped {count(dropped)}." if dropped else "Stopped."
 
-    async def take_turn(self, text: str) -> None:
-        turn = object()
-        self.unanswered[turn] = text
+    async def take_turn(self, number: int, text: str) -> None:
+        self.unanswered[number] = text
+        if self.waiting:
+            self.spawn(self.mark(number, "queued"))  # Nothing is awaited before the lock.
         try:
             # The lock covers reading the history, the run and the save, so a message that had to
             # wait sees the answer before it.
             async with self.supervisor.lock(self.session) as lease:
-                await self.answer(text, lease)
+                await self.mark(number, "begun")
+                await self.answer(number, text, lease)
         except SessionBusy as busy:
-            if busy.reason != "requested":  # A command speaks once for all that it has ended.
+            await self.mark(number, "dropped")
+            if busy.reason not in ALREADY_SAID:
                 await self.send("notice", str(busy))
         finally:
-            del self.unanswered[turn]
+            del self.unanswered[number]
         await self.send_status()
 
-    async def answer(self, text: str, lease: Lease) -> None:
+    async def answer(self, number: int, text: str, lease: Lease) -> None:
         question: Message = {"role": "user", "content": text}
         ending = Ending([], None)
         async with self.supervisor.stream(
             self.agent.reply, [*self.history, question], session=lease, notify=self.on_notice
         ) as stream:
             async for item in stream:
-                if self.notice and self.notice.kind == "idle_warning":
-                    await self.on_notice(None)  # The agent has responded.
                 match item:
                     case str():
                         await self.send("delta", item)
@@ -110,22 +122,36 @@ class Chat:
         # The handler saves, not the agent: one that was abandoned may still be running. A turn
         # that was cut short stays on screen, so the model must see it too, or "continue" fails.
         if outcome.ok:
-            self.history += [question, *ending.messages]
-        elif outcome.partial:
-            self.history += [question, {"role": "assistant", "content": outcome.partial}]
+            self.save(question, *ending.messages)
+        elif outcome.partial and outcome.partial.strip():
+            self.save(question, {"role": "assistant", "content": outcome.partial})
         elif outcome.state in ("cancelled", "timed_out"):
-            self.history += [question]
+            self.save(question)
 
         if outcome.ok and ending.flaw:
             await self.send("flawed", FLAWS[ending.flaw])
-        elif outcome.reason == "requested" and outcome.liveness == "exited":
-            await self.send(outcome.state, "")  # The command that stopped it says so.
+        elif outcome.reason in ALREADY_SAID and outcome.liveness == "exited":
+            await self.mark(number, "stopped")
+            await self.send(outcome.state, "")
+        elif outcome.state == "failed":
+            await self.send(outcome.state, explain(outcome.error) or outcome.message)
         else:
             await self.send(outcome.state, outcome.message)
 
-    async def on_notice(self, notice: Event | None) -> None:
-        self.notice = notice
-        await self.send_status()
+    def save(self, *turn: Message) -> None:
+        """A strict server refuses a history in which a turn does not end with an answer."""
+        self.history += turn
+        if turn[-1]["role"] != "assistant":
+            self.history.append({"role": "assistant", "content": NO_ANSWER})
+
+    async def on_notice(self, notice: Event) -> None:
+        """A warning stays until `resumed` lifts it, or the agent has stopped repeating itself."""
+        shown = self.notice and self.notice.kind
+        is_repeating = shown == "repeat_warning" and notice.activity.repeats
+        is_warned = shown == "idle_warning" or is_repeating
+        if notice.kind != "still_working" or not is_warned:
+            self.notice = None if notice.kind == "resumed" else notice
+            await self.send_status()
 
     async def send_status(self) -> None:
         """Each status replaces the one before it, and an empty one clears the line."""
@@ -134,9 +160,13 @@ class Chat:
             status += f" {count(len(self.waiting))} will be answered next."
         await self.send("status", status if self.unanswered else "")
 
-    async def send(self, kind: str, text: str) -> None:
+    async def mark(self, number: int, state: str) -> None:
+        """Tell the page what has become of one of the person's messages."""
+        await self.send("mark", state, number=number)
+
+    async def send(self, kind: str, text: str, **more: object) -> None:
         with suppress(WebSocketDisconnect, RuntimeError):  # The socket has just closed.
-            await self.socket.send_text(json.dumps({"kind": kind, "text": text}))
+            await self.socket.send_text(json.dumps({"kind": kind, "text": text, **more}))
 
     def spawn(self, work: Coroutine[None, None, None]) -> None:
         task = asyncio.create_task(work)

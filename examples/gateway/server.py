@@ -1,11 +1,11 @@
 """The web server: the page, its socket, and a shutdown that tells the open chats."""
 
 import asyncio
+import logging
 import socket
 from collections.abc import Collection
 from pathlib import Path
 
-import structlog
 import uvicorn
 from starlette.applications import Starlette
 from starlette.requests import Request
@@ -19,7 +19,7 @@ from .agent import Agent
 from .chat import Chat
 
 PAGE = Path(__file__).with_name("index.html")
-log = structlog.get_logger("gateway")
+log = logging.getLogger("gateway")
 
 
 class Gateway(uvicorn.Server):
@@ -44,7 +44,7 @@ class Gateway(uvicorn.Server):
         # list is fixed, not taken from the Host header, which that site's own DNS could choose.
         origin = websocket.headers.get("origin")
         if origin is not None and origin not in self.origins:
-            log.warning("gateway.origin_refused", origin=origin, hint="--origin allows one")
+            log.warning("Refused a page at %r. --origin allows one.", origin)
             await websocket.close()
             return
         await websocket.accept()

@@ -15,11 +15,13 @@ import pytest
 
 from examples.model_server import REPLY, Handler, ModelServer
 from stallwatch import Settings, instrument
-from tests.support import ROOT, until
+from tests.support import ROOT, kinds, until
 
 pytestmark = pytest.mark.xdist_group("examples")  # so that one worker imports their libraries
 
 PATIENCE = 30
+UNLOGGED = ("delta", "status", "mark")
+NO_ANSWER = "(No answer was given.)"
 STUCK_TOOL = 'model:tool=sleep {"seconds": 900}'
 
 
@@ -57,8 +59,11 @@ class Client:
 
     def words(self):
         """All that the page would add to its log, apart from the answers."""
-        frames = (frame for frame in self.frames if frame["kind"] not in ("delta", "status"))
+        frames = (frame for frame in self.frames if frame["kind"] not in UNLOGGED)
         return [frame["text"] for frame in frames if frame["text"]]
+
+    def marks(self, number):
+        return [frame["text"] for frame in self.frames if frame.get("number") == number]
 
     async def hang(self):
         """Start a reply that hangs, and read all that it will send."""
@@ -167,6 +172,7 @@ async def test_a_message_that_waited_sees_the_answer_before_it(chat, model):
     await chat.ask("next")
     await chat.hear("completed")
     assert last_history(model) == ["model:slow=0.3", "1 2 done.", "next"]
+    assert chat.marks(1) == ["queued", "begun"]
 
 
 async def test_the_model_gets_a_tools_result_or_what_was_wrong_with_its_call(chat, model):
@@ -195,7 +201,7 @@ async def test_a_stuck_tool_is_warned_about_named_and_kept_in_the_history(
     assert 'stuck on the tool "sleep"' in message
     assert "agent.idle_timeout in config.yaml" in message
     await chat.ask("hello")
-    assert last_history(model) == [STUCK_TOOL, "hello"]
+    assert last_history(model) == [STUCK_TOOL, NO_ANSWER, "hello"]
 
 
 async def test_a_stream_that_works_outlives_the_idle_limit_with_a_notice(gateway, chat, clock):
@@ -208,10 +214,29 @@ async def test_a_stream_that_works_outlives_the_idle_limit_with_a_notice(gateway
     assert run.state == "running"
 
 
-async def test_a_models_error_is_explained_without_its_text(chat):
-    message = await chat.ask("model:error=503", "failed")
-    assert "could not finish" in message
-    assert "503" not in json.dumps(chat.frames)
+async def test_a_models_error_says_whether_to_try_again_without_its_text(chat):
+    advice = {401: "will not help", 404: "will not help", 400: "/reset"}
+    advice |= {429: "Try again", 503: "Try again"}
+    for status, words in advice.items():
+        assert words in await chat.ask(f"model:error={status}", "failed")
+    assert len(set(chat.heard("failed"))) == len(advice)
+    assert "example model" not in json.dumps(chat.frames)
+
+
+async def test_a_server_that_is_down_is_worth_another_try(gateway, chat):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        gateway.agent.client.base_url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        assert "cannot be reached.\nTry again" in await chat.ask("hello", "failed")
+
+
+async def test_a_turn_that_is_stopped_before_any_text_leaves_the_roles_in_turn(chat, model):
+    await chat.say("model:silent")
+    await until(lambda: model.stalls)
+    await chat.ask("/stop", "notice")
+    await chat.ask("hello")
+    roles = [message["role"] for message in model.requests[-1].body["messages"]]
+    assert roles == ["user", "assistant", "user"]
 
 
 async def test_status_and_stop_act_on_their_own_chat_while_it_runs(gateway, chat, open_chat, model):
@@ -271,6 +296,8 @@ async def test_a_command_answers_once_for_all_that_it_ends(chat, command, words)
         await chat.say(text)
     await chat.ask("hello")
     assert chat.words() == [words]
+    assert chat.marks(0) == ["begun", "stopped"]
+    assert chat.marks(1) == chat.marks(2) == ["queued", "dropped"]
 
 
 async def test_a_message_right_behind_a_stop_sees_the_stopped_turn(chat, model):
@@ -292,11 +319,21 @@ async def test_a_warning_leaves_the_status_when_the_agent_responds(chat, clock, 
 
     released = asyncio.Event()
     monkeypatch.setattr("examples.gateway.agent.call_tool", call_tool)
-    await chat.ask("model:tool=sleep model:hang", "tool")
+    await chat.ask("model:tool=sleep model:silent", "tool")  # So no text shows that it goes on.
     await clock.advance(3)
     await chat.hear_status("will be stopped")
     released.set()
     assert await chat.hear("status") == "Working…"
+
+
+async def test_a_routine_notice_leaves_a_warning_that_still_holds(gateway, chat, clock, events):
+    await chat.say("model:pings")
+    [run] = await until(gateway.supervisor.runs)
+    for _ in range(4):  # The warning of no progress comes at 6 s, and the notice at 8 s.
+        await clock.advance(2)
+        await until(lambda: run.activity.seconds_since_activity == 0)
+    await until(lambda: "still_working" in kinds(events))
+    assert "no progress" in await chat.queue("next")
 
 
 HALF = {"role": "assistant", "content": "Half"}
@@ -320,7 +357,7 @@ async def test_a_reply_that_is_cut_off_refused_or_empty_is_marked(chat, model, r
     assert mark in await chat.ask("one", "flawed")
     assert "".join(chat.heard("delta")).split() == kept
     await chat.ask("continue")
-    assert last_history(model) == ["one", *kept, "continue"]
+    assert last_history(model) == ["one", *(kept or [NO_ANSWER]), "continue"]
 
 
 async def test_a_failed_turn_is_kept_only_if_some_of_its_answer_was_shown(chat, model):
@@ -332,13 +369,22 @@ async def test_a_failed_turn_is_kept_only_if_some_of_its_answer_was_shown(chat, 
     assert last_history(model) == ["one", "Half" * 3, "continue"]
 
 
-async def test_a_command_is_understood_in_any_case(chat):
-    assert await chat.ask("/Stop", "notice") == "Nothing is running."
+async def test_a_command_is_understood_in_any_case_and_with_anything_after_it(chat, model):
+    for text in ("/Stop", "/stop now", "/stop.", "/STOP!!\nplease", "/stop。", "/status?"):
+        assert await chat.ask(text, "notice") == "Nothing is running."
+    assert model.requests == []
+
+
+async def test_status_gives_the_idle_time_in_whole_seconds(chat, clock):
+    await chat.hang()
+    await clock.advance(0.051)
+    assert re.search(r"for 0.1 s .*idle 0 s", await chat.ask("/status", "notice"))
 
 
 async def test_a_message_that_starts_with_a_path_is_no_command(chat, model):
-    await chat.ask("/etc/hosts is what?")
-    assert last_history(model) == ["/etc/hosts is what?"]
+    for text in ("/etc/hosts is what?", "/tmp is full", "/stop.sh fails", "/status/200"):
+        await chat.ask(text)
+        assert last_history(model)[-1] == text
 
 
 async def test_only_a_message_reaches_the_model(chat, model):
@@ -372,6 +418,8 @@ async def test_other_origins_are_refused_even_if_their_name_leads_here(gateway, 
 async def test_shutdown_lets_an_answer_finish_and_tells_every_chat(gateway, open_chat, clock):
     idle, working, hung = [await open_chat(gateway.url) for _ in range(3)]
     await hung.hang()
+    await hung.queue("one")
+    await hung.queue("two")
     await working.ask("model:slow=0.6", "delta")
     gateway.should_exit = True
     assert await idle.hear("notice") == "The gateway is shutting down."
@@ -379,8 +427,9 @@ async def test_shutdown_lets_an_answer_finish_and_tells_every_chat(gateway, open
     await working.hear("completed")
 
     await clock.advance(2)
-    assert "shutting down" in await hung.hear("cancelled")
     assert [await chat.close_code() for chat in (idle, working, hung)] == [1012] * 3
+    assert hung.words() == ["The gateway is shutting down."]
+    assert [hung.marks(number)[-1] for number in range(3)] == ["stopped", "dropped", "dropped"]
 
 
 @contextlib.asynccontextmanager
@@ -395,10 +444,12 @@ async def program(*flags, stop_with, **variables):
     async def stop():
         process.send_signal(stop_with)
         _, errors = await asyncio.wait_for(process.communicate(), PATIENCE)
-        return process.returncode, errors.decode()
+        # Standard error has the log, which warns that the variable hides the file's limit.
+        return process.returncode, re.sub(
+            r"stallwatch\.config\.hidden_value.*\n", "", errors.decode()
+        )
 
     try:
-        # The log shares this pipe, and first warns that the variable hides the file's limit.
         greeting = (await process.stdout.readuntil(b"Ctrl-C ends.")).decode()
         yield re.search(r"http://127\.0\.0\.1:\d+", greeting)[0], stop
     finally:
@@ -414,7 +465,7 @@ async def test_it_starts_with_the_scripted_model_and_ends_cleanly_on_ctrl_c(open
         await chat.hang()
         assert "iteration 1/10" in await chat.ask("/status", "notice")  # Its request was heard.
         assert await stop() == (0, "")
-    assert "shutting down" in await chat.hear("cancelled")
+    assert "shutting down" in await chat.hear("notice")
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
@@ -517,7 +568,10 @@ async def test_the_page_shows_each_ending_as_text_and_works_only_at_its_own_orig
     await page.get_by_role("button", name="/status").click()
     await expect(page.locator(".notice").last).to_contain_text(f"Waiting: “{markup}”")
     assert await page.locator("#log > * > *, #status > *").count() == 0
+    await expect(page.locator(".queued")).to_have_text(markup)
     await page.get_by_role("button", name="/stop").click()
+    await expect(page.locator(".dropped")).to_have_text(markup)
+    await expect(page.locator(".stopped")).to_have_text(STUCK_TOOL)
     await expect(page.locator(".notice").last).to_contain_text("Stopped")
 
     gateway.should_exit = True
@@ -549,6 +603,23 @@ async def test_one_status_line_shows_from_sending_updates_in_place_and_clears(pa
     await type_in(page, "/status")
     await expect(page.locator(".notice")).to_have_text("Nothing is running.")
     await expect(status).to_be_empty()
+    await expect(page.locator(".queued")).to_have_count(0)
+
+    field = page.get_by_label("Message")
+    one_line = (await field.bounding_box())["height"]
+    for key in ("a", "Shift+Enter", "b"):
+        await field.press(key)
+    assert (await field.bounding_box())["height"] > one_line
+    await field.press("Enter")
+    assert await page.locator(".you").last.text_content() == "a\nb"
+    assert (await field.bounding_box())["height"] == one_line
+
+
+ANSWERS_END_IS_IN_SIGHT = """() => {
+    const box = (selector) => document.querySelector(selector).getBoundingClientRect();
+    const end = box(".streaming").bottom;
+    return box("#log").top < end && end <= box("#log").bottom;
+}"""
 
 
 async def test_on_a_phone_the_commands_and_the_end_of_the_log_stay_in_sight(page, gateway):
@@ -571,3 +642,9 @@ async def test_on_a_phone_the_commands_and_the_end_of_the_log_stay_in_sight(page
     await log.evaluate("log => { log.scrollTop = 0; log.dispatchEvent(new Event('scroll')) }")
     await expect(last).not_to_have_text(await last.text_content())
     assert await log.evaluate("log => log.scrollTop") == 0
+    # One who comes back near its end, which keeps moving, is taken along again.
+    await log.evaluate("log => { log.scrollTop = log.scrollHeight - log.clientHeight - 40 }")
+    await page.wait_for_function(ANSWERS_END_IS_IN_SIGHT)
+    await type_in(page, "a long question " * 100)
+    await expect(page.locator(".queued")).to_have_count(1)
+    await page.wait_for_function(ANSWERS_END_IS_IN_SIGHT)
