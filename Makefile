@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 6 --dist loadgroup
 TEST_REQUIREMENTS := tests/requirements.txt $(wildcard tests/*/requirements.txt)
 
-.PHONY: demo gateway test test-core test-uvloop test-agents test-frameworks lint format docs bench soak clean
+.PHONY: demo gateway test test-core test-uvloop test-agents test-frameworks lint format docs bench bench-gateways soak clean
 
 demo: $(VENV)/.demo
 	@$(BIN)/python examples/demo.py
@@ -51,6 +51,10 @@ docs: $(VENV)/.docs
 
 bench: $(VENV)/.bench
 	@$(BIN)/python -m benchmarks $(ARGS)
+
+bench-gateways: $(VENV)/.package
+	sh benchmarks/gateways/install.sh
+	@$(BIN)/python -m benchmarks.gateways $(ARGS)
 
 soak: $(VENV)/.tests
 	$(PYTEST) --ignore tests/agents -m soak -n 2

@@ -1,0 +1,1 @@
+"""What happens to the people in three real gateways, without stallwatch and with it."""
