@@ -11,7 +11,7 @@ from contextlib import suppress
 from openai.types.chat import ChatCompletionMessageParam as Message
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from stallwatch import Event, Lease, SessionBusy, Supervisor
+from stallwatch import Event, Lease, Outcome, SessionBusy, Supervisor
 
 from .agent import Agent, Ending, ToolUse
 from .errors import explain
@@ -24,6 +24,7 @@ FLAWS = {
 }
 # A command, or the shutdown, speaks once for all that it ends.
 ALREADY_SAID = ("requested", "shutdown")
+MORE_MINUTES = 5
 NO_ANSWER = "(No answer was given.)"
 # The first word, without the punctuation after it. A path such as /etc/hosts is no command.
 COMMAND = re.compile(r"/(\w*)[^\w\s/]*(\s.*)?", re.DOTALL)
@@ -40,6 +41,7 @@ class Chat:
         # By their numbers, which the page counts too. The first is being answered; the rest wait.
         self.unanswered: dict[int, str] = {}
         self.notice: Event | None = None  # The latest about the answer that is under way.
+        self.model_note = ""  # For the model: how the last turn in the history was cut short.
 
     @property
     def waiting(self) -> list[str]:
@@ -64,17 +66,26 @@ class Chat:
             lines = [f"Answer: {run.summary}" for run in self.supervisor.runs(self.session)]
             lines += [f"Waiting: {excerpt(message)}" for message in self.waiting]
             await self.send("notice", "\n".join(lines) or "Nothing is running.")
+        elif command == "/wait":
+            await self.send("notice", self.extend() or "Nothing is running.")
         elif command == "/stop":
             await self.send("notice", await self.stop() or "Nothing is running.")
         elif command == "/reset":
             stopped = await self.stop()
-            self.history = []
+            self.history, self.model_note = [], ""
             await self.send("notice", f"{stopped} The history is cleared.".lstrip())
         elif found and not found[2]:
-            await self.send("notice", "The commands are /status, /stop and /reset.")
+            await self.send("notice", "The commands are /status, /wait, /stop and /reset.")
         elif text:
             self.spawn(self.take_turn(number, text))  # In a task, so that /stop is still heard.
             await asyncio.sleep(0)  # It asks for the lock now, so the next /stop cannot miss it.
+
+    def extend(self) -> str:
+        """Hold off the answer's limits. Gives the words for that, if there is an answer."""
+        if not any(run.extend(60 * MORE_MINUTES) for run in self.supervisor.runs(self.session)):
+            return ""
+        self.notice = None  # A warning's deadline is no longer true.
+        return f"The agent has {MORE_MINUTES} more minutes. /stop ends it sooner."
 
     async def stop(self) -> str:
         """End the answer and drop the waiting messages. Gives the words for that, if any."""
@@ -104,7 +115,8 @@ class Chat:
         await self.send_status()
 
     async def answer(self, number: int, text: str, lease: Lease) -> None:
-        question: Message = {"role": "user", "content": text}
+        noted = f"[{self.model_note}]\n\n{text}" if self.model_note else text
+        question: Message = {"role": "user", "content": noted}
         ending = Ending([], None)
         async with self.supervisor.stream(
             self.agent.reply, [*self.history, question], session=lease, notify=self.on_notice
@@ -122,11 +134,11 @@ class Chat:
         # The handler saves, not the agent: one that was abandoned may still be running. A turn
         # that was cut short stays on screen, so the model must see it too, or "continue" fails.
         if outcome.ok:
-            self.save(question, *ending.messages)
+            self.save(outcome, question, *ending.messages)
         elif outcome.partial and outcome.partial.strip():
-            self.save(question, {"role": "assistant", "content": outcome.partial})
+            self.save(outcome, question, {"role": "assistant", "content": outcome.partial})
         elif outcome.state in ("cancelled", "timed_out"):
-            self.save(question)
+            self.save(outcome, question)
 
         if outcome.ok and ending.flaw:
             await self.send("flawed", FLAWS[ending.flaw])
@@ -138,9 +150,10 @@ class Chat:
         else:
             await self.send(outcome.state, outcome.message)
 
-    def save(self, *turn: Message) -> None:
+    def save(self, outcome: Outcome[str], *turn: Message) -> None:
         """A strict server refuses a history in which a turn does not end with an answer."""
         self.history += turn
+        self.model_note = outcome.model_note
         if turn[-1]["role"] != "assistant":
             self.history.append({"role": "assistant", "content": NO_ANSWER})
 
@@ -156,6 +169,8 @@ class Chat:
     async def send_status(self) -> None:
         """Each status replaces the one before it, and an empty one clears the line."""
         status = self.notice.message if self.notice else "Working…"
+        if self.notice and self.notice.kind == "idle_warning":
+            status += " Send /wait to give it more time."
         if self.waiting:
             status += f" {count(len(self.waiting))} will be answered next."
         await self.send("status", status if self.unanswered else "")

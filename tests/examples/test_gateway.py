@@ -22,6 +22,7 @@ pytestmark = pytest.mark.xdist_group("examples")  # so that one worker imports t
 PATIENCE = 30
 UNLOGGED = ("delta", "status", "mark")
 NO_ANSWER = "(No answer was given.)"
+STOPPED = "[Your previous turn was stopped before it finished.]\n\n"
 STUCK_TOOL = 'model:tool=sleep {"seconds": 900}'
 
 
@@ -201,7 +202,24 @@ async def test_a_stuck_tool_is_warned_about_named_and_kept_in_the_history(
     assert 'stuck on the tool "sleep"' in message
     assert "agent.idle_timeout in config.yaml" in message
     await chat.ask("hello")
-    assert last_history(model) == [STUCK_TOOL, NO_ANSWER, "hello"]
+    *earlier, noted = last_history(model)
+    assert earlier == [STUCK_TOOL, NO_ANSWER]
+    assert re.fullmatch(r'\[.*may have taken effect: "?sleep.*\]\n\nhello', noted)
+    await chat.ask("again")
+    assert last_history(model)[-1] == "again"
+
+
+async def test_wait_gives_a_warned_agent_more_time_but_not_for_ever(gateway, chat, clock):
+    assert await chat.ask("/wait", "notice") == "Nothing is running."
+    await chat.ask(STUCK_TOOL, "tool")
+    await clock.advance(3)
+    await chat.hear_status("Send /wait")
+    assert "5 more minutes" in await chat.ask("/wait", "notice")
+    assert await chat.hear("status") == "Working…"
+    await clock.advance(299)
+    assert [run.state for run in gateway.supervisor.runs()] == ["running"]
+    await clock.advance(1)
+    assert "sleep" in await chat.hear("timed_out")
 
 
 async def test_a_stream_that_works_outlives_the_idle_limit_with_a_notice(gateway, chat, clock):
@@ -266,7 +284,7 @@ async def test_a_stopped_turn_is_kept_with_its_partial_answer(chat, model):
     await chat.hang()
     await chat.ask("/stop", "cancelled")
     await chat.ask("continue")
-    assert last_history(model) == ["model:hang", "Hello from the ", "continue"]
+    assert last_history(model) == ["model:hang", "Hello from the ", f"{STOPPED}continue"]
 
 
 async def test_a_waiting_message_is_told_that_it_will_be_answered(chat):
@@ -304,7 +322,7 @@ async def test_a_message_right_behind_a_stop_sees_the_stopped_turn(chat, model):
     await chat.hang()
     await chat.say("/stop")
     await chat.ask("continue")
-    assert last_history(model) == ["model:hang", "Hello from the ", "continue"]
+    assert last_history(model) == ["model:hang", "Hello from the ", f"{STOPPED}continue"]
 
 
 async def test_a_stop_right_behind_a_message_stops_it(chat):
@@ -366,7 +384,7 @@ async def test_a_failed_turn_is_kept_only_if_some_of_its_answer_was_shown(chat, 
     model.replies += [[(HALF | {"tool_calls": [call]}, "tool_calls")]] * 3
     await chat.ask("one", "failed")  # At max_iterations.
     await chat.ask("continue")
-    assert last_history(model) == ["one", "Half" * 3, "continue"]
+    assert last_history(model) == ["one", "Half" * 3, f"{STOPPED}continue"]
 
 
 async def test_a_command_is_understood_in_any_case_and_with_anything_after_it(chat, model):
@@ -632,7 +650,7 @@ async def test_on_a_phone_the_commands_and_the_end_of_the_log_stay_in_sight(page
     for height in (844, 400):  # The second is with the keyboard open.
         await page.set_viewport_size({"width": 390, "height": height})
         await expect(last).to_be_in_viewport(ratio=0.9)
-        for name in ("/status", "/stop", "/reset", "Send"):
+        for name in ("/status", "/wait", "/stop", "/reset", "Send"):
             await expect(page.get_by_role("button", name=name)).to_be_in_viewport(ratio=1)
 
     await type_in(page, "model:slow=600")
