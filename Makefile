@@ -30,6 +30,7 @@ test-agents: $(VENV)/.tests
 	bash tests/agents/install_cli_agents.sh
 	bash tests/agents/install_hermes.sh
 	bash tests/agents/install_llama.sh
+	sh benchmarks/gateways/install.sh
 	$(BIN)/python -m pytest tests/agents
 
 test-frameworks: $(VENV)/.tests

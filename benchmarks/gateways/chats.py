@@ -97,9 +97,11 @@ async def opened(
         listening = asyncio.create_task(chats.listen(reader))
         try:
             await until(lambda: 0 in chats.done or process.returncode is not None, LONGEST_START)
-            # A first turn imports much, and shows that the tools work.
-            if process.returncode is None:
-                await chats.ask("first", "script:warm_up", LONGEST_START)
+            # A first turn shows that the tools work. On a busy machine, what a host loads for it
+            # can take longer than so short a limit.
+            for _ in range(3):
+                if process.returncode is None and not chats.find("first", WORKED):
+                    await chats.ask("first", "script:warm_up", LONGEST_START)
             if not chats.find("first", WORKED):
                 raise RuntimeError(f"{host} does not work: see {log.name}. It said {chats.shown}")
             yield chats

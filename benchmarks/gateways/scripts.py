@@ -68,6 +68,8 @@ class Scripts:
                 yield from self.shell(f"sleep {FOR_EVER}")
             case "remind":
                 yield self.reminder()
+            case "remind_to_hang":
+                yield self.reminder("hung_tool")
             case "remind_and_stop":
                 yield self.reminder()
                 return Reply(lasts=FOR_EVER)
@@ -99,9 +101,9 @@ class Scripts:
             return (yield from self.shell(f"mkdir scratch && rm -r scratch && {ECHO}"))
         return (yield "publish", {})
 
-    def reminder(self) -> Tool:
+    def reminder(self, script: str = "reminder") -> Tool:
         at = (datetime.now(UTC) + timedelta(seconds=2 * self.limit)).isoformat(timespec="seconds")
-        text = "script:reminder"
+        text = f"script:{script}"
         return {
             "nanobot": ("cron", {"action": "add", "at": at, "message": text}),
             "hermes": ("cronjob", {"action": "create", "schedule": at, "prompt": text}),

@@ -13,7 +13,11 @@ import httpx
 import uvicorn
 from fastapi import Body, FastAPI
 from langchain.agents import create_agent
-from langchain.agents.middleware import HumanInTheLoopMiddleware, ToolErrorMiddleware
+from langchain.agents.middleware import (
+    HumanInTheLoopMiddleware,
+    ModelRetryMiddleware,
+    ToolErrorMiddleware,
+)
 from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.tools import BaseTool, tool
 from langchain_mcp_adapters.client import MultiServerMCPClient
@@ -62,6 +66,7 @@ def build_graph(bridge: Bridge, mcp_tools: list[BaseTool]) -> Runnable:
     )
     middleware = [
         HumanInTheLoopMiddleware({"publish": True}),
+        ModelRetryMiddleware(),
         ToolErrorMiddleware(lambda error, call: f"The tool failed: {type(error).__name__}"),
     ]
     tools = [shell, read_file, publish, remind, *mcp_tools]

@@ -13,6 +13,7 @@ from nanobot.bus.events import InboundMessage
 from nanobot.bus.outbound_events import SideChannelReplyEvent, TurnFailureNotice
 from nanobot.bus.queue import MessageBus
 from nanobot.channels.turn_notices import turn_failure_notice_text
+from nanobot.command.results import as_text_message
 from nanobot.config.schema import Config
 from nanobot.cron.bound_runner import run_bound_cron_job
 from nanobot.cron.service import CronService
@@ -63,7 +64,7 @@ async def main(bridge: Bridge) -> None:
             if isinstance(message.event, TurnFailureNotice):
                 bridge.show(message.chat_id, turn_failure_notice_text(message.event))
             elif isinstance(message.event, SideChannelReplyEvent | None):
-                bridge.show(message.chat_id, message.content)
+                bridge.show(message.chat_id, as_text_message(message).content)
 
     async def receive(chat: str, text: str) -> None:
         message = InboundMessage("bench", chat, chat, text)
