@@ -140,19 +140,20 @@ def test_a_slow_notify_ends_on_the_warning_that_still_holds(blocking, events):
     def agent():
         for count in (1, 2):
             eventually(lambda count=count: kinds(events).count("idle_warning") >= count)
-            eventually(lambda: notices)
+            eventually(lambda count=count: len(notices) >= count)
             current().touch()
         current().sleep_blocking(60)
 
     def notify(event):
         notices.append(event)
-        eventually(lambda: kinds(events).count("idle_warning") == 3)
-        if len(notices) == 3:
+        if len(notices) == 2:  # Meanwhile come a warning, its end, and another warning.
+            eventually(lambda: kinds(events).count("idle_warning") == 3)
+        if len(notices) == 4:
             blocking.cancel("a")
 
     limits = Limits(idle_warning=0.02, progress_timeout=0)
     blocking.run(agent, session="a", limits=limits, notify=notify)
-    assert kinds(notices) == ["idle_warning", "resumed", "idle_warning"]
+    assert kinds(notices) == ["idle_warning", "resumed", "resumed", "idle_warning"]
 
 
 def test_a_notify_that_raises_is_logged_and_the_run_goes_on(blocking, logs):
