@@ -28,6 +28,7 @@ nav:
   - Start:
       - guide.md
       - rolling-out.md
+      - adding-to-a-gateway.md
       - migrating.md
       - glossary.md
   - Build a gateway:

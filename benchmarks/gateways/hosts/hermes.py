@@ -21,6 +21,7 @@ def configure(bridge: Bridge) -> None:
         "platforms": {"bench": {"enabled": True}},
         "platform_toolsets": {"bench": ["terminal", "file", "cronjob"]},
         "mcp_servers": {"bench": dict(MCP_SERVER)},
+        "tool_loop_guardrails": {"hard_stop_enabled": True},  # Its best, though not its default.
         "approvals": {"mode": "manual"},
         "display": {"tool_progress": "off"},
         # No downloads, look-ups or model calls on the side.
@@ -32,7 +33,6 @@ def configure(bridge: Bridge) -> None:
     if limit := bridge.own_limit:
         config["agent"]["gateway_timeout"] = config["mcp_servers"]["bench"]["timeout"] = limit
         config["terminal"] = {"timeout": limit}
-        config["tool_loop_guardrails"] = {"hard_stop_enabled": True}
         for name in ("STREAM_READ", "STREAM_STALE", "API_CALL_STALE"):
             os.environ[f"HERMES_{name}_TIMEOUT"] = str(limit)
     Path("config.yaml").write_text(json.dumps(config))
