@@ -82,6 +82,19 @@ def test_an_idle_warning_that_the_limit_would_precede_is_warned_of(logs, limit, 
             "as the idle limit stops the run first, after 30 min.",
         ),
         (
+            "agent: {timeout: 120}",
+            "",
+            "config.yaml, line 1: agent.timeout is ignored, as it could mean either of two limits. "
+            "Write agent.idle_timeout for the longest silence, "
+            "or agent.total_timeout for the longest turn.",
+        ),
+        (
+            "agent: {inactivity_timeout: PT2M}",
+            "",
+            "config.yaml, line 1: agent.inactivity_timeout is ignored, as its value is not a "
+            "duration. Write a duration such as 30m, here or as agent.idle_timeout.",
+        ),
+        (
             b"agent: {retry_hint: \xe9}",
             "",
             "config.yaml, line 1: agent.retry_hint is ignored, as it is not UTF-8.",
@@ -95,17 +108,17 @@ async def test_the_command_line_words_each_warning(load, config, dotenv, line):
     assert lines == [line]
 
 
-def test_a_warning_does_not_raise_when_standard_output_cannot_be_written():
+def test_a_warning_does_not_raise_when_standard_error_cannot_be_written():
     Path("config.yaml").write_text("agent: {gateway_timout: 1, max_turns: 7}")
     script = """if True:
-        import os, sys
+        import os
         from stallwatch import Settings
-        print(Settings.load("config.yaml").max_iterations, file=sys.stderr)  # A broken pipe.
-        os.close(1)
-        print(Settings.load("config.yaml").max_iterations, file=sys.stderr)
+        print(Settings.load("config.yaml").max_iterations)  # A broken pipe.
+        os.close(2)
+        print(Settings.load("config.yaml").max_iterations)
     """
     reader, writer = os.pipe()
     os.close(reader)
     with open(writer, "wb") as pipe:
-        done = subprocess.run([sys.executable, "-c", script], stdout=pipe, stderr=subprocess.PIPE)
-    assert done.stderr.splitlines()[:2] == [b"7", b"7"]
+        done = subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=pipe)
+    assert done.stdout.splitlines() == [b"7", b"7"]
