@@ -24,32 +24,18 @@ validation:
   anchors: warn
 
 nav:
-  - index.md
   - Start:
-      - guide.md
-      - rolling-out.md
+      - Tutorial: index.md
       - adding-to-a-gateway.md
-      - migrating.md
-      - glossary.md
-  - Build a gateway:
-      - runs.md
-      - streaming.md
-      - blocking.md
-      - messages.md
       - recipes.md
-  - Working or stuck:
+  - Build:
+      - runs.md
       - activity.md
-      - stalled-steps.md
-      - repetition.md
-  - Your SDK:
+      - saving.md
+      - stopping.md
       - instrument.md
-      - integrations.md
-      - threads-and-processes.md
       - hooks.md
-  - Agents as processes:
       - commands.md
-      - protocols.md
-      - isolated.md
   - Operate:
       - settings.md
       - monitoring.md
@@ -57,8 +43,6 @@ nav:
       - cli.md
   - Look up:
       - reference.md
-      - model-replies.md
-      - store-format.md
-      - benchmarks.md
       - limitations.md
+      - benchmarks.md
       - architecture.md

@@ -148,6 +148,31 @@ async def test_a_program_left_in_the_background_keeps_no_agent_alive(bench, prog
     await tasks[0]
 
 
+async def test_a_program_that_one_task_reads_and_another_waits_for_is_working(bench, program):
+    waits = []
+
+    async def follow(process):
+        async for _ in process.stdout:
+            pass
+
+    async def agent():
+        process = await asyncio.create_subprocess_exec(*program.argv, stdout=PIPE)
+        reader, exited = asyncio.create_task(follow(process)), asyncio.create_task(process.wait())
+        with current().api_call():
+            await asyncio.sleep(0)
+        waits.append(reader)
+        await asyncio.wait([exited])
+
+    run = bench.start(agent)
+    await until(lambda: waits)
+    await bench.clock.advance(STEP)
+    program.say("step 1")
+    await until(lambda: run.activity.seconds_since_progress == 0)
+    program.finish()
+    assert (await bench.outcome(run)).ok
+    await waits[0]
+
+
 async def test_a_command_that_is_run_again_and_again_with_one_answer_is_no_progress(bench):
     polls = []
 

@@ -1,6 +1,7 @@
 """What lets a slow turn go on, and what the model is told."""
 
 import asyncio
+import contextlib
 import threading
 
 import pytest
@@ -31,6 +32,15 @@ async def test_quiet_tools_takes_a_pattern(make, clock):
     run = make(idle_timeout=60, quiet_tools="mcp_*=5m").start(hang_in_tool, "mcp_crawl")
     await clock.advance("1h")
     assert (await run.wait()).elapsed == 300
+
+
+async def test_a_tools_own_timeout_of_the_same_length_comes_first(make):
+    async def agent():
+        with current().tool("search"), contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(hang(), 2)
+        return "answered without it"
+
+    assert (await make(idle_timeout=2, real_time=True).run(agent)).ok
 
 
 def test_the_derived_limits():

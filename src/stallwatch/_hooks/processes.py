@@ -7,6 +7,7 @@ reads is heard, however it reads.
 import asyncio
 import io
 import os
+import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -66,9 +67,9 @@ def _program_of(process: Any) -> str:
             return str(psutil.Process(process.pid).name())
         return ""
     if not isinstance(command, str | bytes | os.PathLike):
-        command = next(iter(command), "")
+        return os.path.basename(os.fsdecode(next(iter(command), "")))
     first, *_ = *os.fsdecode(command).split()[:1], ""
-    return "sh" if "=" in first else os.path.basename(first)
+    return os.path.basename(first) if shutil.which(first) else "sh"  # As for `KEY=x` or a loop.
 
 
 async def _wait_for_data(process: Any, stream_ref: Any, caller: str) -> None:

@@ -15,6 +15,8 @@ from stallwatch._run.sources import SummaryRead, confirmed, sample_period
 from stallwatch._run.verdicts import Judged, enforce
 from stallwatch._system.clock import Timer
 
+_LONGEST_TIE = 2.0
+
 
 class Watched(Judged, Protocol):
     credit: Credit
@@ -43,6 +45,9 @@ class PollLoop:
             errands_at = run.journal.run_errands(now)
             reading = confirmed(run, state.read(), run.credit, self._sent, now)
             due = assess(run.plan.limits, reading, run.credit, self._sent, now)
+            if (after_tie := self._after_a_tie(due)) > now:
+                self._sleep_until(after_tie)
+                return
             sequel = enforce(run, due.verdicts)
             if state.is_undecided:
                 send_notices(run, due, reading, now)
@@ -54,6 +59,17 @@ class PollLoop:
             self._sent, self._saw_wait = due.sent, bool(reading.waits)
             sample_at = now + sample_period(run.plan) if run.journal.followed else inf
             self._sleep_until(min(due.again_at, sample_at, errands_at))
+
+    def _after_a_tie(self, due: Assessment) -> float:
+        """A tool or a request may have a timeout of its own, of the same length as the idle limit.
+
+        That one lets the turn go on, so it has a moment to come first. It goes by real time.
+        """
+        services, verdict = self._run.services, next(iter(due.verdicts), None)
+        if verdict is None or verdict.reason is not Reason.IDLE or not self._run.journal.is_in_step:
+            return -inf
+        is_real = services.clock is services.real_clock
+        return verdict.at + min(verdict.limit / 10, _LONGEST_TIE) if is_real else -inf
 
     def look_by(self, when: float, step_limit: float) -> None:
         """Make sure of a look at `when`, or before. The cost does not grow with the open spans."""

@@ -522,6 +522,12 @@ class Journal:
         return tuple(dict.fromkeys((*names, *followed, *self.unseen_tools)))
 
     @property
+    def is_in_step(self) -> bool:
+        """Whether a model call, a tool, a request or a process is under way."""
+        kinds = (Kind.MODEL, Kind.TOOL, Kind.REQUEST, Kind.PROCESS)
+        return bool(self.unseen_tools) or any(s.kind in kinds for s in self.tree.open_scopes())
+
+    @property
     def has_courier(self) -> bool:
         return self._courier is not None
 

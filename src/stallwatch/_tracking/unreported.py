@@ -33,7 +33,7 @@ class _Program:
 
     api_calls: int
     within: Scope | None
-    hold: Scope | None = None
+    holds: tuple[Scope, ...] = ()
     refused_until: float = -inf
     files: WrittenFiles = field(default_factory=WrittenFiles)
     contents: dict[str, NewContent] = field(default_factory=dict)
@@ -58,12 +58,14 @@ def started(journal: Journal, process: object) -> None:
 
 
 def held(journal: Journal, process: object, scope: Scope) -> None:
-    _program(journal, process).hold = scope
+    with journal.lock:
+        program = _program(journal, process)
+        program.holds = (*(each for each in program.holds if each.is_open), scope)
 
 
 def wrote(journal: Journal, process: object, output: bytes) -> None:
     program = _program(journal, process)
-    if _is_present_work(journal, program, journal.tree.strands.here(), INNERMOST.get()):
+    if _is_present_work(journal, program, journal.tree.strands.here()):
         with (programs := _programs[journal]).lock:
             is_new = programs.content.skim(output)
         if is_new:
@@ -82,22 +84,21 @@ def _program(journal: Journal, process: object) -> _Program:
         return known.get(process) or known.setdefault(process, _Program(-1, INNERMOST.get()))
 
 
-def _is_present_work(
-    journal: Journal, program: _Program, waiter: Strand | None, within: Scope | None
-) -> bool:
+def _is_present_work(journal: Journal, program: _Program, reader: Strand | None = None) -> bool:
     if program.api_calls != journal.api_calls and journal.now() >= program.refused_until:
-        if waiter is not None and journal.is_waiting_for(waiter):
-            program.api_calls, program.within = journal.api_calls, within
-        else:  # Asking is too costly to do for each line.
-            program.refused_until = journal.now() + min(journal.limits.shortest_silence / 100, 1)
+        holders = [(each.strand, each.parent) for each in program.holds if each.is_open]
+        for waiter, within in ((reader, INNERMOST.get()), *holders):
+            if waiter is not None and journal.is_waiting_for(waiter):
+                program.api_calls, program.within = journal.api_calls, within
+                return True
+        # Asking is too costly to do for each line.
+        program.refused_until = journal.now() + min(journal.limits.shortest_silence / 100, 1)
     return program.api_calls == journal.api_calls
 
 
 def _search_files(journal: Journal) -> Iterator[float]:
     for process, program in list(_programs[journal].each.items()):
-        hold = program.hold if program.hold and program.hold.is_open else None
-        waiter, within = (hold.strand, hold.parent) if hold else (None, None)
-        if is_running(process) and _is_present_work(journal, program, waiter, within):
+        if is_running(process) and _is_present_work(journal, program):
             for path, tail, age in program.files.grown(pid_of(process)):
                 if program.contents.setdefault(path, NewContent()).skim(tail):
                     journal.overhear(program.within, journal.now() - age, OUTPUT)
