@@ -15,6 +15,7 @@ from stallwatch._system.log import log
 from stallwatch._system.threads import post as post
 from stallwatch._system.threads import serves_a_pool as serves_a_pool
 from stallwatch._system.threads import start_thread as start_thread
+from stallwatch._tracking.strands import THIS_THREAD, Strand
 from stallwatch._tracking.tracker import CURRENT, NO_TRACKER, Tracker, current, is_unsure
 
 # Called as `wrapper(wrapped, instance, args, kwargs)`, with `wrapped` bound to the instance. That
@@ -36,6 +37,15 @@ def working_for_run() -> Tracker | None:
 
 def outside_any_run(function: Callable[..., Any]) -> Callable[..., Any]:
     return NO_TRACKER.bind(function)
+
+
+def as_no_runs_job(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a job of work that a stop has released, although its context is still the run's."""
+    outer, THIS_THREAD.job = THIS_THREAD.job, Strand(is_job=True)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        THIS_THREAD.job = outer
 
 
 def log_hook_fault(hook: str, error: Exception) -> None:

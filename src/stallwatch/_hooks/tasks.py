@@ -88,4 +88,4 @@ def _taken(channel: Any, item: object) -> object:
 
 def _carries_work(channel: object) -> bool:
     """Pools of connections are stacks, as urllib3's is. Work is not served last in, first out."""
-    return not isinstance(channel, _STACKS) and bool(channel.__hash__)
+    return not isinstance(channel, _STACKS)

@@ -16,12 +16,21 @@ from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 from stallwatch._core.errors import Interrupted, Stalled
-from stallwatch._patching import Patches, contain_faults, in_run, outside_any_run, serves_a_pool
+from stallwatch._patching import (
+    Patches,
+    as_no_runs_job,
+    contain_faults,
+    in_run,
+    outside_any_run,
+    post,
+    serves_a_pool,
+)
 from stallwatch._tracking.tracker import Tracker, current
 
 _MOST_EXTRA_THREADS = 256
+_ANYIO_TOKENS = 40
 
-# The size that an event loop gave its own pool, once that has had to grow.
+# The size that a default pool had, once that has had to grow.
 _sizes: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 _wants_loops_pool: ContextVar[bool] = ContextVar("stallwatch.loops_pool", default=False)
 
@@ -43,12 +52,44 @@ def install(module: ModuleType, patches: Patches) -> None:
         wrap(module.AsyncIOBackend, "run_sync_in_worker_thread", _run_sync)
 
 
-def _run_sync(wrapped: Any, backend: Any, args: Any, kwargs: Any) -> Any:
-    if (tracker := in_run()) is None or not args:
-        return wrapped(*args, **kwargs)
-    if kwargs.get("abandon_on_cancel") is False and not (once_cut := _OnceCut(tracker)):
+async def _run_sync(wrapped: Any, backend: Any, args: Any, kwargs: Any) -> Any:
+    if not args:
+        return await wrapped(**kwargs)
+    if kwargs.get("abandon_on_cancel") is False and not (once_cut := _OnceCut(current())):
         kwargs = {**kwargs, "abandon_on_cancel": once_cut}
-    return wrapped(tracker.bind(partial(_call, args[0])), *args[1:], **kwargs)
+    job, ended = _job(args[0]), concurrent.futures.Future[None]()
+
+    def call(*arguments: Any) -> Any:
+        ended.set_running_or_notify_cancel()
+        try:
+            return job(*arguments)
+        finally:
+            ended.set_result(None)
+
+    try:
+        return await wrapped(call, *args[1:], **kwargs)
+    except asyncio.CancelledError:
+        if ended.running() and kwargs.get("limiter") is None:
+            with contain_faults("threads"):
+                _add_token(backend.current_default_thread_limiter(), ended)
+        raise
+
+
+def _add_token(limiter: Any, job: "concurrent.futures.Future[None]") -> None:
+    """From anyio 4.17, a job that was given up keeps its token until it ends."""
+
+    def change(by: int) -> None:
+        limiter.total_tokens += by
+
+    loop, size = asyncio.get_running_loop(), _sizes.setdefault(limiter, limiter.total_tokens)
+    if size == _ANYIO_TOKENS and limiter.total_tokens < size + _MOST_EXTRA_THREADS:
+        change(1)
+        job.add_done_callback(lambda _: post(loop, change, -1))
+
+
+def _job(function: Any) -> Any:
+    tracker = in_run()
+    return tracker.bind(partial(_call, function)) if tracker else partial(as_no_runs_job, function)
 
 
 class _OnceCut:
@@ -68,13 +109,13 @@ class _OnceCut:
 
 
 def _submit(wrapped: Any, pool: Any, args: Any, kwargs: Any) -> Any:
-    if (tracker := in_run()) is None or not args or _pickles_its_jobs(pool):
+    if not args or _pickles_its_jobs(pool):
         return wrapped(*args, **kwargs)
-    job = tracker.bind(partial(_call, args[0]))
+    job = _job(args[0])
     # The pool may start a thread now, which must inherit nothing.
     future = outside_any_run(wrapped)(job, *args[1:], **kwargs)
     with contain_faults("threads"):
-        tracker.started(future, f"job {_name_of(args[0])}", bound=job)
+        current().started(future, f"job {_name_of(args[0])}", bound=job)
         if _is_loops_own(pool):
             future.cancel = partial(_cancel, ref(pool), ref(future))
     return future
@@ -112,8 +153,8 @@ def _default_size() -> int:
 def _cancel(pool_ref: Any, future_ref: Any) -> bool:
     """A job that is given up while it runs may never end, so the pool gets one thread more."""
     future, pool = future_ref(), pool_ref()
-    del future.cancel
-    if (is_cancelled := future.cancel()) or future.done() or pool is None:
+    is_first = vars(future).pop("cancel", None) is not None
+    if (is_cancelled := future.cancel()) or future.done() or pool is None or not is_first:
         return bool(is_cancelled)
     with contain_faults("threads"):
         if pool._max_workers < _sizes.setdefault(pool, pool._max_workers) + _MOST_EXTRA_THREADS:

@@ -4,6 +4,7 @@ import inspect
 import threading
 from asyncio import Task
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 from types import FrameType
 
@@ -18,9 +19,9 @@ from stallwatch._system.stacks import format_frames, thread_frames
 from stallwatch._system.threads import on_loop, post
 from stallwatch._system.waits import context_of
 from stallwatch._tracking.journal import Journal
-from stallwatch._tracking.ownership import Strand
 from stallwatch._tracking.place import Callback
 from stallwatch._tracking.scope import Kind, Scope
+from stallwatch._tracking.strands import Strand
 from stallwatch._workers.base import Host, Stoppable
 
 _FIRST_LOOK = 0.01
@@ -95,14 +96,18 @@ class Awaited(Stoppable):
 
     abandonable = True
 
-    def __init__(self, host: Host, call_back: Callable[[Callback], None]) -> None:
+    def __init__(self, host: Host) -> None:
         cut = host.journal.tree.root.cut
         assert cut is not None
-        self._host, self._cut, self._call_back = host, cut, call_back
+        self._host, self._cut = host, cut
+        self._calls: list[CallbackCall] = []
         self._holders = _holders(host.journal)
         self._timer: Timer | None = None
         self._watched: Strand | None = None
-        self._given_up = self._agent_has_ended = self._has_cancelled = False
+        self._given_up = self._agent_has_ended = False
+        # What the turn comes to wait for later is its clean-up. The worker cancels the agent.
+        agent = host.journal.owner.runners() if host.journal.owner else []
+        self._to_cancel = [each for each in cut.work.own() if each.ref() not in agent]
 
     @property
     def liveness(self) -> Liveness:  # type: ignore[override]
@@ -121,7 +126,8 @@ class Awaited(Stoppable):
     @property
     def stopped(self) -> bool:
         # Until the agent has ended, its cancellation may yet show more that it was waiting for.
-        return self._given_up or (self._agent_has_ended and self.liveness is Liveness.EXITED)
+        is_quiet = self._agent_has_ended and all(call.stopped for call in self._calls)
+        return self._given_up or (is_quiet and self.liveness is Liveness.EXITED)
 
     @stopped.setter
     def stopped(self, value: bool) -> None:
@@ -145,12 +151,14 @@ class Awaited(Stoppable):
         journal = self._host.journal
         if self._timer is not None:
             self._timer.cancel()
+            self._timer = None
         if delay >= _THEIR_TURN:
             self._cancel_tasks()
         with journal.lock:
             due = journal.tree.cut_again(journal.tree.root)
         for callback in due:
-            self._call_back(callback)
+            self._calls.append(call := CallbackCall(self._host, callback))
+            call.stop()
         self._holders = {
             scope: frame
             for scope, frame in self._holders.items()
@@ -175,17 +183,19 @@ class Awaited(Stoppable):
 
         Whoever waits there may cancel its tasks itself, so it has a moment to do that first.
         """
-        if not self._has_cancelled:
-            self._has_cancelled = True
-            for strand in self._cut.work.at_first:
-                if isinstance(task := strand.ref(), Task) and not task.done():
-                    post(task.get_loop(), _cancel_unless_cancelled, task)
+        while self._to_cancel:
+            runner = self._to_cancel.pop().ref()
+            if isinstance(runner, Task) and not runner.done():
+                post(runner.get_loop(), _cancel_unless_cancelled, runner)
+            elif isinstance(runner, Future):  # A job in its pool's queue then never begins.
+                runner.cancel()
 
     def left_running(self) -> tuple[str, ...]:
         journal = self._host.journal
         with journal.lock:
             names = [strand.name for strand in self._cut.work.left_running()]
-            processes = list(journal.tree.strands.processes.items())
+            started = journal.tree.strands.processes
+            processes = list(started.items()) if started else []
         names += [f"process {name}" for process, (name, _) in processes if is_running(process)]
         return tuple(one_line(name) for name in names[:_MOST_NAMES])
 

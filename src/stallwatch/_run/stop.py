@@ -37,7 +37,7 @@ class Stop:
         """Cut the whole run, and tell its followed agents why. The caller holds the lock."""
         host, journal = self._host, self._host.journal
         callbacks = journal.cut(journal.tree.root, Interrupted, has_stalled=has_stalled)
-        self._awaited = Awaited(host, self._call_back)
+        self._awaited = Awaited(host)
         self.parts += [self._awaited, *(CallbackCall(host, each) for each in callbacks)]
         # These go before the worker's stop, as cancelling a task makes the agent return.
         for followed in journal.followed:
@@ -73,10 +73,6 @@ class Stop:
             if self._begun:
                 part.abandonable = True
                 part.stop()
-
-    def _call_back(self, callback: Callback) -> None:
-        self.parts.append(call := CallbackCall(self._host, callback))
-        call.stop()
 
     def left_running(self) -> tuple[str, ...]:
         return self._awaited.left_running() if self._awaited else ()

@@ -12,13 +12,13 @@ def with_awaited(journal: Journal, clues: Clues) -> Clues:
     scopes = journal.tree.open_scopes()
     if calls := [scope for scope in scopes if scope.kind is Kind.MODEL]:
         clues = clues._replace(awaited="model", is_before_first_token=_is_slow_to_begin(calls[-1]))
-    if not journal.tree.has_strands:
+    named = [s for s in scopes if s.kind in (Kind.PROCESS, Kind.REQUEST) and s.name and not calls]
+    if not (journal.tree.has_strands and (named or journal.tree.strands.jobs)):
         return clues
     work = journal.work_of(journal.tree.root)
     clues = clues._replace(waits_for_a_pool=work.waits_for_a_pool())
-    for scope in reversed(scopes) if not calls else ():
-        is_named = scope.kind in (Kind.PROCESS, Kind.REQUEST) and scope.name
-        if is_named and (work.includes(scope.strand, scope.shared) or work.hosts(scope.strand)):
+    for scope in reversed(named):
+        if work.includes(scope.strand, scope.shared) or work.hosts(scope.strand):
             if scope.kind is Kind.REQUEST:
                 return clues._replace(awaited="host", awaited_name=scope.name)
             return clues._replace(awaited="program", awaited_name=scope.name)

@@ -23,12 +23,13 @@ from stallwatch._core.text import as_text
 from stallwatch._formats.model.providers.base import Event
 from stallwatch._tracking import steps
 from stallwatch._tracking.excuses import Excuses
-from stallwatch._tracking.ownership import Said, Strand, Work
+from stallwatch._tracking.ownership import Work
 from stallwatch._tracking.place import Callback
 from stallwatch._tracking.repeats import StepCounter
 from stallwatch._tracking.scope import INNERMOST, Kind, Scope
 from stallwatch._tracking.signs import Signs, Warned
 from stallwatch._tracking.sources import FollowedAgent, Probe, Seen
+from stallwatch._tracking.strands import Said, Strand
 from stallwatch._tracking.tree import SPANS, BelongsTo, Tree
 
 _TRAIL = 8
@@ -340,22 +341,24 @@ class Journal:
         """What the agent, or the code of one of its blocks, is waiting for now."""
         strands = self.tree.strands
         if scope.kind is Kind.RUN:
-            return Work(strands, map(strands.of, self.owner.runners() if self.owner else ()))
+            runners = self.owner.runners() if self.owner else ()
+            return Work(strands, map(strands.of, runners), is_run=True)
         return Work(strands, [scope.strand] if scope.strand else [])
 
     def is_waiting_for(self, strand: Strand) -> bool:
         """Whether the agent is, or has been."""
-        if not (strand := strand.nearest_alive()).was_awaited:
-            with self.lock:
-                work = self.work_of(self.tree.root)
-                strand.was_awaited = work.includes(strand) or work.hosts(strand)
-        return strand.was_awaited
+        runners = self.owner.runners() if self.owner else []
+        if any(each.was_awaited or each.ref() in runners for each in strand.waiters()):
+            return True
+        with self.lock:
+            work, alive = self.work_of(self.tree.root), (s for s in strand.waiters() if s.is_alive)
+            return any(work.includes(each, each.shared) or work.hosts(each) for each in alive)
 
     def is_sure_of(self, author: Strand | None) -> bool:
         """Whether it works for this run. Whatever the agent is not waiting for may be a worker."""
         if author is None or self.owner is None or self.owner.is_alone():
             return True
-        return not author.nearest_alive().is_alive or self.is_waiting_for(author)
+        return self.is_waiting_for(author)
 
     def is_awaited(self, scope: Scope) -> bool:
         """Whether the agent waits for the code that began it, or has since been fed by that."""

@@ -1,212 +1,77 @@
 """Whose work it is. A stop ends the work that this turn, and no one else, is waiting for.
 
 Much that a turn starts is not its own: a timer, a worker, a save in the background. All of it has
-the run's context, so the context cannot tell. Instead, each task, thread and job that is seen in a
-run is a `Strand`, and a cut works out from the stopped code which strands it was waiting for.
+the run's context, so the context cannot tell. Instead, a cut starts from the code that it stops,
+and follows what that is waiting for. That gives it a `Hold` on each strand.
 """
 
 import asyncio
-import concurrent.futures
-import queue
-import threading
-import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from contextvars import Context
-from dataclasses import dataclass, field
-from math import inf
-from types import FrameType
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor
+from enum import IntEnum
+from weakref import WeakKeyDictionary
 
-from stallwatch._system import waits
-from stallwatch._system.stacks import thread_frames
+from stallwatch._system import holdings, waits
 from stallwatch._system.threads import is_thread
+from stallwatch._tracking.strands import Shared, Strand, Strands, next_serial
 
 
-class _ThisThread:
-    """Many frameworks call a job in a copy of the agent's context, which would hide a variable.
+class Hold(IntEnum):
+    """What a cut does to a strand. Each does all that the one before it does."""
 
-    A `threading.local` that is made before gevent patches the process is shared by all greenlets.
-    """
-
-    @property
-    def job(self) -> "Strand | None":
-        return vars(threading.current_thread()).get("_stallwatch_job")
-
-    @job.setter
-    def job(self, job: "Strand | None") -> None:
-        vars(threading.current_thread())["_stallwatch_job"] = job
-
-
-THIS_THREAD = _ThisThread()
-
-
-@dataclass(slots=True, eq=False, repr=False, weakref_slot=True)
-class Strand:
-    """One line of execution that works for a run: a task, a thread, or a pool's job."""
-
-    ref: Callable[[], Any]
-    """Gives the task, the thread or the job's future, as long as that exists."""
-    starter: "Strand | None" = None
-    name: str = ""
-    """What to call it if it is left running. It has none unless the run was seen to start it."""
-    is_job: bool = False
-    thread: int | None = None
-    """That of a job, while it runs."""
-    home: int = field(default_factory=threading.get_ident)
-    """The thread in which it was first seen, which for a task is that of its loop."""
-    calls_model: bool = False
-    feeds: "Strand | None" = None
-    """The last to take an item that this one put on a queue."""
-    fed_at: float = -inf
-    """When that was."""
-    serves: bool = False
-    """Whether it may serve other runs: a worker that takes its work from a queue, or its job."""
-    was_awaited: bool = False
-    last_look: tuple[float, bool] = (-inf, False)
-    """When it was last worked out whether the agent is waiting for it, and the answer."""
-
-    @property
-    def is_alive(self) -> bool:
-        runner = self.ref()
-        if is_thread(runner):
-            # One that `threading` did not start, such as a greenlet, raises once it has ended.
-            with suppress(RuntimeError, AssertionError):
-                return runner.is_alive()
-            return False
-        return self.thread is not None or (runner is not None and not runner.done())
-
-    def frames(self) -> list[FrameType]:
-        runner = self.ref()
-        if isinstance(runner, asyncio.Task):
-            return list(waits.awaited_frames(runner.get_coro()))
-        thread = runner.ident if is_thread(runner) else self.thread
-        return thread_frames(thread) if thread else []
-
-    def waited_for(self) -> list[Any]:
-        runner, frames = self.ref(), self.frames()
-        if isinstance(runner, asyncio.Task):
-            return waits.waited_for(frames, runner)
-        return waits.loops_own_tasks(frames) or waits.waited_for(frames)
-
-    def called_model(self) -> None:
-        """So have those that started it, as a producer does through its own tasks."""
-        strand: Strand | None = self
-        while strand is not None and not strand.calls_model:
-            strand.calls_model, strand = True, strand.starter
-
-    def nearest_alive(self) -> "Strand":
-        """What a strand that has ended leaves behind is the work of whoever started that."""
-        strand = self
-        while strand.starter is not None and not strand.is_alive:
-            strand = strand.starter
-        return strand
-
-
-@dataclass(slots=True, eq=False, repr=False)
-class Shared:
-    """Marks the tracker of code that may serve other runs too: a plain thread, or a worker."""
-
-    inbox: "weakref.ref[Any] | None" = None
-    """The queue from which a worker took the item that it is working on for this run."""
-    item: object = None
-    giver: Strand | None = None
-
-
-class Said(NamedTuple):
-    """Text that is shown only if its author was surely working for the run."""
-
-    text: object
-    author: Strand | None
-
-
-class Strands:
-    """Those of one run. Safe from any thread, and keeps none of them alive."""
-
-    __slots__ = ("_known", "is_ours", "processes")
-
-    def __init__(self, is_ours: Callable[[Context], bool]) -> None:
-        self._known: weakref.WeakKeyDictionary[Any, Strand] = weakref.WeakKeyDictionary()
-        self.processes: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-        """Those that the run has started, each with its name and the scope in which it did."""
-        self.is_ours = is_ours
-        """Whether a context is one of this run's."""
-
-    def here(self) -> Strand | None:
-        """That of the caller. A callback of an event loop has none."""
-        if asyncio._get_running_loop() is None:
-            return THIS_THREAD.job or self.of(threading.current_thread())
-        return None if (task := asyncio.current_task()) is None else self.of(task)
-
-    def of(self, runner: object) -> Strand:
-        return self._known.get(runner) or self._known.setdefault(
-            runner, Strand(weakref.ref(runner))
-        )
-
-    def find(self, runner: object) -> Strand | None:
-        return self._known.get(runner)
-
-    def started(self, runner: object, name: str, job: Strand | None = None) -> None:
-        strand = job or self.of(runner)
-        strand.ref, strand.name, self._known[runner] = weakref.ref(runner), name, strand
-        if job is None and (starter := self.here()) is not None:
-            # A timer that starts its successor must not build a chain that grows with the run.
-            starter.starter = starter.starter and starter.starter.nearest_alive()
-            strand.starter = starter
-
-    def alive(self) -> list[Strand]:
-        found = (self._known.get(runner) for ref in self._known.keyrefs() if (runner := ref()))
-        return [strand for strand in found if strand is not None and strand.is_alive]
+    NONE = 0
+    """It is released, and belongs to no run."""
+    UNSURE = 1
+    """It may be shared. It goes on, but makes no model call and starts no tool."""
+    LENT = 2
+    """It goes on, but its requests and processes are cut too: it is making them for this turn."""
+    OWN = 3
+    """It is stopped, and the run is live until it has ended."""
 
 
 class Work:
     """The strands that some code was waiting for when it was cut, and those it waits for since.
 
-    - It waits for what it awaits or joins, and for what that waits for in turn, unless someone
-      else does too.
-    - It waits for a producer, which makes model calls and feeds it through a queue. One that feeds
-      it but has made none is left alone, and only kept from making any.
-    - It never waits for a worker, but it may wait for the item that the worker has in hand.
-
-    Anything else that is alive at the cut is released for good.
+    It waits for what it awaits or joins, for a producer that feeds it through a queue, and for a
+    worker that has its item in hand. It also waits for whatever those wait for in turn.
     """
 
-    def __init__(self, strands: Strands, roots: Iterable[Strand]) -> None:
-        self._strands, self._roots = strands, list(roots)
-        self.stopped = dict.fromkeys(self._roots)
-        self._refused: dict[Strand, None] = {}
-        self._released: weakref.WeakSet[Strand] = weakref.WeakSet()
-        self._waited: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._waiting_for_jobs: set[Strand] = set()
-        self._threads: set[int | None] = set()
-        self._earlier_jobs = weakref.WeakSet(each for each in strands.alive() if each.is_job)
-        self.grow()
-        self.at_first = list(self.stopped)
-        """What it came to wait for later is its clean-up."""
+    def __init__(self, strands: Strands, roots: Iterable[Strand], *, is_run: bool = False) -> None:
+        self._strands, self._roots, self._is_run = strands, list(roots), is_run
+        self._began = next_serial()
+        self._holds: dict[Strand, Hold] = {}
+        self._going: dict[Strand, None] = {}
+        """Those whose waits are still followed."""
+        self._waited: WeakKeyDictionary[object, Hold] = WeakKeyDictionary()
+        self._reads_a_queue = False
+        self._threads: dict[int | None, Strand] = {}
+        self._closing_pools: set[Strand] = set()
+        for root in self._roots:
+            self._take(root, Hold.OWN)
 
     def includes(self, strand: Strand | None, shared: Shared | None = None) -> bool:
         """Whether the cut is meant for the code that runs there."""
-        if shared is not None and shared.inbox is not None:
-            return any(map(self._is_waited, waits.held_by(shared.item)))
-        if strand is None:
-            return False
-        origin = strand.nearest_alive()
-        while origin.is_job and origin.starter is not None:
-            origin = origin.starter.nearest_alive()
-        if not origin.is_job and self._is_undecided(origin):
-            self.grow()
-            if self._is_undecided(origin):
-                self._released.add(origin)
-        return self._holds(strand, is_shared=shared is not None)
+        return self.hold_on(strand, shared) > Hold.NONE
 
-    def _holds(self, strand: Strand, *, is_shared: bool = False) -> bool:
+    def hold_on(self, strand: Strand | None, shared: Shared | None = None) -> Hold:
+        if strand is None:
+            return Hold.NONE
         strand = strand.nearest_alive()
-        if strand in self.stopped or strand in self._refused:
-            return True
-        if strand.is_job:
-            return self._waits_for_job(strand)
+        if self._holds.get(strand) is Hold.OWN:
+            return Hold.OWN
         # A thread that has the agent's context by another way than a hook is most likely a job.
-        return is_thread(strand.ref()) and not strand.name and not is_shared
+        if shared is None and not strand.name and is_thread(strand.ref()):
+            return Hold.OWN if self._may_have_jobs() else Hold.NONE
+        if strand.serial > self._began:
+            self.follow_again()
+        lineage = [strand]
+        while (starter := lineage[-1].starter) and self._holds.get(starter) is not Hold.OWN:
+            lineage.append(starter)
+        for each in reversed(lineage):  # A producer comes before the tasks that it waits for.
+            is_settled = each in self._holds and (each.serial < self._began or not self._going)
+            if not is_settled or each.is_job or each.serves:
+                self._consider(each)
+        return self._held(strand)
 
     def hosts(self, strand: Strand | None) -> bool:
         """Whether it works in a task group that the code which was cut still holds.
@@ -216,127 +81,205 @@ class Work:
         ahead = [strand.nearest_alive().ref()] if strand else []
         for task in ahead:
             if isinstance(task, asyncio.Task) and not task.done():
-                known = self._strands.find(task)
-                if known in self.stopped or known in self._refused:
+                own = self._strands.own(task)
+                if self.includes(own):
                     return True
-                if (own := self._own_strand(task)) and not own.serves:
+                if own is not None and not own.serves:
                     ahead += [each for each in waits.waiters_of(task) if each not in ahead]
         return False
 
     def is_only_fed_by(self, strand: Strand | None) -> bool:
         """Whether it feeds the code through a queue and makes no model calls, as a reader does."""
-        return strand is not None and strand.nearest_alive() in self._refused
+        if strand is None or ((strand := strand.nearest_alive()).shared and strand.shared.inbox):
+            return False
+        return Hold.NONE < self._held(strand) < Hold.OWN
 
     def is_waiting_on(self, strand: Strand, *, has_stalled: bool) -> bool:
-        """For a worker whose queue has no hook: whether its request is this turn's.
+        """For a worker that no wait leads to: whether its request is this turn's all the same.
 
         That shows if it has the future in hand. If the turn `has_stalled`, so has the request.
         """
-        frames = strand.frames()
-        futures = (asyncio.Future, concurrent.futures.Future)
-        if any(isinstance(v, futures) and self._is_waited(v) for v in waits.in_hand(frames)):
+        frames, item = strand.frames(), strand.shared if strand.serves else None
+        futures = list(filter(holdings.is_future, holdings.in_hand(frames)))
+        if holdings.is_in_batch([item.item] if item else futures, frames):
+            return False
+        if item is not None:
+            return has_stalled and self.includes(item.giver, item)
+        if any(map(self._hold_of, futures)):
             return True
-        given = waits.given_to(strand.ref(), frames) if has_stalled else []
-        return has_stalled and (strand.serves or queue.SimpleQueue in map(type, given))
+        is_anothers = any(map(waits.count_waiters, futures))
+        return (
+            has_stalled and not is_anothers and holdings.serves_simple_queue(strand.ref(), frames)
+        )
 
     def waits_for_a_pool(self) -> bool:
         """Whether it is held up by a job that has not begun, for want of a free thread."""
-        waited = list(self._waited)
-        jobs = (each for each in waited if isinstance(each, concurrent.futures.Future))
-        is_queued = any(
-            self._strands.find(job) and not (job.running() or job.done()) for job in jobs
-        )
-        return is_queued or any(type(each).__name__ == "CapacityLimiter" for each in waited)
+        jobs = (each.ref() for each in list(self._holds) if each.is_job and self._held(each))
+        is_queued = any(job and not (job.running() or job.done()) for job in jobs)
+        return is_queued or any(type(each).__name__ == "CapacityLimiter" for each in self._waited)
 
-    def grow(self) -> None:
+    def follow_again(self) -> None:
         """Take in what has come to be waited for."""
-        size = -1
-        while size < (size := len(self.stopped) + len(self._refused)):
-            for members in (self.stopped, self._refused):
-                self._follow_waits(members)
-            for strand in self._strands.alive():
-                if strand.is_job and not strand.serves and self._waits_for_job(strand):
-                    self.stopped[strand] = None
-                elif not strand.is_job and self._is_undecided(strand):
-                    self._consider(strand)
-        for strand in self._strands.alive():
-            if not strand.is_job and self._is_undecided(strand):
-                self._released.add(strand)
+        caller = asyncio.current_task() if asyncio._get_running_loop() else None
+        for strand in list(self._going):
+            if not strand.is_alive:
+                self._going.pop(strand, None)
+            elif caller is None or strand.ref() is not caller:  # The caller is not waiting.
+                self._take(strand, self._holds[strand], is_again=True)
 
-    def _follow_waits(self, members: dict[Strand, None]) -> None:
-        ahead = [strand for strand in list(members) if strand.is_alive]
-        for strand in ahead:
-            runner = strand.ref()
-            self._threads.add(runner.ident if is_thread(runner) else strand.thread)
-            for thing in strand.waited_for():
-                with suppress(TypeError):  # It cannot be hashed.
-                    self._waited.add(thing)
-                is_pools = type(thing).__module__.startswith("concurrent.futures")
-                if is_pools and not isinstance(runner, asyncio.Task):
-                    self._waiting_for_jobs.add(strand)
-                if (waited := self._own_strand(thing)) and self._is_undecided(waited):
-                    members[waited] = None
-                    ahead.append(waited)
+    def find_all(self) -> None:
+        """Judge each strand of the run. Otherwise that is done only when one is asked about."""
+        others = [each for each in self._strands.alive() if self._held(each) < Hold.OWN]
+        while [each for each in others if self._consider(each)]:
+            pass
 
-    def _own_strand(self, thing: object) -> Strand | None:
-        """The strand of a task or a thread that this run started, and that only it waits for."""
-        strands = self._strands
-        if is_thread(thing):
-            return strands.find(thing)
-        if not isinstance(thing, asyncio.Task):
-            return None
-        contexts = (waits.context_of(thing), *waits.contexts_waiting_for(thing))
-        return strands.of(thing) if all(map(strands.is_ours, contexts)) else None
-
-    def _consider(self, strand: Strand) -> None:
-        """No wait leads to this strand, but it may lead to the code that was cut."""
-        task = strand.ref() if self._own_strand(strand.ref()) else None
-        # A framework's `run_sync` runs a loop of its own in the agent's thread.
-        if isinstance(task, asyncio.Task) and (
-            strand.home in self._threads or any(map(self._is_waited, waits.reports_to(task)))
-        ):
-            self.stopped[strand] = None
-        elif (strand.name or task) and (
-            strand.feeds in self.stopped or self._was_given_queue(strand)
-        ):
-            (self.stopped if strand.calls_model else self._refused)[strand] = None
-
-    def _was_given_queue(self, strand: Strand) -> bool:
-        if not any(map(waits.is_queue, list(self._waited))):
-            return False
-        given = waits.given_to(strand.ref(), strand.frames())
-        return any(waits.is_queue(each) and self._is_waited(each) for each in given)
-
-    def _waits_for_job(self, job: Strand) -> bool:
-        future, starter = job.ref(), job.starter
-        if self._is_waited(future):
-            return True
-        if starter is None or not self._holds(starter):
-            return False
-        if job not in self._earlier_jobs or starter in self._waiting_for_jobs:
-            return True
-        return any(twin.cancelled() for twin in waits.twins_of(future))
-
-    def _is_undecided(self, strand: Strand) -> bool:
-        if strand.serves or strand in self.stopped or strand in self._refused:
-            return False
-        # A task group cancels its tasks only once the stop's own cancellation has reached it.
-        task = strand.ref()
-        return strand not in self._released or (
-            isinstance(task, asyncio.Task) and task.cancelling() > 0
-        )
-
-    def _is_waited(self, thing: object) -> bool:
-        with suppress(TypeError):
-            return thing in self._waited
-        return False
+    def own(self) -> list[Strand]:
+        """Those that are to end, and have not yet."""
+        return [s for s in list(self._going) if self._holds[s] is Hold.OWN and s.is_alive]
 
     def unfinished(self) -> Iterator[Strand]:
-        """Those that it was waiting for, and that are still going."""
-        alive = (s for s in list(self.stopped) if s not in self._roots and s.is_alive)
-        # A job that is still in its pool's queue may never begin.
-        return (s for s in alive if not s.is_job or s.thread or s.ref().running())
+        """Those of them that keep the run live."""
+        for strand in list(self._going):
+            if self._holds[strand] is Hold.OWN and strand not in self._roots and strand.is_alive:
+                # A job in its pool's queue may never begin. One of shared code may be a look-up.
+                has_begun = not strand.is_job or strand.thread or strand.ref().running()
+                if has_begun and not (strand.is_job and strand.shared):
+                    yield strand
 
     def left_running(self) -> Iterator[Strand]:
-        named = (s for s in self._strands.alive() if s.name and not (s.is_job and s.serves))
-        return (strand for strand in named if strand not in self.stopped)
+        named = (s for s in self._strands.alive() if s.name and not (s.is_job and s.shared))
+        return (strand for strand in named if self._held(strand) < Hold.OWN)
+
+    def _has_thread(self, thread: int | None) -> bool:
+        """A pool's thread goes on to other jobs, and the id of any other is used again."""
+        strand = self._threads.get(thread)
+        return strand is not None and strand.is_alive
+
+    def _may_have_jobs(self) -> bool:
+        is_going = any(strand.is_alive for strand in list(self._going))
+        return is_going or any(waits.may_be_job(ref()) for ref in self._waited.keyrefs())
+
+    def _held(self, strand: Strand) -> Hold:
+        hold = self._holds.get(strand, Hold.NONE)
+        return Hold.NONE if hold is Hold.UNSURE and strand.feeds_others else hold
+
+    # From the code that waits, down to what it waits for.
+
+    def _take(self, strand: Strand, hold: Hold, *, is_again: bool = False) -> None:
+        self._holds[strand] = hold
+        ahead = [strand]
+        for strand in ahead:
+            hold = self._holds[strand]
+            strand.was_awaited |= self._is_run and hold is Hold.OWN
+            if hold is Hold.OWN or not strand.serves:  # A worker moves on to other runs' items.
+                self._going[strand] = None
+            for other, its_hold in self._waited_for(strand, hold):
+                # What was released at the cut stays so, even if the clean-up waits for it. But a
+                # task group cancels its tasks only once the stop's cancellation has reached it.
+                task = other.ref()
+                is_spared = (is_again and other.serial < self._began) or (
+                    other.serves and isinstance(task, asyncio.Task)
+                )
+                is_cancelled = isinstance(task, asyncio.Task) and task.cancelling()
+                if its_hold > self._held(other) and (is_cancelled or not is_spared):
+                    self._holds[other] = its_hold
+                    ahead.append(other)
+
+    def _waited_for(self, strand: Strand, hold: Hold) -> Iterator[tuple[Strand, Hold]]:
+        """Note all that it is waiting for. Gives the strands among that."""
+        runner, frames = strand.ref(), strand.frames()
+        if isinstance(runner, asyncio.Task):
+            things = waits.waited_for(frames, runner)
+        else:
+            things = waits.loops_own_tasks(frames) or waits.waited_for(frames)
+            if hold is Hold.OWN and (thread := strand.thread_id):
+                self._threads[thread] = strand
+        inbox = strand.shared and strand.shared.inbox and strand.shared.inbox()
+        watched = (
+            waits.only_watched(frames[-1])
+            if frames and frames[-1].f_code.co_name == "_wait"
+            else ()
+        )
+        for thing in (*things, strand.reads()):
+            if thing is None or thing is inbox or waits.count_waiters(thing) > 1:
+                continue
+            if hold is Hold.OWN or hold > self._hold_of(thing):
+                self._waited[thing] = hold
+            if holdings.is_queue(thing):
+                self._reads_a_queue = True
+            elif isinstance(thing, Executor):
+                self._closing_pools.add(strand)
+            elif other := self._strands.own(thing):
+                yield other, Hold.UNSURE if thing in watched and not other.calls_model else hold
+
+    # From a strand that no wait leads to, up to the code that may be waiting for it.
+
+    def _consider(self, strand: Strand) -> bool:
+        """True if that has strengthened the hold on it."""
+        before = self._holds.setdefault(strand, Hold.NONE)
+        if before is Hold.OWN:
+            return False
+        hold = self._as_worker(strand)
+        if strand.serves:
+            self._holds[strand] = Hold.NONE
+        elif not hold:
+            hold = self._as_job(strand) if strand.is_job else self._as_producer(strand)
+        if hold > self._holds[strand]:
+            self._take(strand, hold)
+        return hold > before
+
+    def _as_worker(self, strand: Strand) -> Hold:
+        """It has taken an item that is waited for, or a worker has handed it one."""
+        if (shared := strand.shared) is None or shared.inbox is None:
+            return Hold.NONE
+        if not (replies := [each for each in holdings.held_by(shared.item) if self._hold_of(each)]):
+            return Hold.NONE
+        frames, ours = strand.frames(), [shared.item, *replies]
+        if strand is shared.taker():
+            is_ours = not holdings.is_in_batch(ours, frames)
+        else:
+            is_ours = not set(map(id, ours)).isdisjoint(map(id, holdings.in_hand(frames)))
+        return min(Hold.LENT, max(map(self._hold_of, replies))) if is_ours else Hold.NONE
+
+    def _as_job(self, job: Strand) -> Hold:
+        future, starter = job.ref(), job.starter and job.starter.nearest_alive()
+        if starter is None or waits.count_waiters(future) > 1:
+            return Hold.NONE
+        is_waited = (
+            future is None
+            or job.serial > self._began
+            or starter in self._closing_pools
+            or any(twin.cancelled() for twin in waits.twins_of(future))
+        )
+        return self._held(starter) if is_waited else Hold.NONE
+
+    def _as_producer(self, strand: Strand) -> Hold:
+        runner, starter = strand.ref(), strand.starter
+        if not strand.is_alive or strand.feeds_others or not self._strands.own(runner):
+            return Hold.NONE
+        if isinstance(runner, asyncio.Task):
+            # A framework's `run_sync` runs a loop of its own in the agent's thread.
+            if self._has_thread(strand.home):
+                return Hold.OWN
+            if hold := max(map(self._hold_of, waits.reports_to(runner)), default=Hold.NONE):
+                return hold
+        elif not strand.name:
+            return Hold.NONE
+        elif strand.serial > self._began and starter and self._has_thread(starter.thread_id):
+            return Hold.UNSURE  # A stopped thread has started it, and may be about to join it.
+        hold = self._held(strand.feeds) if strand.feeds else Hold.NONE
+        frames = strand.frames() if self._reads_a_queue else []
+        given = holdings.given_to(runner, frames) if frames else []
+        queues = [each for each in given if holdings.is_queue(each) and self._hold_of(each)]
+        hold = max([hold, *map(self._hold_of, queues)])
+        if strand.calls_model or not hold:
+            return hold
+        # One that was handed a local variable of its starter's is reading for this turn alone.
+        handed = set(map(id, queues)) & set(map(id, holdings.given_to(runner, frames, depth=0)))
+        is_private = starter and handed & set(map(id, holdings.in_hand(starter.frames())))
+        return min(hold, Hold.LENT) if is_private else Hold.UNSURE
+
+    def _hold_of(self, thing: object) -> Hold:
+        return (
+            self._waited.get(thing, Hold.NONE) if holdings.can_be_waited_for(thing) else Hold.NONE
+        )

@@ -8,14 +8,18 @@ import asyncio
 import itertools
 import threading
 from collections import deque
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakSet, ref
+from typing import NamedTuple
+from weakref import WeakSet, ref
 
-from stallwatch._system.waits import channel_of, size_of
+from stallwatch._system.holdings import channel_of, is_called_by_a_pool, size_of
+from stallwatch._system.threads import is_thread
 from stallwatch._tracking.journal import Journal
-from stallwatch._tracking.ownership import THIS_THREAD, Shared, Strand
+from stallwatch._tracking.ownership import Hold
 from stallwatch._tracking.scope import INNERMOST, Scope
+from stallwatch._tracking.strands import THIS_THREAD, Shared, Strand
 
+_NOTES = "_stallwatch_notes"
+"""The queue keeps them. A table of ours would keep alive any queue that an item refers to."""
 _SPARE = 64
 """So many notes more than a queue has items are kept, for items that are being handed over."""
 
@@ -34,20 +38,23 @@ class _Note(NamedTuple):
     journal: Journal | None = None
     within: Scope | None = None
     giver: Strand | None = None
-    author: Strand | None = None
     is_returned: bool = False
 
 
 class _Notes:
     """Those of one queue, which has them only once a run has used it."""
 
-    def __init__(self, maker: Strand | None = None) -> None:
-        self.maker = maker
+    def __init__(self) -> None:
+        self.maker: Strand | None = None
         self.takers: WeakSet[object] = WeakSet()
         self._lock = threading.RLock()
         # By the id of the item, which is kept so that no other can get that id.
         self._notes: dict[int, deque[tuple[object, _Note]]] = {}
         self._count = 0
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A copy of the queue begins with none."""
+        return _Notes, ()
 
     def add(self, item: object, note: _Note, size: int) -> None:
         """`size` is that of the queue. An item that was refused or removed is forgotten in time."""
@@ -68,22 +75,22 @@ class _Notes:
             return note
 
 
-_notes: WeakKeyDictionary[Any, _Notes] = WeakKeyDictionary()
-
-
 def made(journal: Journal, queue: object) -> None:
-    if journal.owner is not None:
-        _notes.setdefault(channel_of(queue), _Notes(journal.tree.strands.here()))
+    if notes := _notes_of(journal, channel_of(queue)):
+        notes.maker = notes.maker or journal.tree.strands.here()
 
 
 def gave(journal: Journal, shared: Shared | None, queue: object, item: object) -> None:
     if (notes := _notes_of(journal, queue := channel_of(queue))) is None:
         return
-    note = _Note(is_returned=_caller() in notes.takers)
-    if journal.owner is not None and not note.is_returned:
-        giver = journal.tree.strands.here()
-        author = shared.giver if shared and shared.inbox else giver
-        note = _Note(journal, INNERMOST.get(), giver, author)
+    # A worker that puts an item on its own queue, as for another try, is not giving back a loan.
+    giver = journal.tree.strands.here() if journal.owner else None
+    if shared and giver and _inbox_of(shared) is queue and giver is shared.taker():
+        note = _Note(journal, INNERMOST.get(), shared.giver)
+    elif _caller() in notes.takers:
+        note = _Note(is_returned=True)
+    else:
+        note = _Note(journal, INNERMOST.get(), giver) if journal.owner else _Note()
     notes.add(item, note, size_of(queue))
 
 
@@ -93,39 +100,66 @@ def took(
     """None if the taker goes on working for whom it was."""
     if (notes := _notes_of(journal, queue := channel_of(queue))) is None:
         return None
-    note, taker = notes.pop(id(item)), taker or _caller()
+    note, taker, inbox = notes.pop(id(item)), taker or _caller(), _inbox_of(shared)
     if taker is None:
         return None
     notes.takers.add(taker)
-    if note.is_returned:
+    if note.is_returned and inbox is not queue:
+        return None
+    # A pool's thread that takes an item, as for `to_thread(queue.get)`, does not work on it.
+    may_work = not (is_thread(taker) and is_called_by_a_pool())
+    if journal.owner is None and not may_work:
         return None
     if journal.owner is not None:
-        strand = THIS_THREAD.job or journal.tree.strands.of(taker)
-        inbox = shared.inbox() if shared and shared.inbox else None
-        is_other_queue = inbox is not None and inbox is not queue and note.journal is None
-        if notes.maker is strand or is_other_queue or (not inbox and _is_awaited(journal, strand)):
-            if note.journal is journal and note.giver is not None:
-                note.giver.feeds, note.giver.fed_at = strand, journal.now()
+        strand = _strand_of(journal, taker)
+        is_reader = notes.maker is strand or not may_work
+        if inbox is not queue and (is_reader or _stays(journal, strand, note)):
+            _read(journal, strand, queue, note)
             return None
-        strand.serves = True
+        strand.serves, strand.shared = True, None
+    if shared is not None and (before := shared.taker()) and before.ref() is taker:
+        before.shared = None
     if note.journal is None or note.journal.owner is None:
         return Employer()
-    note.journal.tree.strands.of(taker).serves = True
-    return Employer(note.journal, Shared(ref(queue), item, note.author), note.within)
+    strand = _strand_of(note.journal, taker)
+    strand.serves, strand.shared = True, Shared(ref(queue), item, note.giver, ref(strand))
+    return Employer(note.journal, strand.shared, note.within)
 
 
-def _is_awaited(journal: Journal, strand: Strand) -> bool:
-    if not (strand.was_awaited or strand.is_job or strand.serves):
-        with journal.lock:
-            root = journal.tree.root
-            work = root.cut.work if root.cut else journal.work_of(root)
-            strand.was_awaited = work.includes(strand)
-    return strand.was_awaited or strand.is_job
+def _stays(journal: Journal, strand: Strand, note: _Note) -> bool:
+    """Whether it is part of a turn. What comes from outside any run is more likely a loan."""
+    is_loan = note.journal is None
+    if strand.was_awaited or strand.serves or (strand.shared and strand.shared.inbox):
+        return is_loan or strand.was_awaited
+    if strand.is_job and note.journal in (None, journal):  # Its starter may be about to wait.
+        return True
+    with journal.lock:
+        root = journal.tree.root
+        hold = (root.cut.work if root.cut else journal.work_of(root)).hold_on(strand, strand.shared)
+    return hold is Hold.OWN or (is_loan and hold > Hold.NONE)
+
+
+def _read(journal: Journal, reader: Strand, queue: object, note: _Note) -> None:
+    if note.journal is journal:
+        reader.reads = ref(queue)
+    if note.giver is not None and note.journal is journal:
+        note.giver.feeds, note.giver.fed_at = reader, journal.now()
+    elif note.giver is not None:
+        note.giver.feeds_others = True
+
+
+def _inbox_of(shared: Shared | None) -> object:
+    return shared.inbox() if shared and shared.inbox else None
+
+
+def _strand_of(journal: Journal, taker: object) -> Strand:
+    job = THIS_THREAD.job if is_thread(taker) else None
+    return job or journal.tree.strands.of(taker)
 
 
 def _notes_of(journal: Journal, queue: object) -> _Notes | None:
-    notes = _notes.get(queue)
-    return _notes.setdefault(queue, _Notes()) if notes is None and journal.owner else notes
+    notes: _Notes | None = getattr(queue, _NOTES, None)
+    return vars(queue).setdefault(_NOTES, _Notes()) if notes is None and journal.owner else notes
 
 
 def _caller() -> object:

@@ -22,8 +22,9 @@ from types import FrameType
 
 from stallwatch._core.activity import StepLimit
 from stallwatch._core.errors import Interrupted, Stalled
-from stallwatch._tracking.ownership import Shared, Strand, Work
+from stallwatch._tracking.ownership import Hold, Work
 from stallwatch._tracking.place import Callback, Place
+from stallwatch._tracking.strands import NO_STRAND, Shared, Strand
 
 INNERMOST: ContextVar["Scope | None"] = ContextVar("stallwatch.scope", default=None)
 """The scope that was last entered in this context. It may have ended, or be another run's."""
@@ -58,11 +59,10 @@ class Cut:
 
     def is_for(self, scope: "Scope") -> bool:
         """Whether it is meant for the code that began this scope."""
-        if scope.is_explicit or self.work.includes(scope.strand, scope.shared):
-            return True
-        # The connections and processes of a task group may be a session's, which is kept.
-        may_be_kept = scope.shared is not None or scope.kind in (Kind.REQUEST, Kind.PROCESS)
-        return not may_be_kept and self.work.hosts(scope.strand)
+        hold = Hold.OWN if scope.is_explicit else self.work.hold_on(scope.strand, scope.shared)
+        if scope.kind in (Kind.REQUEST, Kind.PROCESS, Kind.JOB):  # They may be a kept session's.
+            return hold > Hold.UNSURE
+        return hold > Hold.NONE or (scope.shared is None and self.work.hosts(scope.strand))
 
     def reaches(self, scope: "Scope") -> bool:
         """A worker's request may be cut, although the worker itself goes on."""
@@ -152,9 +152,9 @@ class Scope:
 
     @property
     def author(self) -> Strand | None:
-        if self.shared is not None and self.shared.inbox is not None:
-            return self.shared.giver
-        return None if self.is_explicit else self.strand
+        if self.shared is not None and self.strand and self.strand is self.shared.taker():
+            return self.shared.giver or NO_STRAND
+        return None if self.is_explicit else self.strand or NO_STRAND
 
     def ending(self, *, failed: bool) -> str:
         return f"{self.label} {'failed' if failed else 'finished'}"

@@ -25,11 +25,11 @@ from stallwatch._system.threads import is_thread, serves_a_pool
 from stallwatch._system.waits import context_of
 from stallwatch._tracking import queues, unreported
 from stallwatch._tracking.journal import Journal, Owner
-from stallwatch._tracking.ownership import THIS_THREAD, Said, Shared, Strand
 from stallwatch._tracking.place import Callback, Place
 from stallwatch._tracking.scope import INNERMOST, Cut, Kind, Scope
 from stallwatch._tracking.sources import Followable, FollowedAgent
 from stallwatch._tracking.span import Span, open_here, raise_cut
+from stallwatch._tracking.strands import THIS_THREAD, Said, Shared, Strand
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -226,7 +226,7 @@ class Tracker:
         """
         journal, within = self._journal, INNERMOST.get()
         tracker = Tracker(journal, Shared()) if shared else self
-        job = self._new_job() if journal.owner and not shared else None
+        job = journal.tree.strands.new_job(self._shared) if journal.owner and not shared else None
 
         def call(*args: Any, **kwargs: Any) -> Any:
             with _working_for(tracker, within), _as_job(tracker, job, sys._getframe()):
@@ -248,9 +248,10 @@ class Tracker:
             return
         strands = self._journal.tree.strands
         if isinstance(work, concurrent.futures.Future):
-            strands.started(work, name, getattr(bound, "job", None) or self._new_job())
+            job = getattr(bound, "job", None) or strands.new_job(self._shared)
+            strands.started(work, name, self._shared, job)
         elif isinstance(work, asyncio.Future) or is_thread(work):
-            strands.started(work, name)
+            strands.started(work, name, self._shared)
         elif self._cut() is None:  # A process that is started after a cut is clean-up.
             strands.processes[work] = (name, INNERMOST.get())
             unreported.started(self._journal, work)
@@ -322,11 +323,6 @@ class Tracker:
             return None
         self._journal.count_request(request := parsed(request))
         return question_of(request)
-
-    def _new_job(self) -> Strand:
-        """One that the caller is about to hand to a pool. It has no future yet."""
-        starter = self._journal.tree.strands.here()
-        return Strand(lambda: None, starter, is_job=True, serves=self._shared is not None)
 
     def _say(self, description: object) -> Said:
         if self._journal.owner is None:

@@ -9,9 +9,10 @@ from contextvars import Context
 from functools import partial
 
 from stallwatch._core.errors import Interrupted, Stalled, chain_of
-from stallwatch._tracking.ownership import Strands, Work
+from stallwatch._tracking.ownership import Work
 from stallwatch._tracking.place import Callback
 from stallwatch._tracking.scope import Cut, Kind, Scope
+from stallwatch._tracking.strands import Strands
 
 SPANS = frozenset({Kind.MODEL, Kind.TOOL, Kind.WAIT, Kind.CHILD})
 """The scopes that an agent's activity shows."""
@@ -97,13 +98,17 @@ class Tree:
         """Gives the callbacks that are now due, for the caller to call once it holds no lock."""
         if scope is not self.root:
             self._cuts, self.has_failed_since_cut = self._cuts + 1, False
+        else:
+            work.find_all()
         return scope.cut_down(Cut(error, work, has_stalled))
 
     def cut_again(self, scope: Scope) -> list[Callback]:
         """Its cancellation has spread since the cut, and has shown what else it was waiting for."""
         if scope.cut is None:
             return []
-        scope.cut.work.grow()
+        scope.cut.work.follow_again()
+        if scope is self.root:
+            scope.cut.work.find_all()
         return scope.cut_down(scope.cut)
 
     def cut_around(self, new: Scope, within: Scope | None) -> Cut | None:

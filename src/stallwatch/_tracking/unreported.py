@@ -17,9 +17,9 @@ from stallwatch._formats.new_content import NewContent
 from stallwatch._system.process_table import is_running, pid_of
 from stallwatch._system.written_files import WrittenFiles
 from stallwatch._tracking.journal import Journal
-from stallwatch._tracking.ownership import Strand
 from stallwatch._tracking.scope import INNERMOST, Scope
 from stallwatch._tracking.sources import Probe
+from stallwatch._tracking.strands import Strand
 
 OUTPUT = "writing output"
 

@@ -18,9 +18,9 @@ from typing import IO
 from stallwatch._core.activity import ScopeLimits
 from stallwatch._core.text import as_text
 from stallwatch._tracking.journal import Journal
-from stallwatch._tracking.ownership import Said
 from stallwatch._tracking.repeats import StepCounter
 from stallwatch._tracking.scope import Scope
+from stallwatch._tracking.strands import Said
 from stallwatch._tracking.tracker import belongs_to
 from stallwatch._workers.isolated.wire import Setup, SpanFacts, encode, write_all
 

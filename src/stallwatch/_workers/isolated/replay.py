@@ -12,10 +12,10 @@ from typing import Any
 from stallwatch._core.errors import Interrupted
 from stallwatch._core.hedges import Hedge
 from stallwatch._tracking.journal import Journal
-from stallwatch._tracking.ownership import Shared
 from stallwatch._tracking.place import Callback, Place
 from stallwatch._tracking.scope import Cut, Kind, Scope
 from stallwatch._tracking.sources import FollowedAgent, Seen
+from stallwatch._tracking.strands import Shared
 from stallwatch._workers.isolated.wire import SpanFacts
 
 _IN_THE_CHILD = Callback(lambda: None, is_quick=True)
