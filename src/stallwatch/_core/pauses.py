@@ -42,6 +42,8 @@ class Pauses:
                 del column[: _KEPT // 2]
 
     def credit(self, since: float, limit: float) -> float:
+        if not self._ends and since + limit >= self.seen_at + self.period:  # As nearly always.
+            return 0.0
         return max(self._for_gaps(since, limit), self._for_turns(since, limit))
 
     def _for_turns(self, since: float, limit: float) -> float:

@@ -5,6 +5,7 @@ short. Only the claim of a final state happens in any thread; every step after i
 """
 
 import asyncio
+import weakref
 from asyncio import CancelledError
 from collections.abc import Callable, Mapping
 from contextvars import Context
@@ -378,7 +379,10 @@ class Execution:
         del self.launcher
         # Work that was left behind may still come to be interrupted, but must not keep the outcome.
         if self.journal.is_interrupted:
-            self.journal.finish(heir=replace(self, session=None, outcome=None, metadata={}))
+            # Nor must it keep its own journal, which would then have to wait for the collector.
+            journal = self.state.journal = weakref.proxy(self.journal)
+            heir = replace(self, journal=journal, session=None, outcome=None, metadata={})
+            self.journal.finish(heir)
 
     async def wait(self, *, owns: bool = False) -> Outcome[Any]:
         """If the caller `owns` the run, cancelling this cancels the run."""

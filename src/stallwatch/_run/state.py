@@ -74,8 +74,8 @@ class RunState:
                 return False
             self._state = state
             last = self.journal.last_snapshot(verdict.activity if verdict else None)
-            tools = self.journal.tools_under_way() if reason else ()
-            tools = tuple(dict.fromkeys(filter(None, (last[0].current_tool, *tools))))
+            names = (last[0].current_tool, *self.journal.tools_under_way()) if reason else ()
+            tools = tuple(dict.fromkeys(filter(None, names))) if names else ()
             self.ending = Ending(reason, verdict, self.journal.now(), *last, tools)
             return True
 

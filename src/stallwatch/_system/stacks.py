@@ -78,6 +78,7 @@ def _branches(task: "asyncio.Task[Any]") -> list[list[FrameType]]:
     return found
 
 
+@lru_cache(maxsize=128)
 def own_function(stack: str) -> str:
     """The innermost of the agent's own functions in a stack. Failing that, one of a library's."""
     # The tasks that come after the first are less deep, and any threads are what it waits for.
