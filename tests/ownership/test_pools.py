@@ -1,0 +1,110 @@
+"""Abandoned jobs take no place in a default pool, and a full pool of the host's is named."""
+
+import asyncio
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import anyio
+import pytest
+
+from tests.support import run_script, until
+
+pytestmark = pytest.mark.usefixtures("instrumented")
+
+
+async def awaited_by_wait(function):
+    (job,), _ = await asyncio.wait([asyncio.get_running_loop().run_in_executor(None, function)])
+    return job.result()
+
+
+async def fill(bench, submit, count, gate):
+    """Have so many runs abandon a job each."""
+    threads = []
+
+    def hung():
+        threads.append(threading.current_thread())
+        gate.block_here()
+
+    runs = [bench.start(submit, hung) for _ in range(count)]
+    await until(lambda: len(threads) == count)
+    for run in runs:
+        run.cancel()
+    await bench.clock.advance("1h")
+    assert {(await bench.outcome(run)).liveness for run in runs} == {"live"}
+
+
+@pytest.mark.parametrize("submit", [asyncio.to_thread, awaited_by_wait])
+async def test_the_loops_own_pool_has_room_after_it_was_filled(bench, gate, submit):
+    await fill(bench, submit, ThreadPoolExecutor()._max_workers, gate)
+    assert (await bench.outcome(bench.start(asyncio.to_thread, str, 42))).value == "42"
+
+
+async def test_so_has_that_of_anyio(bench, gate):
+    limiter = anyio.to_thread.current_default_thread_limiter()
+    await fill(bench, anyio.to_thread.run_sync, size := limiter.total_tokens, gate)
+    assert (await bench.outcome(bench.start(anyio.to_thread.run_sync, str, 42))).value == "42"
+    gate.open()
+    await until(lambda: limiter.total_tokens == size)
+
+
+async def test_a_pool_that_the_host_sized_stays_so_and_a_run_that_waits_for_it_says_so(bench, gate):
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+    await fill(bench, asyncio.to_thread, 1, gate)
+    outcome = await bench.time_out(bench.start(asyncio.to_thread, str, 42), lambda: True)
+    assert "waiting for a free thread" in outcome.message
+    assert "idle_timeout" not in outcome.message
+
+
+async def test_so_does_one_that_waits_for_a_limiter_of_the_hosts(bench):
+    limiter = anyio.CapacityLimiter(1)
+
+    async def agent():
+        await anyio.to_thread.run_sync(int, limiter=limiter)
+
+    async with limiter:
+        run = bench.start(agent)
+        outcome = await bench.time_out(run, lambda: limiter.statistics().tasks_waiting)
+    assert "waiting for a free thread" in outcome.message
+
+
+async def test_a_job_that_hangs_is_not_blamed_on_its_pool(bench, gate):
+    run = bench.start(asyncio.to_thread, gate.block_here)
+    await bench.reach(run, gate.reached.is_set)
+    await bench.clock.advance("2h")
+    assert "free thread" not in (await bench.outcome(run)).message
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="threads inherit no context before 3.14")
+def test_where_threads_inherit_no_run_gets_an_earlier_runs_interrupt(monkeypatch):
+    monkeypatch.setenv("PYTHON_THREAD_INHERIT_CONTEXT", "1")  # As in the free-threaded build.
+    source = """
+        import concurrent.futures, structlog
+        structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(50))
+        pool = concurrent.futures.ThreadPoolExecutor(1)
+
+        def tool():
+            current().checkpoint()
+            return "done"
+
+        async def use_pool():
+            return await asyncio.get_running_loop().run_in_executor(pool, tool)
+
+        async def first(has_used, let_go):
+            has_used.set_result(await use_pool())
+            try:
+                await asyncio.Event().wait()
+            finally:
+                await let_go.wait()
+
+        async def main():
+            async with Supervisor() as supervisor:
+                has_used, let_go = asyncio.Future(), asyncio.Event()
+                stopped = supervisor.start(first, has_used, let_go)
+                await has_used
+                stopped.cancel()
+                print((await supervisor.run(use_pool)).state)
+                let_go.set()
+        run(main())
+    """
+    assert run_script(source) == "completed\n"
