@@ -1,7 +1,8 @@
-"""Three real gateways meet eleven faults: alone, with only idle_timeout, and as recommended.
+"""Three real gateways meet twelve faults: alone, with only idle_timeout, and as recommended.
 
-Each cell has a new process, in a network that holds only the scripted model. Alone, a host has
-its own timeouts set to the limit. With stallwatch they are as the host ships them.
+Each cell has a new process, in a network that holds only the scripted model. A host has its own
+timeouts set to the limit, with stallwatch too. Only as recommended are the wall-clock timeouts of
+its tools left as shipped, where tool_idle_timeout can take their place.
 """
 
 import argparse

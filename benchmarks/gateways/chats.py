@@ -70,9 +70,14 @@ async def until(condition: Callable[[], object], patience: float) -> bool:
 
 @asynccontextmanager
 async def opened(
-    host: str, limit: int, settings: Mapping[str, object] | None, home: Path
+    host: str,
+    limit: int,
+    settings: Mapping[str, object] | None,
+    home: Path,
+    *,
+    as_shipped: bool = False,
 ) -> AsyncIterator[Chats]:
-    """With no `settings` the host is alone, and its own timeouts are `limit`.
+    """With no `settings` the host is alone. Its own timeouts are `limit`, unless `as_shipped`.
 
     `home` is an empty folder for the host's files. Its output goes to host.log there.
     """
@@ -80,7 +85,8 @@ async def opened(
     model = StrictModel(Scripts(host, limit, notes))
     ours, theirs = socket.socketpair()
     flags = [f"--line={theirs.fileno()}", f"--model={model.base_url}"]
-    flags.append(f"--settings={json.dumps(settings)}" if settings else f"--own-limit={limit}")
+    flags += [f"--settings={json.dumps(settings)}"] if settings else []
+    flags += [] if as_shipped else [f"--own-limit={limit}"]
     python = ROOT / ".agents" / "gateways" / host / "bin" / "python"
     with loopback.isolated(model) as enter, theirs, (home / "host.log").open("w") as log:
         process = await asyncio.create_subprocess_exec(

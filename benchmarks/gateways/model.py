@@ -73,23 +73,24 @@ class StrictHandler(Handler):
         ending = f"answer-to-{name} {reply.note}" if step else "I could not finish."
         if isinstance(step, Reply):
             self.server.answering_since.setdefault(name, time.monotonic())
-        if reply.stall == "headers" and is_first:
+        stall = reply.stall if is_first or reply.recurs else ""
+        if stall == "headers":
             self.stall()
         if body.get("stream"):
-            return self.stream_reply(wire, reply, "" if tool else ending, is_first)
+            return self.stream_reply(wire, reply, "" if tool else ending, stall)
         self.pause(reply.thinks + reply.lasts)
-        if reply.stall == "midway":
+        if stall == "midway":
             self.stall()
         self.begin(200, "application/json")
         return self.end(json.dumps(wire.whole("" if tool else ending)))
 
-    def stream_reply(self, wire: OpenAI, reply: Reply, ending: str, is_first: bool) -> None:
+    def stream_reply(self, wire: OpenAI, reply: Reply, ending: str, stall: str) -> None:
         self.begin(200, "text/event-stream")
-        if reply.stall == "pings" and is_first:
+        if stall == "pings":
             self.stall(ping=wire.ping)
         self.pause(reply.thinks)
         self.write(wire.opening())
-        if reply.stall == "midway":
+        if stall == "midway":
             self.write(wire.delta("The first half "))
             self.stall()
         for number in range(round(reply.lasts / PACE)):

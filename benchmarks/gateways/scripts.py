@@ -28,7 +28,9 @@ class Reply:
     """Seconds of silence before the first word."""
     lasts: float = 0.0
     stall: str = ""
-    """Where it stalls: "headers" or "pings" on the first attempt, or "midway" on every one."""
+    """Where its first attempt stalls: "headers", "pings" or "midway"."""
+    recurs: bool = False
+    """Whether every attempt does."""
 
 
 Script = Generator[Tool, str, Reply]
@@ -48,8 +50,10 @@ class Scripts:
                 return Reply(stall="headers")
             case "pings":
                 return Reply(stall="pings")
-            case "midway":
+            case "midway_once":
                 return Reply(stall="midway")
+            case "midway":
+                return Reply(stall="midway", recurs=True)
             case "slow":
                 return Reply(thinks=0.7 * limit, lasts=2 * limit)
             case "hung_tool":

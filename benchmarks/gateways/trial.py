@@ -10,7 +10,8 @@ from benchmarks.gateways.chats import Chats, until
 FAULTS = {
     "no_headers": "No headers, once",
     "pings": "Only pings, once",
-    "midway": "A stall midway",
+    "midway_once": "A stall midway, once",
+    "midway": "A stall midway, every time",
     "slow": "A slow model",
     "hung_tool": "A hung tool",
     "hung_mcp": "A hung MCP tool",

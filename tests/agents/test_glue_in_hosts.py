@@ -12,7 +12,7 @@ PATIENCE = 120
 
 
 def gateway(host, home):
-    return opened(host, LIMIT, {"idle_timeout": LIMIT}, home)
+    return opened(host, LIMIT, {"idle_timeout": LIMIT}, home, as_shipped=True)
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,8 @@ class Bridge:
         self.model_url: str = args.model
         self.own_limit: int | None = args.own_limit
         self.settings: dict[str, object] | None = args.settings
+        self.tool_limit = None if "tool_idle_timeout" in (self.settings or {}) else self.own_limit
+        """For the wall-clock timeouts of tools, unless `tool_idle_timeout` takes their place."""
         self._line = socket.socket(fileno=args.line)
         self._line.set_inheritable(False)
         sys.addaudithook(self._refuse_look_ups)

@@ -30,9 +30,12 @@ def configure(bridge: Bridge) -> None:
         "memory": {"memory_enabled": False, "user_profile_enabled": False},
         **{name: {"enabled": False} for name in ("model_catalog", "curator", "lsp")},
     }
-    if limit := bridge.own_limit:
-        config["agent"]["gateway_timeout"] = config["mcp_servers"]["bench"]["timeout"] = limit
+    if limit := bridge.tool_limit:
+        config["mcp_servers"]["bench"]["timeout"] = limit
         config["terminal"] = {"timeout": limit}
+    if limit := bridge.own_limit:
+        if not bridge.settings:  # Its watchdog for the whole turn, which the glue turns off.
+            config["agent"]["gateway_timeout"] = limit
         for name in ("STREAM_READ", "STREAM_STALE", "API_CALL_STALE"):
             os.environ[f"HERMES_{name}_TIMEOUT"] = str(limit)
     Path("config.yaml").write_text(json.dumps(config))

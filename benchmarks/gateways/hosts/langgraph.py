@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -31,12 +32,12 @@ from benchmarks.gateways.hosts.bridge import MCP_SERVER, Bridge
 
 def build_graph(bridge: Bridge, mcp_tools: list[BaseTool]) -> Runnable:
     limit, reminders = bridge.own_limit, []
+    run = partial(subprocess.run, capture_output=True, text=True, timeout=bridge.tool_limit)
 
     @tool
     def shell(command: str) -> str:
         """Run a shell command."""
-        done = subprocess.run(command, shell=True, capture_output=True, text=True, timeout=limit)
-        return done.stdout
+        return run(command, shell=True).stdout
 
     @tool
     def read_file(path: str) -> str:
@@ -108,7 +109,7 @@ async def main(bridge: Bridge) -> None:
     if bridge.settings:
         os.environ.update(bridge.variables)
         invoke = importlib.import_module("examples.glue.for_langgraph").reply
-    waits = {"read_timeout_seconds": bridge.own_limit and timedelta(seconds=bridge.own_limit)}
+    waits = {"read_timeout_seconds": bridge.tool_limit and timedelta(seconds=bridge.tool_limit)}
     mcp = MultiServerMCPClient({"b": {"transport": "stdio", "session_kwargs": waits, **MCP_SERVER}})
     listener = socket.create_server(("127.0.0.1", 0))
     browser = httpx.AsyncClient(base_url=f"http://127.0.0.1:{listener.getsockname()[1]}")

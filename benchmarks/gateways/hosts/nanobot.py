@@ -29,8 +29,10 @@ def configure(bridge: Bridge) -> Config:
     if limit := bridge.own_limit:
         os.environ["NANOBOT_STREAM_IDLE_TIMEOUT_S"] = str(limit)
         os.environ["NANOBOT_OPENAI_COMPAT_TIMEOUT_S"] = str(limit)
-        tools["mcp_servers"]["bench"]["tool_timeout"] = limit
+        # This one goes by silence, and `tool_idle_timeout` cannot cut nanobot's own tools.
         tools["exec"] = {"idle_timeout": limit, "idle_action": "terminate"}
+    if limit := bridge.tool_limit:
+        tools["mcp_servers"]["bench"]["tool_timeout"] = limit
     return Config(
         agents={"defaults": model | {"workspace": str(Path.cwd() / "workspace")}},
         providers={"custom": {"api_base": bridge.model_url, "api_key": "unused"}},
