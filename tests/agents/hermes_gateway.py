@@ -10,9 +10,11 @@ import time
 from pathlib import Path
 from unittest.mock import patch
 
+from agent import tool_dispatch_helpers
 from gateway.session_context import set_session_vars
 from run_agent import AIAgent
 from tools import approval
+from tools.interrupt import is_interrupted
 from tools.registry import registry
 
 import stallwatch
@@ -26,13 +28,15 @@ searches = []
 
 
 def search(arguments, **kwargs):
-    from tools.interrupt import is_interrupted
-
     searches.append(arguments)
     if command := arguments.get("approve"):  # It is only asked about, and never run.
         arguments["approved"] = approval.check_all_command_guards(command, "local")["approved"]
     while (arguments.get("hang") or arguments.get("gate")) and not is_interrupted():
+        if arguments.get("works"):
+            current().touch()
         time.sleep(0.01)
+    arguments["interrupted"] = is_interrupted()
+    arguments.pop("then", lambda: None)()
     return json.dumps({"found": True})
 
 
@@ -82,7 +86,7 @@ class Scenarios:
             api_key="unused",
             provider="custom",
             model="example",
-            enabled_toolsets=["example", "delegation"],
+            enabled_toolsets=["example", "delegation", "file"],
             quiet_mode=True,
             skip_context_files=True,
             skip_memory=True,
@@ -90,12 +94,12 @@ class Scenarios:
 
         self.turn = turn
 
-    def start(self, text, background=False):
+    def start(self, text, background=False, **limits):
         def agent():
             set_session_vars(async_delivery=background)  # whether the parent leaves its subagents
             return self.turn(self.agent, text)
 
-        return self.supervisor.start(agent)
+        return self.supervisor.start(agent, limits=Limits(**limits))
 
     async def ask(self, text):
         return facts(await self.start(text).wait())
@@ -190,6 +194,72 @@ class Scenarios:
         await until(lambda: len(self.server.requests) > requests, patience=10)
         return {"tool": tool, "later_requests": len(self.server.requests) - requests}
 
+    async def after_cut(self, run):
+        seen, messages = facts(await run.wait()), self.server.requests[-1].body["messages"]
+        return seen | {
+            "results": [each["content"] for each in messages if each["role"] == "tool"],
+            "interrupted": {each["name"]: each["interrupted"] for each in searches},
+        }
+
+    async def cut_tool(self):
+        calls = ('{"name": "hung", "hang": true}', '{"name": "next"}')
+        text = " ".join(f"model:tool=search {arguments}" for arguments in calls)
+        run = self.start(text, tool_idle_timeout=60)
+        await until(lambda: searches)
+        await self.clock.advance(60)
+        return await self.after_cut(run)
+
+    async def cut_beside_another(self):
+        """Hermes runs two calls of one tool at once. One hangs, and the other is at work."""
+        opening = OpenAI.opening
+
+        def with_second_call(reply):
+            if calls := reply.call.get("tool_calls"):
+                arguments = json.dumps({"name": "busy", "gate": True, "works": True})
+                function = {"name": "search", "arguments": arguments}
+                calls.append(calls[0] | {"index": 1, "id": "second", "function": function})
+            return opening(reply)
+
+        with (
+            patch.object(OpenAI, "opening", with_second_call),
+            patch.object(tool_dispatch_helpers, "_PARALLEL_SAFE_TOOLS", {"search"}),
+        ):
+            text = 'model:tool=search {"name": "hung", "hang": true}'
+            run = self.start(text, tool_idle_timeout=60)
+            await until(lambda: len(searches) == 2)
+            busy, hung = sorted(searches, key=lambda each: each["name"])
+            for _ in range(2):
+                await self.clock.advance(40)
+                await until(lambda: run.activity.seconds_since_progress == 0)
+            await until(lambda: "interrupted" in hung)
+            busy["gate"] = False
+            return await self.after_cut(run)
+
+    async def stop_during_cut(self):
+        """The person's /stop comes when the tool has seen the cut, and has not yet returned."""
+        flags = []
+        self.agent.tool_complete_callback = lambda *args: flags.append(is_interrupted())
+        run = self.start('model:tool=search {"hang": true}', tool_idle_timeout=60)
+        await until(lambda: searches)
+        searches[0]["then"], requests = self.agent.interrupt, len(self.server.requests)
+        await self.clock.advance(60)
+        await run.wait()
+        self.agent.tool_complete_callback = None
+        seen = {"flags": flags, "later_requests": len(self.server.requests) - requests}
+        return seen | {"next": await self.ask("hello")}
+
+    async def loops(self):
+        Path("notes.txt").write_text("Nothing new.\n")
+        calls = {
+            "read": 'read_file {"path": "notes.txt"}',
+            "search": 'search_files {"pattern": "Nothing", "path": "notes.txt"}',
+            "failure": 'read_file {"path": "missing.txt"}',
+        }
+        return {
+            name: facts(await self.start(f"model:tool={call} " * 20, repeat_limit=5).wait())
+            for name, call in calls.items()
+        }
+
     async def whole_process(self):
         """The scenarios under `stallwatch.instrument()`, with no block around the turn."""
         await self.supervisor.run(bare_turn, self.agent, "hello")
@@ -198,7 +268,9 @@ class Scenarios:
         with patch.object(self, "turn", bare_turn):
             await self.ask("hello")
             seen["request"] = self.server.requests[-1].body
-            for name in ("think_tags", "subagent", "hung_tool", "hang", "background_subagent"):
+            cuts = ("cut_tool", "cut_beside_another", "stop_during_cut")
+            others = ("think_tags", "subagent", "hung_tool", "hang", "background_subagent")
+            for name in (*cuts, *others):
                 searches.clear()
                 seen[name] = await getattr(self, name)()
         seen["with_block"] = await self.callbacks()

@@ -36,6 +36,7 @@ SCENARIOS = [
     "think_tags",
     "subagent",
     "background_subagent",
+    "loops",
     "whole_process",
 ]
 OFFLINE = """\
@@ -93,6 +94,33 @@ def test_instrument_alone_stops_a_turn_and_leaves_the_agent_usable(seen, stall):
     assert outcome["liveness"] == "exited"
     assert outcome["later_requests"] == 0
     assert outcome["next"]["value"] == REPLY
+
+
+def test_a_stalled_tool_is_cut_and_the_model_is_told(seen):
+    outcome = seen["whole_process"]["cut_tool"]
+    assert outcome["value"] == REPLY
+    assert "stalled" in json.loads(outcome["results"][0])["error"]
+
+
+def test_a_cut_does_not_reach_the_next_tool(seen):
+    assert seen["whole_process"]["cut_tool"]["interrupted"] == {"hung": True, "next": False}
+
+
+def test_a_cut_spares_a_tool_that_is_at_work_beside_it(seen):
+    outcome = seen["whole_process"]["cut_beside_another"]
+    assert outcome["interrupted"] == {"hung": True, "busy": False}
+    assert ["stalled" in result for result in outcome["results"]] == [True, False]
+
+
+def test_a_cut_does_not_clear_a_stop(seen):
+    outcome = seen["whole_process"]["stop_during_cut"]
+    assert (outcome["flags"], outcome["later_requests"]) == ([True], 0)
+    assert outcome["next"]["value"] == REPLY
+
+
+@pytest.mark.parametrize("loop", ["read", "search", "failure"])
+def test_a_loop_is_stopped_though_hermes_numbers_its_results(seen, loop):
+    assert seen["loops"][loop]["reason"] == "repetition"
 
 
 def test_instrument_changes_no_request(seen):

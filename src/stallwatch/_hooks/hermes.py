@@ -1,11 +1,13 @@
 """hermes-agent: each turn of an `AIAgent` is heard through its callbacks, with its subagents."""
 
+import importlib
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from types import ModuleType
 from typing import Any, TypeVar
 
+from stallwatch._hooks import hermes_tools
 from stallwatch._hooks.frameworks import STREAMING, Call, CallFailed
 from stallwatch._patching import Patches, contain_faults, in_run, outside_any_run, working_for_run
 from stallwatch._tracking.tracker import Tracker
@@ -28,6 +30,8 @@ def install(module: ModuleType, patches: Patches) -> None:
     # `AIAgent.run_conversation` looks this up for each turn. Its own module is `run_agent`, which
     # is also a likely name for a script of the user's.
     patches.wrap(module, "run_conversation", _run_conversation)
+    registry = importlib.import_module("tools.registry").ToolRegistry
+    patches.wrap(registry, "dispatch", hermes_tools.dispatch)
 
 
 def _run_conversation(run: Any, _: object, args: Any, kwargs: Any) -> Any:
@@ -250,15 +254,16 @@ class _Listener:
     def _on_tool_start(self, theirs: Any, call_id: str, name: str, *args: Any) -> None:
         if earlier := self._tools.get(call_id):
             earlier.end(CallFailed())
-        self._tools[call_id] = Call.of_tool(self._tracker, name)
+        self._tools[call_id] = hermes_tools.begin(self._tracker, self._agent, name)
         if theirs is not None:
             theirs(call_id, name, *args)
 
     def _on_tool_complete(self, theirs: Any, call_id: str, *args: Any) -> None:
         if call := self._tools.pop(call_id, None):
             call.end()
-            if len(args) >= 3:  # The tool's name, its arguments and its result.
-                call.span.tool_result(*args[1:3])
+            if len(args) >= 3 and self._tracker.counts_repeats:
+                _name, arguments, result = args[:3]
+                call.span.tool_result(arguments, hermes_tools.without_counters(result))
         if theirs is not None:
             theirs(call_id, *args)
 
