@@ -67,6 +67,7 @@ class ModelNotes(NamedTuple):
     late_at: float = inf
     """How long into the run `late` is due."""
     tool_stopped: str = ENGLISH["note_tool_stopped"]
+    turn_stopped: str = ENGLISH["note_stopped"]
 
 
 class ScopeLimits(NamedTuple):

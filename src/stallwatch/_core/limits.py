@@ -252,6 +252,7 @@ def _model_notes(limits: Limits, words: Catalogue) -> ModelNotes:
         late=words("note_late", duration=words.duration((limits.total_timeout or 0) * (1 - _LATE))),
         late_at=late_at,
         tool_stopped=words("note_tool_stopped"),
+        turn_stopped=words("note_stopped"),
     )
 
 

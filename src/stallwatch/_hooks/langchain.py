@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from langchain_core.callbacks.base import BaseCallbackHandler, BaseCallbackManager, Callbacks
 
 from stallwatch._core.errors import Stalled
-from stallwatch._hooks import langchain_tools
+from stallwatch._hooks import langchain_questions, langchain_tools
 from stallwatch._hooks.frameworks import Call, end_call, find, report_delta
 from stallwatch._hooks.langgraph import hear_graph, runtime_config
 from stallwatch._patching import Patches, contain_faults, in_run, working_for_run
@@ -177,7 +177,9 @@ class _Handler(BaseCallbackHandler):
             call.span.tool_result(call.arguments, error)
         self.on_llm_error(error, run_id=run_id)
 
-    def on_chain_start(self, *args: Any, run_id: UUID, **kwargs: Any) -> None:
+    def on_chain_start(
+        self, serialized: object, inputs: object, *, run_id: UUID, **kwargs: Any
+    ) -> None:
         """A node is no span of the run's: only how it begins and ends is reported."""
         name, metadata, tracker = kwargs.get("name"), kwargs.get("metadata") or {}, in_run()
         if tracker and _is_node(name, kwargs.get("tags") or (), metadata):
@@ -186,6 +188,7 @@ class _Handler(BaseCallbackHandler):
             thread = str(metadata.get("thread_id", id(tracker)))
             _nodes.setdefault(tracker, {})[run_id] = (name, thread)
             _last_on_thread[thread] = tracker
+            langchain_questions.note_state(inputs)
 
     def on_chain_end(self, *args: Any, run_id: UUID, **kwargs: Any) -> None:
         if node := _nodes.get(tracker := current(), {}).pop(run_id, None):
@@ -200,6 +203,8 @@ class _Handler(BaseCallbackHandler):
             self.on_chain_end(run_id=run_id)
         elif node := _nodes.get(current(), {}).pop(run_id, None):
             current().keepalive(f"the node {node[0]} failed")
+        elif kwargs.get("parent_run_id") is None:
+            langchain_questions.graph_failed()
 
     def on_custom_event(self, name: str, *args: Any, **kwargs: Any) -> None:
         current().touch(f"sent the event {name}")

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from stallwatch._hooks.frameworks import Call, CallFailed
+from stallwatch._hooks.langchain_questions import note_question, with_all_replies
 from stallwatch._hooks.notes import notes_among, take_notes
 from stallwatch._patching import contain_faults, post, working_for_run
 from stallwatch._tracking.tracker import current
@@ -21,7 +22,8 @@ def convert_input(convert: Any, _: object, args: Any, kwargs: Any) -> Any:
     prompt = convert(*args, **kwargs)
     with contain_faults("langchain"):
         messages = getattr(prompt, "messages", ())
-        whole = _with_all_results(messages)
+        note_question(messages)
+        whole = with_all_replies(_with_all_results(messages))
         for place, note in notes_among(getattr(each, "tool_call_id", None) for each in whole):
             whole[place] = _with_note(whole[place], note)
         if whole != list(messages):

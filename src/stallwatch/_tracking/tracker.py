@@ -148,6 +148,11 @@ class Tracker:
         """A result for a tool call that an earlier stop has left unanswered."""
         return self._journal.limits.notes.tool_stopped
 
+    @property
+    def stopped_turn_note(self) -> str:
+        """A reply to a question that an earlier stop has left unanswered."""
+        return self._journal.limits.notes.turn_stopped
+
     def retry_after(self, seconds: float) -> None:
         """The caller will wait this long to try a model call again. It is not idle until then."""
         self._journal.answered(Place().caller, None, seconds)

@@ -5,6 +5,7 @@ text is answered with "answer to" and that text.
 """
 
 import json
+from itertools import pairwise
 
 from examples.model_server import OpenAI, Request, read_turn
 from tests.integrations.servers import PacedHandler
@@ -26,11 +27,14 @@ def is_whole(messages):
 
 
 class StrictHandler(PacedHandler):
+    def accepts(self, messages):
+        return is_whole(messages)
+
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         prompt, results = read_turn(body["messages"])
         number = self.server.record(Request(self.path, body, prompt, self.client_address))
-        if not is_whole(body["messages"]):
+        if not self.accepts(body["messages"]):
             return self.fail(400)
         if prompt == "stall":
             self.stall()
@@ -43,6 +47,14 @@ class StrictHandler(PacedHandler):
             ]
             reply.call, reply.finish, words = {"tool_calls": calls}, "tool_calls", []
         return (self.stream if body.get("stream") else self.answer)(reply, words, {})
+
+
+class AlternatingHandler(StrictHandler):
+    """Like many chat templates, it also refuses two user messages in a row."""
+
+    def accepts(self, messages):
+        roles = pairwise(message["role"] for message in messages)
+        return is_whole(messages) and ("user", "user") not in roles
 
 
 def tool_results(server):

@@ -7,7 +7,7 @@ import warnings
 import pytest
 
 from stallwatch import Limits, current
-from tests.instrument.frameworks.strict_model import StrictHandler, tool_results
+from tests.instrument.frameworks.strict_model import AlternatingHandler, StrictHandler, tool_results
 from tests.integrations.servers import PacedServer
 from tests.support import hang, until
 
@@ -16,11 +16,12 @@ pytestmark = [pytest.mark.xdist_group("sdks"), pytest.mark.usefixtures("instrume
 GRAPHS = ["create_agent", "create_react_agent", "StateGraph"]
 THREAD = {"configurable": {"thread_id": "chat"}}
 every_stop = pytest.mark.parametrize("stopped", ["stall", "use slow", "use quick slow"])
+alternating = pytest.mark.parametrize("server", [AlternatingHandler], indirect=True, ids=[""])
 
 
 @pytest.fixture
-def server():
-    with PacedServer(handler=StrictHandler) as server:
+def server(request):
+    with PacedServer(handler=getattr(request, "param", StrictHandler)) as server:
         yield server
 
 
@@ -92,15 +93,11 @@ async def check(bench, tools, reply, stopped):
 
 
 @pytest.fixture
-def graph(client, trust, closing):
+def model(client, trust, closing):
     import openai
-    from langchain.agents import create_agent
     from langchain_openai import ChatOpenAI
-    from langgraph.checkpoint.memory import InMemorySaver
-    from langgraph.graph import MessagesState, StateGraph
-    from langgraph.prebuilt import ToolNode, create_react_agent, tools_condition
 
-    model = ChatOpenAI(
+    return ChatOpenAI(
         model="m",
         api_key="unused",
         base_url=str(client.base_url),
@@ -108,6 +105,14 @@ def graph(client, trust, closing):
         http_async_client=client._client,
         max_retries=0,
     )
+
+
+@pytest.fixture
+def graph(model):
+    from langchain.agents import create_agent
+    from langgraph.checkpoint.memory import InMemorySaver
+    from langgraph.graph import MessagesState, StateGraph
+    from langgraph.prebuilt import ToolNode, create_react_agent, tools_condition
 
     def build(kind, tools):
         if kind == "create_agent":
@@ -134,6 +139,7 @@ def replying(graph, *, is_sync=False):
     return reply if is_sync else areply
 
 
+@alternating
 @every_stop
 @pytest.mark.parametrize("is_sync", [False, True], ids=["async", "sync"])
 @pytest.mark.parametrize("kind", GRAPHS)
@@ -141,6 +147,67 @@ async def test_langgraph(bench, tools, graph, kind, is_sync, stopped):
     reply = replying(graph(kind, tools.of(is_sync=is_sync)), is_sync=is_sync)
     await check(bench, tools, reply, stopped)
     assert stopped == "stall" or "may have taken effect" in tool_results(bench.server)[-1]
+
+
+def after_node(node, model):
+    """A graph in which that node comes before the model."""
+    from langgraph.checkpoint.memory import InMemorySaver
+    from langgraph.graph import MessagesState, StateGraph
+
+    ask = (lambda state: state["messages"]) | model | (lambda message: {"messages": [message]})
+    graph = StateGraph(MessagesState).add_sequence([("first", node), ("model", ask)])
+    return graph.set_entry_point("first").compile(InMemorySaver())
+
+
+def said(server):
+    return [(each["role"], each["content"]) for each in server.requests[-1].body["messages"]]
+
+
+@alternating
+@pytest.mark.parametrize("is_deaf", [False, True], ids=["async", "left behind"])
+async def test_a_stop_before_the_first_model_call(bench, tools, model, is_deaf):
+    from langchain_core.runnables import RunnableLambda
+
+    _, slow = tools.of(is_sync=is_deaf, is_deaf=is_deaf)
+
+    async def ahang(state):
+        return await slow()
+
+    def retrieve(state):
+        if state["messages"][-1].content == "use slow":
+            return RunnableLambda((lambda _: slow() and None) if is_deaf else ahang)
+        return None
+
+    reply = replying(after_node(retrieve, model), is_sync=is_deaf)
+    await stop(bench, tools, reply, "use slow")
+    assert await answers(bench, reply, "two", "three") == ["answer to two", "answer to three"]
+
+
+@alternating
+async def test_a_turn_that_failed_gets_the_catalogues_note_for_a_reply(
+    bench, make, tmp_path, model
+):
+    def check_input(state):
+        if state["messages"][-1].content == "one":
+            raise ConnectionError
+
+    (words := tmp_path / "words.yaml").write_text("note_stopped: Interrompu.")
+    supervisor, reply = make(message_file=words), replying(after_node(check_input, model))
+    assert (await supervisor.run(reply, "one")).state == "failed"
+    await supervisor.run(reply, "two")
+    assert said(bench.server) == [("user", "one"), ("assistant", "Interrompu."), ("user", "two")]
+
+
+async def test_user_messages_that_an_app_puts_in_a_row_stay_so(bench, tools, model):
+    def add_context(state):
+        return {"messages": [("user", state["messages"][-1].content)]}
+
+    reply = replying(after_node(add_context, model))
+    await answers(bench, reply, "one")
+    await stop(bench, tools, reply, "stall")
+    await answers(bench, reply, "two")
+    roles = [role for role, _ in said(bench.server)]
+    assert roles == ["user", "user", "assistant"] * 2 + ["user", "user"]
 
 
 @pytest.mark.parametrize("kind", GRAPHS)

@@ -1,0 +1,78 @@
+"""The questions that a stopped LangGraph turn has left in its saved thread with no reply.
+
+The next one follows at once, and some servers refuse two user messages in a row. An app may send
+two on purpose, so a reply is made up only for a question that is known to have lost its own.
+"""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from contextvars import Context
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from stallwatch._patching import in_run
+from stallwatch._tracking.tracker import Tracker, current
+
+_MOST_KEPT = 10_000
+
+_asked: WeakKeyDictionary[Tracker, set[str]] = WeakKeyDictionary()
+_dropped: OrderedDict[str, None] = OrderedDict()  # Ids. The one that was needed last is at the end.
+_lock = threading.RLock()
+
+
+def note_state(state: object) -> None:
+    """A node is starting. The turn may be stopped in it, before any model call."""
+    messages = state.get("messages") if isinstance(state, dict) else getattr(state, "messages", 0)
+    if isinstance(messages, list):
+        note_question(messages)
+
+
+def note_question(messages: Sequence[Any]) -> None:
+    """If they end with a question, the current run is about to answer it."""
+    if not messages or not (question := _question_id(messages[-1])) or not (tracker := in_run()):
+        return
+    if (asked := _asked.setdefault(tracker, new := set[str]())) is new:
+        Context().run(tracker.on_interrupt, partial(_drop, asked))  # Outside any span.
+    asked.difference_update(map(_question_id, messages[-2:-1]))  # The app has put these in a row.
+    asked.add(question)
+
+
+def graph_failed() -> None:
+    _drop(_asked.get(current(), set()))
+
+
+def with_all_replies(messages: Sequence[Any]) -> list[Any]:
+    """The saved state is not touched, so this is needed for each later request too."""
+    from langchain_core.messages import AIMessage
+
+    whole: list[Any] = []
+    for message in messages:
+        if whole and _is_question(message) and _was_dropped(_question_id(whole[-1])):
+            whole.append(AIMessage(current().stopped_turn_note))
+        whole.append(message)
+    return whole
+
+
+def _is_question(message: object) -> bool:
+    return getattr(message, "type", None) == "human"
+
+
+def _question_id(message: Any) -> str:
+    """LangGraph gives an id to each message that it saves."""
+    return (_is_question(message) and getattr(message, "id", None)) or ""
+
+
+def _drop(questions: set[str]) -> None:
+    with _lock:
+        _dropped.update(dict.fromkeys(questions.copy()))
+        while len(_dropped) > _MOST_KEPT:
+            _dropped.popitem(last=False)
+
+
+def _was_dropped(question: str) -> bool:
+    with _lock:
+        if was_dropped := question in _dropped:
+            _dropped.move_to_end(question)
+        return was_dropped
