@@ -232,3 +232,28 @@ async def test_a_streamed_item_is_not_the_first_token_of_a_request(supervisor, c
         await anext(stream)
         outcome = await stall(stream.run, clock, server)
     assert "first_token_timeout" in outcome.message
+
+
+@pytest.mark.parametrize("kind", ["httpx-async", "httpx2-async"])
+@pytest.mark.parametrize("word", ["silent", "hang"])
+async def test_a_cancellation_just_after_a_cut_leaks_no_connection(
+    make, server, connect, kind, word
+):
+    client, supervisor = connect(kind), make()
+
+    async def agent(delay):
+        task = asyncio.create_task(client.ask(f"model:{word}"))
+        try:
+            await asyncio.wait([task])
+        finally:
+            await turns(delay)
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+
+    for delay in range(8):
+        run = supervisor.start(agent, delay)
+        await until(lambda: server.stalls > delay)  # noqa: B023
+        await turns(20)
+        run.cancel()
+        await run.wait()
+    await until(lambda: not client.client._transport._pool.connections, patience=3)

@@ -290,6 +290,7 @@ class _Wire(SocketHold):
         self._exchange: Exchange | None = exchange
         self._newest: Any = None  # The stream that a handshake would run on.
         self._in_http1 = False
+        self._connection: Callable[[], Any] = lambda: None
         theirs = request.extensions.get("trace")
         earlier = getattr(theirs, "__self__", None)  # A redirect inherits the extensions.
         self._theirs: Any = earlier._theirs if isinstance(earlier, _Wire) else theirs
@@ -326,6 +327,10 @@ class _Wire(SocketHold):
 
     async def _atrace(self, event: str, info: dict[str, Any]) -> None:
         self._note(event, info)
+        if event == "http11.response_closed.failed" and (connection := self._connection()):
+            # A cut began its closing, and the task was cancelled in the midst of that. The
+            # connection would keep its place in the pool for ever.
+            await connection.aclose()
         if self._theirs is not None:
             await self._theirs(event, info)
 
@@ -347,13 +352,15 @@ class _Wire(SocketHold):
                     self.hold(None)
                 case "send_request_headers.started" if layer == "http11":
                     self._in_http1 = True
-                    self.hold_stream(_stream_of_caller() or self._newest)
+                    if (connection := _connection_of_caller()) is not None:
+                        self._connection = weakref.ref(connection)
+                    self.hold_stream(getattr(connection, "_network_stream", None) or self._newest)
         except Exception as error:
             log_hook_fault("httpcore", error)
 
 
-def _stream_of_caller() -> Any:
-    """The stream of the connection that is calling `trace`.
+def _connection_of_caller() -> Any:
+    """The connection that is calling `trace`.
 
     The extension shows a connection when it is made, but not which one a later request is given.
     The stack does, whatever transports wrap the pool, and at no cost to requests outside a run.
@@ -361,6 +368,6 @@ def _stream_of_caller() -> Any:
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         if frame.f_code.co_name in ("handle_request", "handle_async_request"):
-            return getattr(frame.f_locals.get("self"), "_network_stream", None)
+            return frame.f_locals.get("self")
         frame = frame.f_back
     return None
