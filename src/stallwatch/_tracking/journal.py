@@ -612,7 +612,7 @@ class Journal:
         if isinstance(said, Said):
             said = said.text if is_sure_of(said.author) else ""
         description = said = as_text(said)
-        tool, trail = None, [entry for entry in self._trail if is_sure_of(entry[0].author)]
+        tool, trail = None, [e for e in self._trail if _is_past(a := e[0].author) or is_sure_of(a)]
         most_entries = len(trail) + _TRAIL
         for scope in list(self.tree.spans):
             if scope.carries is None and is_sure_of(scope.author):
@@ -636,6 +636,11 @@ class Journal:
             repeats=self._counter.repeats.length if self._counter else 0,
             longest_silence=longest_silence,
         )
+
+
+def _is_past(author: Strand | None) -> bool:
+    """Without `instrument()`, nothing shows who waited for a task. One that ends is no worker."""
+    return author is not None and author.starter is None and not author.is_alive
 
 
 def _trail_entry(entry: tuple[Said, str, float]) -> str:
