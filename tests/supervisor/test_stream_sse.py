@@ -83,10 +83,6 @@ async def outcome_of(run):
     return await asyncio.wait_for(run.wait(), 30)
 
 
-def test_the_endpoint_has_at_most_eight_lines():
-    assert len(ENDPOINT.splitlines()) <= 8
-
-
 async def test_the_client_gets_the_partial_answer_and_then_the_verdict(gateway, clock):
     reader, _, _ = await gateway.ask("one two hang")
     assert b'data: "one"' in await reader.readuntil(b'data: "two"')

@@ -51,7 +51,7 @@ class BatchWriter:
         self.task: asyncio.Task[None] | None = None
         self._timer: Timer | None = None
         self._wanted = self._closed = False
-        self._waiters: list[Callable[[], None]] = []
+        self._on_flush: list[Callable[[], None]] = []
 
     @property
     def failing(self) -> bool:
@@ -76,7 +76,7 @@ class BatchWriter:
         when = self._clock.now() if self.failing else deadline
         pending = [self._clock.call_at(when, once)]
         if not self.failing:
-            self._waiters.append(once)
+            self._on_flush.append(once)
         self.kick()
 
     async def flushed(self, deadline: float) -> None:
@@ -99,12 +99,12 @@ class BatchWriter:
 
     async def _run(self) -> None:
         self._wanted = False
-        waiters, self._waiters = self._waiters, []
+        waiters, self._on_flush = self._on_flush, []
         try:
             delay = await self._step()
         except Exception as error:
             self._outages.report(self, error)
-            delay, waiters, self._waiters = _RETRY_AFTER, waiters + self._waiters, []
+            delay, waiters, self._on_flush = _RETRY_AFTER, waiters + self._on_flush, []
         else:
             self._outages.report(self, None)
         if delay is not None and not self._closed:
