@@ -22,6 +22,7 @@ from .census import Census, Counts
 from .chats import serve
 from .jobs import Job, deal
 from .referee import Referee
+from .shared import Shared, shared_things
 
 SLOTS, SLOTS_WITH_A_STORE = 550, 10
 """So few that runs often have to queue for one."""
@@ -32,8 +33,8 @@ MOST_NEW_BLOCKS = 200_000
 
 
 class Soak:
-    def __init__(self, sqlite_path: str, redis_url: str) -> None:
-        self.referee, self._census = Referee(), Census(sqlite_path, redis_url)
+    def __init__(self, sqlite_path: str, redis_url: str, referee: Referee, shared: Shared) -> None:
+        self.referee, self._shared, self._census = referee, shared, Census(sqlite_path, redis_url)
         self._before = self._census.take()
         # Two supervisors share each store, as two processes would.
         stores = {"no store": [None], "SQLite": [sqlite_path] * 2, "Redis": [redis_url] * 2}
@@ -68,7 +69,8 @@ class Soak:
 
     async def _round(self, jobs: Iterator[Job]) -> int:
         """Carries out the jobs, and checks what is left. Gives the blocks of memory then in use."""
-        await self._until_done(asyncio.create_task(serve(jobs, self._gateways, self.referee)))
+        chats = serve(jobs, self._gateways, self.referee, self._shared)
+        await self._until_done(asyncio.create_task(chats))
         counts = await self._census.once(self._is_at_rest)
         self.referee.check(self._is_at_rest(counts), f"runs or counts need a shutdown: {counts}")
         blocks = sys.getallocatedblocks()
@@ -89,6 +91,7 @@ class Soak:
 
     def _is_at_rest(self, counts: Counts) -> bool:
         """Shutdown must not be what clears up. Only idle threads and open stores wait for it."""
+        self._shared.dismiss_workers()
         return (
             all(
                 counts[name] == self._before[name] for name in ("tasks", "descriptors", "processes")
@@ -107,14 +110,14 @@ def _listed(counts: Counter[str]) -> str:
 
 
 async def main(seed: int, runs: int, sqlite_path: str, redis_url: str) -> bool:
-    soak, began = Soak(sqlite_path, redis_url), time.monotonic()
-    referee = soak.referee
+    referee, began = Referee(), time.monotonic()
     structlog.configure(processors=[referee.on_log])
     asyncio.get_running_loop().set_exception_handler(
         lambda loop, error: referee.check(False, f"{error['message']}: {error.get('exception')!r}")
     )
     instrument()
-    await soak.run(deal(seed, runs), runs)
+    async with shared_things(referee.check) as shared:
+        await Soak(sqlite_path, redis_url, referee, shared).run(deal(seed, runs), runs)
 
     own, children = sum(os.times()[:2]), sum(os.times()[2:4])
     print(f"Seed {seed}: {runs} runs in {time.monotonic() - began:.0f} s, at most {_peak_mb()} MB")

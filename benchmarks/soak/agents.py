@@ -12,6 +12,8 @@ from contextlib import contextmanager, suppress
 
 from stallwatch import Interrupted, Stalled, current
 
+from .shared import Shared
+
 LIMIT = 3.0
 """The idle limit: ten ticks, so that a busy machine does not make a healthy agent silent."""
 STEP_LIMIT = 1.0
@@ -31,6 +33,17 @@ SCRIPTS = {
     "hang": f"echo 0; (setsid sleep {FOREVER} &); sleep {FOREVER}",
     "deaf": f"trap '' TERM; echo 0; sleep {FOREVER}",
 }
+CALL_LIMIT, HEDGE_AFTER = 3 * LIMIT, 1.0
+"""A model call takes many turns of the loop, which also serves it, so it has a longer limit."""
+CALLS = {
+    "stalled call": ("stalled", False),
+    "late call": ("slow", False),
+    "hung call": ("hung", False),
+    "worker's call": ("usual", True),
+    "worker's stalled call": ("stalled", True),
+    "worker's hung call": ("hung", True),
+}
+"""What the model does with it, and whether a shared worker makes it."""
 _LINES = {"slow": SLOW_LINES, "slow step": SLOW_LINES, "flood": FLOOD_LINES}
 _STEP_LIMITS = {"slow step": LIMIT, "cut": STEP_LIMIT, "cut and go on": STEP_LIMIT}
 
@@ -43,7 +56,8 @@ def lines_of(behaviour: str) -> list[str]:
 class Witness:
     """Knows whether an agent is at work, without asking stallwatch."""
 
-    def __init__(self, behaviour: str) -> None:
+    def __init__(self, behaviour: str, shared: Shared | None = None) -> None:
+        self.shared = shared
         self.is_at_work = False
         self.given = 0
         """How many lines it has yielded before any interrupt."""
@@ -70,6 +84,9 @@ async def stream_in_task(behaviour: str, witness: Witness) -> AsyncIterator[str]
             match behaviour:
                 case "error":
                     raise KeyError
+                case _ if behaviour in CALLS and witness.shared:
+                    fate, by_worker = CALLS[behaviour]
+                    await (witness.shared.ask_worker if by_worker else witness.shared.ask)(fate)
                 case "hang" | "cut" | "cut and go on":
                     await asyncio.sleep(FOREVER)
                 case "pings":
@@ -100,6 +117,9 @@ def stream_in_thread(behaviour: str, witness: Witness) -> Iterator[str]:
             match behaviour:
                 case "error":
                     raise KeyError
+                case _ if behaviour in CALLS and (shared := witness.shared):
+                    fate, by_worker = CALLS[behaviour]
+                    (shared.ask_worker_blocking if by_worker else shared.ask_blocking)(fate)
                 case "hang" | "cut" | "cut and go on":
                     tracker.sleep_blocking(FOREVER)
                 case "pings":

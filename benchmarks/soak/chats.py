@@ -10,6 +10,7 @@ from stallwatch import Command, Isolated, Lease, Limits, Outcome, Run, Superviso
 from . import agents
 from .jobs import BLOCK, Job
 from .referee import Referee
+from .shared import Shared
 
 CHATS = 1200
 ARRIVALS_IN_A_TURN = 10
@@ -23,22 +24,24 @@ _LIMITS = {
     "deaf": Limits(interrupt_grace=0.3, terminate_grace=0.3),
     "hold the GIL": Limits(interrupt_grace=0.3, terminate_grace=0.3),
     "block the loop": Limits(idle_timeout=BLOCK),
-}
+} | dict.fromkeys(
+    agents.CALLS, Limits(idle_timeout=agents.CALL_LIMIT, hedge_after=agents.HEDGE_AFTER)
+)
 
 
-async def serve(jobs: Iterator[Job], gateways: Gateways, referee: Referee) -> None:
+async def serve(jobs: Iterator[Job], gateways: Gateways, referee: Referee, shared: Shared) -> None:
     """Takes jobs as fast as the machine allows, with up to `CHATS` under way."""
     room = asyncio.Semaphore(CHATS)
     async with asyncio.TaskGroup() as chats:
         for number, job in enumerate(jobs):
             await room.acquire()
-            chat = chats.create_task(_chat(job, gateways, referee))
+            chat = chats.create_task(_chat(job, gateways, referee, shared))
             chat.add_done_callback(lambda _: room.release())
             if number % ARRIVALS_IN_A_TURN == 0:
                 await asyncio.sleep(0)
 
 
-async def _chat(job: Job, gateways: Gateways, referee: Referee) -> None:
+async def _chat(job: Job, gateways: Gateways, referee: Referee, shared: Shared) -> None:
     sharing = gateways[job.store]
     supervisor = sharing[job.gateway % len(sharing)]
     async with AsyncExitStack() as stack:
@@ -46,7 +49,7 @@ async def _chat(job: Job, gateways: Gateways, referee: Referee) -> None:
         if job.is_locked:
             lease = await stack.enter_async_context(supervisor.lock(job.session))
             stack.enter_context(referee.holding(lease))
-        witness = agents.Witness(job.behaviour)
+        witness = agents.Witness(job.behaviour, shared)
         await _carry_out(job, supervisor, lease, witness, referee)
         if witness.released:
             witness.released.set()

@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .agents import LIMIT, SCRIPTS, STEP_LIMIT
+from .agents import CALL_LIMIT, CALLS, HEDGE_AFTER, LIMIT, SCRIPTS, STEP_LIMIT
 
 BLOCK = LIMIT + 1
 """How long a run may block the loop: so long that every other task needs its credit."""
@@ -31,12 +31,16 @@ ENDINGS = {
     "block the loop": Ending("timed_out", "idle", BLOCK),
     "pings": Ending("timed_out", "progress", 2 * LIMIT),
     "cut": Ending("timed_out", "stalled", STEP_LIMIT),
+} | {
+    name: Ending("timed_out", "idle", CALL_LIMIT) if fate == "hung" else Ending("completed")
+    for name, (fate, _) in CALLS.items()
 }
 CANCELLED = Ending("cancelled", "requested")
 
 # The weights of the behaviours of tasks and threads.
 _BEHAVIOURS = {"quick": 910, "error": 25, "hang": 15, "deaf": 8, "pings": 4, "flood": 4}
 _BEHAVIOURS |= {"slow": 10, "slow step": 5, "cut": 7, "cut and go on": 12}
+_BEHAVIOURS |= dict.fromkeys(CALLS, 2) | {"worker's call": 10}
 _ISOLATED = ("quick", "slow", "error", "crash", "hang", "deaf", "pings", "hold the GIL")
 
 # A process costs as much as hundreds of other runs, and a block holds them all up. So these are
@@ -87,6 +91,8 @@ def deal(seed: int, runs: int) -> Iterator[Job]:
         worker, behaviour = dice.choice(("task", "thread")), dice.choice(behaviours)
         store = dice.choices(list(SESSIONS), _STORE_WEIGHTS)[0]
         cancel_after = dice.choice((0, 0.001, 0.05)) if dice.random() < 0.05 else None
+        if behaviour in CALLS and dice.random() < 0.2:  # A stop, at any point of the hedge.
+            cancel_after = dice.uniform(0, 3 * HEDGE_AFTER)
         if number % _BLOCK_EVERY == _FIRST_BLOCK:
             worker, behaviour, cancel_after = "task", "block the loop", None
         elif number % _ISOLATED_EVERY == 0:

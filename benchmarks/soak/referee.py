@@ -72,6 +72,7 @@ class Referee:
         self._leases.pop(lease.session, None)
 
     def on_event(self, event: Event) -> None:
+        self.mix["hedges"] += event.kind == "hedged"
         if event.kind not in ("started", "stalled", "finished"):
             return
         if (run := self._runs.get(event.run_id)) is None or run.has_finished:
@@ -110,6 +111,7 @@ class Referee:
         ending = CANCELLED if is_cancelled else job.ending
         self.endings[f"{outcome.state}/{outcome.reason or '-'}/{outcome.liveness}"] += 1
         self.mix.update([job.worker, job.store, *(["streamed"] if job.reader else [])])
+        self.mix["calls by shared workers"] += job.behaviour.startswith("worker's")
         self.mix.update({"cut steps": run.cuts, "blocked loops": job.behaviour == "block the loop"})
 
         self.check(run.has_finished, "an outcome with no finished event", job)
