@@ -106,10 +106,10 @@ def test_the_quickstart_prints_what_the_readme_says(monkeypatch, tmp_path):
         monkeypatch.setenv("OPENAI_BASE_URL", server.base_url)
         monkeypatch.setenv("OPENAI_API_KEY", "unused")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    output = re.sub(r"activity [\d.]+ s ago", "activity 2 s ago", output)
+        done = subprocess.run(command, capture_output=True, text=True, check=True)
+    output = re.sub(r"activity [\d.]+ s ago", "activity 2 s ago", done.stdout)
     assert output.replace(" \n", "\n") == blocks("README.md", "text")[0]
-    assert "stallwatch.timed_out" in (tmp_path / "quickstart.log").read_text()
+    assert "stallwatch.timed_out" in done.stderr
 
 
 async def test_the_manuals_own_test_passes():
