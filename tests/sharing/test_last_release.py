@@ -1,11 +1,14 @@
 """A rolling upgrade: a process of the last release shares a store with one of today's."""
 
 import asyncio
+import dataclasses
+import json
 import time
 
 import pytest
 
 from stallwatch import Command, current
+from tests.released import RELEASES
 from tests.sharing.support import running
 from tests.sharing.test_reaper import SLEEPER, TASK, freeze, is_running
 from tests.support import answer, ending, hang, hang_in_tool
@@ -21,6 +24,27 @@ def old(spawn, store, released):
         return owner
 
     return old
+
+
+@pytest.mark.parametrize("released", RELEASES, indirect=True)
+async def test_what_a_release_has_stored_opens_whole(old, gateway):
+    owner = await old("""
+        import dataclasses, json
+        metadata, short = {"chat": "Zoë", "tags": [1, None]}, Limits(idle_timeout=0.05)
+        await supervisor.run(asyncio.sleep, 0, session="completed", metadata=metadata)
+        await supervisor.run(int, "no number", session="failed")
+        await supervisor.run(asyncio.sleep, 60, session="timeout", limits=short)
+        await supervisor.run(Command(["sh", "-c", "echo hi; exit 3"]), session="command")
+        sessions = ["completed", "failed", "timeout", "command"]
+        records = [dataclasses.asdict(await supervisor.record(each)) for each in sessions]
+        await supervisor.shutdown()
+        say(json.dumps(records, default=repr))
+    """)
+    written, supervisor = json.loads(await owner.says()), gateway()
+    assert [each["state"] for each in written] == ["completed", "failed", "timeout", "failed"]
+    for theirs in written:
+        ours = dataclasses.asdict(await supervisor.record(theirs["session"]))
+        assert theirs.items() <= json.loads(json.dumps(ours, default=repr)).items()
 
 
 async def test_they_take_turns_with_no_overlap(old, gateway, tmp_path):
