@@ -169,11 +169,47 @@ def test_a_misspelt_section_logs_the_right_spelling(load, logs):
 
 
 @pytest.mark.parametrize(
-    "config", ["agent.idle_timeout: 5", "agent:\nidle_timeout: 5", "gateway_timeout: 5"]
+    "config",
+    [
+        "agent.idle_timeout: 5",
+        "agent:\nidle_timeout: 5",
+        "gateway_timeout: 5",
+        "idle_timeout: 5",
+        "port: 80\nobserve_only: true",
+        "stallwatch:\n  idle_timeout: 5",
+        "agent:\n  model: m\nstallwatch:\n  idle_timeout: 5",
+        "agent:\n  stallwatch:\n    idle_timeout: 5",
+        "gateway:\n  agent:\n    idle_timeout: 5",
+    ],
 )
 def test_our_key_outside_the_section_sets_nothing_and_logs_where_it_belongs(load, logs, config):
     assert load(config).model_fields_set == set()
     assert [log["event"] for log in logs] == ["stallwatch.config.misplaced_key"]
+
+
+def test_a_tools_time_that_has_lost_its_indent_is_named(load, logs):
+    load("agent:\n  quiet_tools:\n  build: 1h\n  max_turns: 5\n  tool_timeout: 1m")
+    assert [(log["key"], log["belongs"]) for log in logs] == [
+        ("agent.build", "indented under agent.quiet_tools:")
+    ]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        "store: postgres\nmax_turns: 5\nserver:\n  idle_timeout: 5",
+        "idle_timeout: 5\nagent:\n  max_turns: 5",
+        "agent:\n  quiet_tools:\n  model: large",
+    ],
+)
+def test_a_key_like_ours_in_a_place_of_the_gateways_is_not_mentioned(load, logs, config):
+    load(config)
+    assert logs == []
+
+
+@pytest.mark.parametrize("name", ["*", "*_search"])
+def test_a_pattern_that_yaml_takes_for_an_alias_is_told_to_use_quotes(refusal, name):
+    assert "in quotes" in refusal(f"agent:\n  quiet_tools:\n    {name}: 1h")
 
 
 def test_a_gateways_own_keys_are_ignored_in_silence(load, logs):

@@ -14,6 +14,9 @@ from stallwatch._config import origins
         "inactivity_timeout_ms: 120000",
         "idle_timeout_minutes: 2",
         "idle_timeout_hours: 2 min",
+        "idleTimeout: 2m",
+        "idleTimeoutSeconds: 120",
+        "inactivityTimeoutMs: 120000",
     ],
 )
 def test_a_key_that_can_only_mean_the_idle_limit_sets_it(load, logs, line):
@@ -73,6 +76,15 @@ def test_a_timeout_that_is_plainly_the_gateways_own_is_not_mentioned(
 ):
     load(config, dotenv, **arguments)
     assert logs == []
+
+
+@pytest.mark.parametrize(
+    ("key", "meant"),
+    [("hedge", "hedge_after"), ("hedging", "hedge_after"), ("observe", "observe_only")],
+)
+def test_a_guess_at_a_switch_is_told_the_settings_name(load, logs, key, meant):
+    assert load(f"agent:\n  {key}: off").model_fields_set == set()
+    assert [log["did_you_mean"] for log in logs] == [f"agent.{meant}"]
 
 
 @pytest.mark.parametrize("name", ["TIMEOUT", "TIMEOUT_SECONDS", "INACTIVITY_TIMEOUT"])

@@ -95,6 +95,12 @@ def test_an_idle_warning_that_the_limit_would_precede_is_warned_of(logs, limit, 
             "duration. Write a duration such as 30m, here or as agent.idle_timeout.",
         ),
         (
+            "agent:\n  quiet_tools:\n  build: 1h",
+            "",
+            "config.yaml, line 3: agent.build is ignored, as it belongs "
+            "indented under agent.quiet_tools:",
+        ),
+        (
             b"agent: {retry_hint: \xe9}",
             "",
             "config.yaml, line 1: agent.retry_hint is ignored, as it is not UTF-8.",

@@ -19,7 +19,7 @@ _CONFIG_PROBLEMS = {
     "config.unknown_key": "is not a setting",
     "config.unclear_key": "is ignored, as it could mean either of two limits",
     "config.not_a_duration": "is ignored, as its value is not a duration",
-    "config.misplaced_key": "is ignored, as it belongs under `agent:`",
+    "config.misplaced_key": "is ignored, as it belongs",
     "config.duplicate": "is set twice, and the later value counts",
     "config.not_a_file": "is skipped, as it is not a regular file",
     "config.not_utf8": "is ignored, as it is not UTF-8",
@@ -91,6 +91,8 @@ def _config_line(event: str, fields: Mapping[str, Any]) -> str:
     end = "."
     if "did_you_mean" in fields:
         end = f"; did you mean {fields['did_you_mean']}?"
+    elif "belongs" in fields:
+        end = f" {fields['belongs']}"
     elif "hint" in fields:
         end = f". {fields['hint']}"
     elif "hidden_key" in fields:

@@ -10,11 +10,12 @@ from stallwatch._config.entries import UNSET, Entry
 from stallwatch._config.files import UNREADABLE, read_text
 from stallwatch._config.names import SECTION, fold, is_unclear, nearest
 from stallwatch._config.yaml_nodes import documents
-from stallwatch._core.limits import Origin
+from stallwatch._core.limits import Limits, Origin
 
 _STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(?:str|int|float|bool|null)")
 # What a page or a chat puts in place of the spaces that indent, or that follow a key.
 _PASTED_SPACES = re.compile(r"(?m)(?:^|(?<=:))[ \xa0]+")
+_DURATION = re.compile(r"\d|unlimited")
 
 
 def read_config_file(path: str, known: Collection[str]) -> Iterator[Entry]:
@@ -53,11 +54,15 @@ def _expect_mapping(node: Node, name: str, path: str, example: str) -> None:
 
 def _read_section(section: Node, prefix: str, path: str, known: Collection[str]) -> Iterator[Entry]:
     previous = None
+    orphans_of = None  # A mapping of ours with nothing in it: its lines may have lost their indent.
     for key, node in _pairs(section):
         entry = _entry(key, node, path, prefix)
         is_digits = entry.name[:1].isdigit() and _is_empty(node)
         if entry.name in known:
+            orphans_of = entry if entry.name.startswith("quiet_") and _is_empty(node) else None
             yield entry
+        elif orphans_of and _DURATION.match(_text(node)):
+            entry.warn("misplaced_key", belongs=f"indented under {orphans_of.origin.name}:")
         elif previous and previous.line == entry.line and is_digits:
             # Between braces, the comma of "1,800" ends the value and starts a key.
             yield previous._replace(value=f"{previous.value},{key.value}")
@@ -75,14 +80,23 @@ def _warn_of_strays(root: Node, sections: list[Node], path: str, known: Collecti
         name = fold(_text(key))
         bare = name.removeprefix(f"{SECTION}.").lstrip(UNREADABLE)
         if bare in known:
-            if indent_lost or bare != name or name.startswith("gateway_"):
+            is_left_out = not sections and name in Limits.model_fields
+            if indent_lost or is_left_out or bare != name or name.startswith("gateway_"):
                 _entry(key, node, path).warn("misplaced_key", belongs=f"indented under {SECTION}:")
-        elif (
-            not sections
-            and get_close_matches(name, [SECTION], cutoff=0.8)
-            and any(fold(_text(inner)) in known for inner, _ in _pairs(node))
-        ):
-            _entry(key, node, path).warn("unknown_key", did_you_mean=SECTION)
+        elif not sections and get_close_matches(name, [SECTION], cutoff=0.8):
+            if any(fold(_text(inner)) in known for inner, _ in _pairs(node)):
+                _entry(key, node, path).warn("unknown_key", did_you_mean=SECTION)
+        else:
+            headings = ("stallwatch",) if sections else ("stallwatch", SECTION)
+            for heading, block in [(key, node), *_pairs(node)]:
+                if fold(_text(heading)) in headings:
+                    _warn_of_stray_block(heading, block, path, known)
+
+
+def _warn_of_stray_block(heading: Node, block: Node, path: str, known: Collection[str]) -> None:
+    for key, node in _pairs(block):
+        if (entry := _entry(key, node, path, f"{_text(heading)}.")).name in known:
+            entry.warn("misplaced_key", belongs=f"directly under a top-level {SECTION}:")
 
 
 def _entry(key: Node, node: Node, path: str, prefix: str = "") -> Entry:

@@ -42,12 +42,13 @@ _UNITS = {
     "_hours": 3600.0,
 }
 _UNIT = "|".join(_UNITS)
-# Keys that can only mean the longest silence.
+# Keys that can only mean the longest silence. `idleTimeout` is folded to one word.
 _IDLE_KEYS = {
-    name + ending: Target("idle_timeout", unit, may_be_the_gateways=True)
+    spelling: Target("idle_timeout", unit, may_be_the_gateways=True)
     for name in ("idle_timeout", "inactivity_timeout")
     for ending, unit in {"": None, **_UNITS}.items()
-    if name + ending != "idle_timeout"
+    for spelling in (name + ending, (name + ending).replace("_", ""))
+    if spelling != "idle_timeout"
 }
 # A limit on the agent as a whole, which may be on its silence or on its whole turn. One on a part
 # of it, such as `request_timeout`, is the gateway's own. Names are matched without their "_".
@@ -63,6 +64,7 @@ _UNCLEAR = re.compile(
 _SIMILAR = 0.885
 # A unit, or a value that became part of the name for want of a space: "max_turns:90".
 _SUFFIX = re.compile(f"(?:{_UNIT})$|[:=].*")
+_GUESSES = {"hedge": "hedge_after", "hedging": "hedge_after", "observe": "observe_only"}
 
 
 def fold(name: str) -> str:
@@ -88,8 +90,8 @@ def is_unclear(name: str) -> bool:
 
 def nearest(name: str, known: Collection[str]) -> str | None:
     """The known name that a folded name was probably meant to be."""
-    known = [other for other in known if other not in _IDLE_KEYS or not _SUFFIX.search(other)]
-    for spelling in dict.fromkeys((name, _SUFFIX.sub("", name))):
+    known = [other for other in known if other not in _IDLE_KEYS or other == "inactivity_timeout"]
+    for spelling in dict.fromkeys((_GUESSES.get(name, name), _SUFFIX.sub("", name))):
         if close := get_close_matches(spelling, known, n=1, cutoff=_SIMILAR):
             return close[0]
     return None

@@ -13,6 +13,7 @@ from stallwatch._core.errors import ConfigError
 
 _MAX_DEPTH = 200
 _MAX_NODES = 1_000_000  # With aliases expanded: one for each byte of the largest file allowed.
+_QUOTE_A_PATTERN = "a name that starts with * must be in quotes"
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 # libyaml's complaints are fixed text. Those of the pure Python parser quote what it found.
 _QUOTED_INPUT = re.compile(r""",? but (?:found|got) .*|(?<=character|ag handle) ['"].*['"]""")
@@ -35,7 +36,8 @@ class _Composer(yaml.composer.Composer, yaml.resolver.BaseResolver):
             self.anchors.pop(event.anchor, None)  # YAML lets a name be used again; PyYAML does not.
             self.size += 1
         elif event.anchor not in self.anchors:
-            self.refuse(event, "not valid YAML: an alias (*) with no anchor (&) before it")
+            why = f"an alias (*) with no anchor (&) before it; {_QUOTE_A_PATTERN}"
+            self.refuse(event, f"not valid YAML: {why}")
         elif self.anchors[event.anchor] not in self.sizes:
             self.refuse(event, "an alias refers to something that contains it")
         else:
@@ -80,6 +82,8 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
         why = "indented with a tab, where YAML needs spaces"
     elif lines[line - 1].startswith("```"):
         why = "a Markdown code fence, which is not part of the example that it surrounds"
+    elif error.context == "while scanning an alias":
+        why = _QUOTE_A_PATTERN
     elif error.context and error.context_mark and error.context_mark.line + 1 < line:
         why += f" ({error.context} that starts on line {error.context_mark.line + 1})"
     return f"line {line}: not valid YAML: {why}"
