@@ -91,7 +91,8 @@ def gateway_with(tmp_path):
 def test_with_nothing_configured_the_log_goes_to_standard_error_alone(gateway_with):
     done = subprocess.run(gateway_with(), capture_output=True, text=True)
     assert done.stdout == "timed_out\n"
-    assert re.match(r"stallwatch\.timed_out .*chat=c-7 .*reason=idle .*\n.*File ", done.stderr)
+    start = r"\d{4}-\d\d-\d\dT[\d:.]+Z \[warning *\] stallwatch\.timed_out "
+    assert re.match(start + r".*chat=c-7 .*reason=idle .*\n.*File ", done.stderr)
 
 
 @pytest.fixture

@@ -106,10 +106,15 @@ def _destination() -> Any:
 
     if not structlog.is_configured():
         standard = logging.getLogger(_NAME)
-        # Where there is no handler, `logging` writes to standard error.
-        is_to_pipe = not standard.hasHandlers() and _is_pipe(sys.stderr)
         as_text = structlog.dev.ConsoleRenderer(colors=False)
         processors: list[Any] = [structlog.contextvars.merge_contextvars, as_text]
+        # Where there is no handler, `logging` writes to standard error, with no time or level.
+        if is_bare := not standard.hasHandlers():
+            processors[:0] = [
+                structlog.stdlib.add_log_level,
+                structlog.processors.TimeStamper("iso"),
+            ]
+        is_to_pipe = is_bare and _is_pipe(sys.stderr)
         return structlog.wrap_logger(_Pipe(sys.stderr) if is_to_pipe else standard, processors)
     factory = structlog.get_config()["logger_factory"]
     is_printed = type(factory) is structlog.PrintLoggerFactory and not any(vars(factory).values())
