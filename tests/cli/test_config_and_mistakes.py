@@ -39,6 +39,18 @@ def test_a_named_config_file_is_read_and_its_slips_go_to_standard_error(cli, wor
     assert re.fullmatch(r"stallwatch: a.yaml, line 3: .*did you mean \S*_timeout\?\n", result.err)
 
 
+def test_config_says_what_a_derived_value_comes_from(cli):
+    Path("config.yaml").write_text("agent:\n  idle_timeout: 2m\n  tool_idle_timeout: 5m\n")
+    shown = settings_shown(cli("config"))
+    assert shown["progress_timeout"] == ("10 min", "default: 2 x tool_idle_timeout")
+    assert shown["hedge_after"] == ("1 min", "default: idle / 2, at most 5 min")
+
+
+def test_config_does_not_pass_its_own_default_store_off_as_a_gateways(cli, monkeypatch):
+    monkeypatch.delenv("STALLWATCH_STORE")
+    assert settings_shown(cli("config"))["store"][1] == "default; a gateway has none"
+
+
 def test_the_default_store_is_in_the_users_state_directory(cli, monkeypatch, tmp_path):
     monkeypatch.delenv("STALLWATCH_STORE")
     store = Path(settings_shown(cli("config"))["store"][0])
