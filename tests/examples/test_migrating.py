@@ -11,12 +11,29 @@ from stallwatch import RunError, Settings, current
 from tests.support import ROOT, until
 
 PAGE = (ROOT / "docs" / "adding-to-a-gateway.md").read_text(encoding="utf-8")
-*_, CEILING, FOLLOWING = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+WRAPPING, *_, CEILING, FOLLOWING = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 
 
 def paste(snippet, **names):
     exec(f"from stallwatch import *\n{snippet}", names)
     return names
+
+
+async def test_the_first_snippet_obeys_the_config_file_and_logs_the_chat(
+    make, clock, logs, monkeypatch, tmp_path
+):
+    async def turn(message):
+        await asyncio.Event().wait()
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "config.yaml").write_text("agent:\n  idle_timeout: 10m\n")
+    monkeypatch.setattr(stallwatch, "instrument", lambda: None)
+    monkeypatch.setattr(stallwatch, "Supervisor", make)
+    supervised_turn = paste(WRAPPING, stallwatch=stallwatch, turn=turn)["supervised_turn"]
+    asking = asyncio.create_task(supervised_turn("chat-7", "hello"))
+    await clock.advance("1h")
+    assert "timed out after 10 min" in await asking
+    assert [line["session"] for line in logs] == ["chat-7"]
 
 
 async def test_the_ceiling_raises_timeout_error_for_an_agent_that_is_still_working(make, clock):
