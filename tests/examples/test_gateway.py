@@ -464,7 +464,7 @@ async def program(*flags, stop_with, **variables):
         _, errors = await asyncio.wait_for(process.communicate(), PATIENCE)
         # Standard error has the log, which warns that the variable hides the file's limit.
         return process.returncode, re.sub(
-            r"stallwatch\.config\.hidden_value.*\n", "", errors.decode()
+            r".* stallwatch\.config\.hidden_value.*\n", "", errors.decode()
         )
 
     try:
