@@ -9,12 +9,12 @@ from stallwatch import Settings, Supervisor, current, instrument
 
 
 async def supervised(runner: GatewayRunner, **turn: object) -> object:
-    # A queued follow-up is called from inside the turn before it, and so is a child run.
-    run = await supervisor.run(partial(run_agent, runner, **turn), parent=current())
+    run = await supervisor.run(partial(run_agent, runner, **turn), parent=current())  # Turns nest.
     return run.value if run.ok else {"final_response": run.message, "messages": [], "failed": True}
 
 
 instrument()
-supervisor = Supervisor(Settings.load(get_hermes_home() / "config.yaml"))
-os.environ["HERMES_AGENT_TIMEOUT"] = "0"  # Hermes's own watchdog goes off, now that ours is set.
+supervisor = Supervisor(settings := Settings.load(get_hermes_home() / "config.yaml"))
+if not settings.observe_only:
+    os.environ["HERMES_AGENT_TIMEOUT"] = "0"  # Our watchdog takes the place of Hermes's own.
 run_agent, GatewayRunner._run_agent = GatewayRunner._run_agent, supervised
