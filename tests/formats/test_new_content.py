@@ -77,7 +77,8 @@ def test_work_is_progress_every_time(name, way_in):
 @pytest.mark.parametrize("way_in", WAYS_IN)
 @pytest.mark.parametrize("name", SIGNS_OF_LIFE)
 def test_a_sign_of_life_is_no_progress_once_it_has_been_heard(name, way_in):
-    assert not any(judged(SIGNS_OF_LIFE[name], way_in)[3:])
+    heard = 3 if way_in in ("text", "bytes") else 6  # A line may be cut, and has to repeat once.
+    assert not any(judged(SIGNS_OF_LIFE[name], way_in)[heard:])
 
 
 @pytest.mark.parametrize("message", ["", " \n", "{}", '{"token": {"text": ""}}', "[DONE]", "⠋ 3s"])
@@ -107,6 +108,15 @@ def test_bytes_that_come_with_no_line_break_are_progress(chunk):
     content = NewContent()
     content.feed(b"running the tests, which may take a while\n")
     assert all(content.feed(chunk(n)) for n in range(50))
+
+
+@pytest.mark.parametrize("opening", ["", "tests/test_part_{}.py "], ids=["quiet", "by file"])
+def test_each_dot_of_a_test_runner_is_progress_on_every_line(opening):
+    content = NewContent()
+    for line in range(3):
+        content.feed(opening.format(line).encode())
+        assert all(content.feed(b".") for _ in range(40))
+        content.feed(b" [%3d%%]\n" % line)
 
 
 @pytest.mark.parametrize("frame", ["\r{} Busy", "\b{}", "\x1b[2K\x1b[G\x1b[36m{}\x1b[0m Busy", " "])

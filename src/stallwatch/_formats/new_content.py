@@ -13,6 +13,8 @@ _HEX_AS_ZERO = bytes.maketrans(b"123456789abcdef", b"0" * 15)
 _FLOOD, _SAMPLE = 4096, 1024
 _SLACK = 16
 """By how many bytes a counter and a time can lengthen a line."""
+_REMEMBERED = 2 * RECENT
+"""So many lines bear on the next: the recent ones, and those that they were compared with."""
 
 
 class NewContent:
@@ -26,7 +28,7 @@ class NewContent:
         self._line = bytearray()
         self._length = 0
         self._shapes: deque[tuple[int, int]] = deque(maxlen=RECENT)
-        """How each recent line began, and its length."""
+        """How each recent line began, and how long one like it can be. That is 0 if it was new."""
         self._longest_repeat = 0
 
     def message(self, message: str | bytes) -> bool:
@@ -52,7 +54,7 @@ class NewContent:
         """Take the next bytes, and say whether any of them is progress, however they are split.
 
         Each line is a message. Dots, words and binary data may come for long with no line break,
-        so a line is also progress as it grows, once it is too long to repeat a recent one.
+        so a line is also progress as it grows, unless it looks like a line that has been repeating.
         """
         first, *lines = data.translate(_AS_LINES).split(b"\n")
         progress = self._extend_line(first)
@@ -61,11 +63,11 @@ class NewContent:
         rest = lines.pop()
         progress |= self._end_line()
         lines = list(filter(bytes.strip, lines))
-        for line in lines[:-RECENT]:
+        for line in lines[:-_REMEMBERED]:
             if progress:  # The answer is known, and these lines will be forgotten.
                 break
             progress = self._extend_line(line) | self._end_line()
-        for line in lines[-RECENT:]:
+        for line in lines[-_REMEMBERED:]:
             progress |= self._extend_line(line) | self._end_line()
         return self._extend_line(rest) or progress
 
@@ -81,7 +83,7 @@ class NewContent:
             if not (data := data.lstrip()):
                 return False
             opening = _HEX_AS_ZERO[data[0]]
-            alike = (length + _SLACK for began, length in self._shapes if began == opening)
+            alike = (length for began, length in self._shapes if began == opening)
             self._longest_repeat = max(alike, default=0)
         start, shown = self._length, len(data.rstrip())
         self._length += len(data)
@@ -94,5 +96,6 @@ class NewContent:
         line, length = bytes(self._line), self._length
         self._line.clear()
         self._length = 0
-        self._shapes.append((_HEX_AS_ZERO[line[0]], length))
-        return self.message(line) or length > _LONGEST_LINE
+        is_new = self.message(line) or length > _LONGEST_LINE
+        self._shapes.append((_HEX_AS_ZERO[line[0]], 0 if is_new else length + _SLACK))
+        return is_new
