@@ -173,12 +173,13 @@ async def test_a_program_that_one_task_reads_and_another_waits_for_is_working(be
     await waits[0]
 
 
-async def test_a_command_that_is_run_again_and_again_with_one_answer_is_no_progress(bench):
+@pytest.mark.parametrize("command", ["echo", "printf"])
+async def test_a_command_that_is_run_again_with_one_answer_is_no_progress(bench, command):
     polls = []
 
     async def agent():
         while True:
-            polls.append(await communicate(("echo", "Pending")))
+            polls.append(await communicate((command, "Pending")))
             await bench.clock.sleep(STEP)
 
     run = bench.start(agent)

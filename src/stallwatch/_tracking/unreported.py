@@ -11,10 +11,10 @@ from functools import partial
 from math import inf
 from types import FrameType
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from stallwatch._formats.new_content import NewContent
-from stallwatch._system.process_table import is_running, pid_of
+from stallwatch._system.process_table import is_running, pid_of, was_reaped
 from stallwatch._system.written_files import WrittenFiles
 from stallwatch._tracking.journal import Journal
 from stallwatch._tracking.scope import INNERMOST, Scope
@@ -44,7 +44,15 @@ class _Programs:
 
     def __init__(self) -> None:
         self.each: WeakKeyDictionary[Any, _Program] = WeakKeyDictionary()
-        self.content, self.lock = NewContent(), threading.Lock()
+        self._content, self._lock = NewContent(), threading.Lock()
+        self._last_writer: Callable[[], object] = lambda: None
+
+    def is_new(self, process: object, output: bytes) -> bool:
+        with self._lock:
+            last, self._last_writer = self._last_writer(), ref(process)
+            if last is not process and (last is None or was_reaped(last)):
+                output = b"\n" + output  # Its last line may have had no end, and this is another.
+            return self._content.skim(output)
 
     def any_is_running(self) -> bool:
         return any(map(is_running, list(self.each)))
@@ -66,9 +74,7 @@ def held(journal: Journal, process: object, scope: Scope) -> None:
 def wrote(journal: Journal, process: object, output: bytes) -> None:
     program = _program(journal, process)
     if _is_present_work(journal, program, journal.tree.strands.here()):
-        with (programs := _programs[journal]).lock:
-            is_new = programs.content.skim(output)
-        if is_new:
+        if _programs[journal].is_new(process, output):
             journal.overhear(program.within, journal.now(), OUTPUT)
         else:
             journal.report(OUTPUT, None, is_progress=False)
