@@ -30,6 +30,7 @@ HOOKS: dict[str, str] = {
     "grpc._channel": "connections.grpc",
     "grpc.aio._channel": "connections.grpc",
     "websockets.asyncio.client": "connections.websockets",
+    "websockets.legacy.client": "connections.websockets",
     "websockets.sync.client": "connections.websockets",
     "asyncio.streams": "connections.streams",
     "socket": "connections.sockets",

@@ -9,6 +9,7 @@ import json
 import queue
 import socket
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.integrations.servers import server_context
@@ -199,6 +200,15 @@ async def websockets_async_fragments(peer, trust):
     async with connect(peer.url, proxy=None) as connection:
         await connection.send("hello")
         return await read_all_async(receive)
+
+
+async def websockets_legacy(peer, trust):
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        from websockets.legacy.client import connect
+
+    async with connect(peer.url) as connection:
+        await connection.send("hello")
+        return await read_all_async(connection.recv)
 
 
 def realtime_sync(peer, trust):

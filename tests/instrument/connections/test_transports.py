@@ -18,6 +18,7 @@ WEBSOCKETS = (
     peers.websockets_sync_fragments,
     peers.websockets_async,
     peers.websockets_async_fragments,
+    peers.websockets_legacy,
     peers.aiohttp_websocket,
 )
 REALTIME = (peers.realtime_sync, peers.realtime_async)

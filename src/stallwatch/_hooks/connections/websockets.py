@@ -1,4 +1,4 @@
-"""The sync and asyncio clients of `websockets`, and so openai's realtime client.
+"""The sync, asyncio and legacy clients of `websockets`, and so openai's realtime client.
 
 A stop ends the wait for a message, and leaves the connection open for whoever else uses it.
 """
@@ -25,6 +25,10 @@ _is_cut: ContextVar[threading.Event | None] = ContextVar("stallwatch.websockets"
 
 def install(module: ModuleType, patches: Patches) -> None:
     wrap = functools.partial(patches.wrap, only_in_run=True)
+    if module.__name__ == "websockets.legacy.client":
+        wrap(module.WebSocketClientProtocol, "close", _close)
+        wrap(module.WebSocketClientProtocol, "recv", _receive_async)
+        return
     wrap(module.ClientConnection, "close", _close)
     if module.__name__ == "websockets.sync.client":
         from websockets.sync.messages import Assembler
@@ -38,7 +42,8 @@ def install(module: ModuleType, patches: Patches) -> None:
 
 
 def _host(connection: Any) -> str:
-    return str(connection.protocol.uri.host)
+    protocol = getattr(connection, "protocol", None)  # The legacy client has none.
+    return str(protocol.uri.host if protocol else connection._host or "")
 
 
 def _close(close: Any, connection: Any, args: Any, kwargs: Any) -> Any:
