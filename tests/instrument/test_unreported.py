@@ -7,6 +7,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import urllib.request
@@ -121,6 +122,36 @@ async def test_a_program_that_writes_to_a_file_is_working(make, program, tmp_pat
         await asyncio.sleep(0.1)
     assert run.state == "running"
     assert (await run.wait()).reason == "idle"
+
+
+def into_a_temporary_file(script):
+    with tempfile.TemporaryFile() as file:
+        subprocess.run(script, shell=True, stdout=file)
+
+
+def through_tail(script):
+    subprocess.run(f"({script}) | tail -n 5", shell=True, capture_output=True)
+
+
+def through_cat(script):
+    subprocess.run(f"({script}) | cat", shell=True, capture_output=True)
+
+
+def read_at_the_end(script):
+    with subprocess.Popen(script, shell=True, stdout=PIPE) as process:
+        process.wait()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux shows these.")
+async def test_output_that_the_agent_has_not_seen_yet_is_work_while_it_lasts(make, tmp_path):
+    supervisor = make(idle_timeout=1, real_time=True)
+    work = "for n in $(seq 25); do echo page $n; sleep 0.1; done; touch {}; sleep 60"
+    working = [into_a_temporary_file, through_tail, read_at_the_end]
+    runs = [supervisor.start(way, work.format(tmp_path / way.__name__)) for way in working]
+    stuck = "while true; do echo waiting; sleep 0.1; done"
+    runs += [supervisor.start(way, stuck) for way in (into_a_temporary_file, through_cat)]
+    assert {(await run.wait()).state for run in runs} == {"timed_out"}
+    assert set(os.listdir(tmp_path)) >= {way.__name__ for way in working}
 
 
 async def test_a_program_left_in_the_background_keeps_no_agent_alive(bench, program):

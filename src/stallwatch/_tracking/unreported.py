@@ -14,7 +14,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 from stallwatch._formats.new_content import NewContent
-from stallwatch._system.process_table import is_running, pid_of, was_reaped
+from stallwatch._system.process_table import is_running, was_reaped
 from stallwatch._system.written_files import WrittenFiles
 from stallwatch._tracking.journal import Journal
 from stallwatch._tracking.scope import INNERMOST, Scope
@@ -105,8 +105,10 @@ def _is_present_work(journal: Journal, program: _Program, reader: Strand | None 
 def _search_files(journal: Journal) -> Iterator[float]:
     for process, program in list(_programs[journal].each.items()):
         if is_running(process) and _is_present_work(journal, program):
-            for path, tail, age in program.files.grown(pid_of(process)):
-                if program.contents.setdefault(path, NewContent()).skim(tail):
+            if program.files.is_more_held_back(process):
+                journal.overhear(program.within, journal.now(), OUTPUT)
+            for name, tail, age in program.files.grown(process):
+                if program.contents.setdefault(name, NewContent()).skim(tail):
                     journal.overhear(program.within, journal.now() - age, OUTPUT)
                 yield -inf
 
