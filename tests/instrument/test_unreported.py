@@ -124,6 +124,18 @@ async def test_a_program_that_writes_to_a_file_is_working(make, program, tmp_pat
     assert (await run.wait()).reason == "idle"
 
 
+@pytest.mark.parametrize(
+    ("script", "name"),
+    [("sleep 60 2>&1 | cat", "sleep"), ("true && sleep 60", "sh"), ("true ; sleep 60", "sh")],
+)
+async def test_a_list_of_commands_is_not_named_for_its_first(bench, script, name):
+    run = bench.start(lambda: subprocess.run(script, shell=True))
+    await until(lambda: a_thread_is_in("_try_wait"))
+    await bench.clock.advance(STEP)
+    await bench.clock.advance(IDLE)
+    assert f'waiting for the program "{name}"' in (await bench.outcome(run)).message
+
+
 def into_a_temporary_file(script):
     with tempfile.TemporaryFile() as file:
         subprocess.run(script, shell=True, stdout=file)

@@ -68,8 +68,10 @@ def _program_of(process: Any) -> str:
         return ""
     if not isinstance(command, str | bytes | os.PathLike):
         return os.path.basename(os.fsdecode(next(iter(command), "")))
-    first, *_ = *os.fsdecode(command).split()[:1], ""
-    return os.path.basename(first) if shutil.which(first) else "sh"  # As for `KEY=x` or a loop.
+    line = os.fsdecode(command).strip()
+    first, *_ = *line.split()[:1], ""
+    is_list = any(mark in line for mark in (";", "&&", "||", "\n"))  # Any of them may be running.
+    return os.path.basename(first) if shutil.which(first) and not is_list else "sh"
 
 
 async def _wait_for_data(process: Any, stream_ref: Any, caller: str) -> None:
