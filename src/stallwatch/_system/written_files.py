@@ -53,7 +53,8 @@ def _family(process: object) -> list[Any]:
     import psutil
 
     with suppress(psutil.Error):
-        return [root := psutil.Process(pid_of(process)), *root.children(recursive=True)]
+        root = psutil.Process(pid_of(process))
+        return [root, *root.children(recursive=True)]
     return []
 
 
