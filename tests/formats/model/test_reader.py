@@ -281,6 +281,12 @@ def test_lines_of_text_are_a_stream_only_if_the_reply_has_no_length(is_open_ende
     assert result.progress == [False, is_open_ended, False]
 
 
+def test_a_stream_of_prose_needs_no_line_break():
+    words = [f"word{number:05} " for number in range(40)]
+    result = read([*words, " "], "text/plain", known_only=True, is_open_ended=True)
+    assert result.progress[:41] == [False] * 20 + [True] * 20 + [False]
+
+
 @pytest.mark.parametrize("content_type", [JSON, SSE, "application/zip"])
 def test_each_megabyte_is_progress_in_another_request(content_type):
     result = read([b"x" * (MEGABYTE // 2)] * 5, content_type, known_only=True)

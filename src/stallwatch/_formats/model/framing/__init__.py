@@ -6,7 +6,7 @@ from codecs import BOM_UTF8
 from stallwatch._formats.model.framing.aws import AwsEventStream
 from stallwatch._formats.model.framing.base import Framing
 from stallwatch._formats.model.framing.json_objects import JsonObjects
-from stallwatch._formats.model.framing.lines import Lines
+from stallwatch._formats.model.framing.lines import Lines, Text
 from stallwatch._formats.model.framing.sse import ServerSentEvents
 from stallwatch._formats.model.judge import Judge
 
@@ -43,19 +43,20 @@ class AnyFraming(Framing):
         if not (start and self._past_bom and (kind := _choose(self._content_type, start))):
             return False
         self._start = b""
-        self.chosen = self._make(kind)
+        self.chosen = self._make(kind, start)
         return self.chosen.feed(start)
 
     def finish(self) -> bool:
         return self.chosen.finish() if self.chosen else self.judge.fragment(self._start)
 
-    def _make(self, kind: type[Framing]) -> Framing:
+    def _make(self, kind: type[Framing], start: bytes) -> Framing:
         judge = self.judge
         if kind is AwsEventStream:
             return AwsEventStream(judge, parts=AnyFraming(judge, ""))
         if kind is JsonObjects and not judge.is_call:
             judge.may_be_no_stream = True
-            return Lines(judge) if self._may_be_lines else JsonObjects(judge)
+            if self._may_be_lines:
+                return Lines(judge) if start.startswith(b"{") else Text(judge)
         return kind(judge)
 
 

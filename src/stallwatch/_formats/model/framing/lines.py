@@ -3,6 +3,8 @@
 from stallwatch._formats.model.framing.base import LONGEST_EVENT, Framing, is_cut_short
 from stallwatch._formats.model.judge import Judge
 
+_LONGEST_STATUS = 200
+
 
 class Lines(Framing):
     opening = b"{"
@@ -42,3 +44,16 @@ class Lines(Framing):
         room = LONGEST_EVENT - len(self._line)
         self._line += data[:room]
         return self._line.startswith(self.opening) and self.judge.fragment(data[room:])
+
+
+class Text(Lines):
+    """Lines of plain text. One that is too long for a status is prose, and progress as it grows."""
+
+    _length = 0
+
+    def feed(self, data: bytes) -> bool:
+        is_prose = False
+        for piece in data.splitlines(keepends=True):
+            is_prose |= bool(piece[max(_LONGEST_STATUS - self._length, 0) :].strip())
+            self._length = 0 if piece.endswith((b"\n", b"\r")) else self._length + len(piece)
+        return super().feed(data) or is_prose
