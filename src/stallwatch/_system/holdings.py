@@ -95,6 +95,11 @@ def held_by(item: object) -> Iterator[object]:
     return held([item], 2)
 
 
+def expects_reply(item: object) -> bool:
+    """Whether an item of a queue comes with a place for its reply, and so is surely a request."""
+    return any(is_queue(each) or (is_future(each) and not each.done()) for each in held_by(item))
+
+
 def held(roots: list[object], depth: int) -> Iterator[object]:
     """These objects, and all that they refer to in so many steps.
 

@@ -11,7 +11,7 @@ from collections import deque
 from typing import NamedTuple
 from weakref import WeakSet, ref
 
-from stallwatch._system.holdings import channel_of, is_called_by_a_pool, size_of
+from stallwatch._system.holdings import channel_of, expects_reply, is_called_by_a_pool, size_of
 from stallwatch._system.threads import is_thread
 from stallwatch._tracking.journal import Journal
 from stallwatch._tracking.ownership import Hold
@@ -47,6 +47,7 @@ class _Notes:
     def __init__(self) -> None:
         self.maker: Strand | None = None
         self.takers: WeakSet[object] = WeakSet()
+        self.has_returns = False
         self._lock = threading.RLock()
         # By the id of the item, which is kept so that no other can get that id.
         self._notes: dict[int, deque[tuple[object, _Note]]] = {}
@@ -85,10 +86,10 @@ def gave(journal: Journal, shared: Shared | None, queue: object, item: object) -
         return
     # A worker that puts an item on its own queue, as for another try, is not giving back a loan.
     giver = journal.tree.strands.here() if journal.owner else None
-    if shared and giver and _inbox_of(shared) is queue and giver is shared.taker():
+    if shared and shared.giver and _inbox_of(shared) is queue and giver is shared.taker():
         note = _Note(journal, INNERMOST.get(), shared.giver)
     elif _caller() in notes.takers:
-        note = _Note(is_returned=True)
+        note, notes.has_returns = _Note(is_returned=True), True
     else:
         note = _Note(journal, INNERMOST.get(), giver) if journal.owner else _Note()
     notes.add(item, note, size_of(queue))
@@ -103,6 +104,11 @@ def took(
     note, taker, inbox = notes.pop(id(item)), taker or _caller(), _inbox_of(shared)
     if taker is None:
         return None
+    is_foreign = note.journal is not journal
+    # A pool may have been filled by a run. That shows only once a loan has come back.
+    is_untried = is_foreign and journal.owner is not None and taker not in notes.takers
+    lends = notes.has_returns and (is_foreign or inbox is queue)
+    may_be_loan = (is_untried or lends) and not expects_reply(item)
     notes.takers.add(taker)
     if note.is_returned and inbox is not queue:
         return None
@@ -112,8 +118,10 @@ def took(
         return None
     if journal.owner is not None:
         strand = _strand_of(journal, taker)
-        is_reader = notes.maker is strand or not may_work
-        if inbox is not queue and (is_reader or _stays(journal, strand, note)):
+        is_reader = not may_work or (
+            notes.maker is strand and not (is_foreign and expects_reply(item))
+        )
+        if inbox is not queue and (is_reader or _stays(journal, strand, note, may_be_loan)):
             _read(journal, strand, queue, note)
             return None
         strand.serves, strand.shared = True, None
@@ -122,13 +130,14 @@ def took(
     if note.journal is None or note.journal.owner is None:
         return Employer()
     strand = _strand_of(note.journal, taker)
-    strand.serves, strand.shared = True, Shared(ref(queue), item, note.giver, ref(strand))
+    giver = None if may_be_loan else note.giver  # With none, what the worker says is not shown.
+    strand.serves, strand.shared = True, Shared(ref(queue), item, giver, ref(strand))
     return Employer(note.journal, strand.shared, note.within)
 
 
-def _stays(journal: Journal, strand: Strand, note: _Note) -> bool:
+def _stays(journal: Journal, strand: Strand, note: _Note, may_be_loan: bool) -> bool:
     """Whether it is part of a turn. What comes from outside any run is more likely a loan."""
-    is_loan = note.journal is None
+    is_loan = may_be_loan or note.journal is None
     if strand.was_awaited or strand.serves or (strand.shared and strand.shared.inbox):
         return is_loan or strand.was_awaited
     if strand.is_job and note.journal in (None, journal):  # Its starter may be about to wait.
@@ -144,8 +153,8 @@ def _read(journal: Journal, reader: Strand, queue: object, note: _Note) -> None:
         reader.reads = ref(queue)
     if note.giver is not None and note.journal is journal:
         note.giver.feeds, note.giver.fed_at = reader, journal.now()
-    elif note.giver is not None:
-        note.giver.feeds_others = True
+    elif note.giver is not None and note.journal and (owner := note.journal.owner):
+        note.giver.feeds_others = note.giver.ref() not in owner.runners()  # An agent is not shared.
 
 
 def _inbox_of(shared: Shared | None) -> object:
