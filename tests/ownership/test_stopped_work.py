@@ -5,6 +5,7 @@ import itertools
 import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import anyio
 import pytest
@@ -31,6 +32,12 @@ async def by_as_completed(tasks, work):
     await next(asyncio.as_completed([tasks.start(work())]))
 
 
+async def one_by_one(tasks, work):
+    both = [tasks.start(hang()), tasks.start(work())]
+    for task in both:
+        await task
+
+
 async def in_task_group(tasks, work):
     async with asyncio.TaskGroup() as group:
         group.create_task(by_wait(tasks, work))
@@ -51,7 +58,7 @@ async def by_run_sync(tasks, work):
     await asyncio.to_thread(asyncio.run, work())
 
 
-WAYS = [by_wait, by_race, in_task_group, beside_task_group, in_anyio_group]
+WAYS = [by_wait, by_race, one_by_one, in_task_group, beside_task_group, in_anyio_group]
 
 
 @pytest.mark.parametrize(
@@ -125,6 +132,45 @@ async def test_jobs_that_a_sync_agent_collects_one_by_one_are_all_cut(
         return [future.result() for future in futures]
 
     outcome = await stop(bench, bench.start(agent), lambda: len(server.requests) == 2)
+    assert (outcome.liveness, outcome.left_running) == ("exited", ())
+
+
+async def test_so_are_threads_that_it_joins_one_by_one(bench, server, sync_model):
+    def ask():
+        with suppress(sync_model.errors):
+            sync_model.ask("model:hang")
+
+    def agent():
+        threads = [threading.Thread(target=ask) for _ in range(2)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+
+    run = bench.start(agent)
+    outcome = await stop(bench, run, lambda: len(server.requests) == 2 and a_thread_is_in("join"))
+    assert (outcome.liveness, outcome.left_running) == ("exited", ())
+
+
+@pytest.mark.parametrize("kind", ["task", "job", "thread"])
+async def test_the_model_calls_of_work_that_it_polls_are_cut(
+    bench, server, model, sync_model, tasks, kind
+):
+    def ask():
+        with suppress(sync_model.errors):
+            sync_model.ask("model:hang")
+
+    async def agent():
+        if kind == "thread":
+            (work := threading.Thread(target=ask)).start()
+        elif kind == "job":
+            work = asyncio.get_running_loop().run_in_executor(None, ask)
+        else:
+            work = tasks.start(model.ask("model:hang"))
+        while work.is_alive() if kind == "thread" else not work.done():
+            await asyncio.sleep(0.01)  # And tell the chat that the agent is typing.
+
+    outcome = await stop(bench, bench.start(agent), lambda: server.stalls)
     assert (outcome.liveness, outcome.left_running) == ("exited", ())
 
 
@@ -259,6 +305,24 @@ async def test_a_producer_thread_is_cut_and_makes_no_more_calls(bench, server, s
 
     outcome = await stop(bench, bench.start(agent), lambda: server.stalls)
     assert (outcome.liveness, len(errors), len(server.requests)) == ("exited", 2, 1)
+
+
+@pytest.mark.parametrize("submit", [asyncio.to_thread, anyio.to_thread.run_sync])
+async def test_so_is_a_producer_in_a_pool(bench, server, sync_model, tasks, submit):
+    loop, ended = asyncio.get_running_loop(), threading.Event()
+
+    def produce(events):
+        try:
+            loop.call_soon_threadsafe(events.put_nowait, sync_model.ask("model:hang"))
+        finally:
+            ended.set()
+
+    async def agent():
+        tasks.start(submit(produce, events := asyncio.Queue()))
+        await events.get()
+
+    outcome = await stop(bench, bench.start(agent), lambda: server.stalls)
+    assert (outcome.liveness, ended.is_set()) == ("exited", True)
 
 
 async def test_a_sync_agents_producer_starts_no_more_tools(bench, gate):

@@ -13,7 +13,7 @@ import pytest
 from examples.model_server import REPLY
 from stallwatch import Limits, current
 from tests.ownership.support import HELD, HELD_REPLY, answer_with, asked, new_future, release, stop
-from tests.support import hang, turns, until
+from tests.support import a_thread_is_in, hang, turns, until
 
 pytestmark = pytest.mark.usefixtures("instrumented")
 KINDS = ["asyncio", "wait_for", "anyio", "dispatcher", "thread"]
@@ -237,6 +237,60 @@ async def test_a_connections_reader_that_the_turn_only_watches_goes_on(bench, ta
     outcome = await stop(bench, bench.start(agent))
     assert outcome.left_running == ("task hang",)
     assert not tasks[0].done()
+
+
+async def test_a_worker_that_has_made_its_own_queue_works_for_each_chat(bench, model, tasks):
+    inbox = new_future()
+
+    async def serve():
+        inbox.set_result(requests := asyncio.Queue())
+        while True:
+            await answer_with(await requests.get(), model.ask("hello"))
+
+    async def first():
+        tasks.start(serve())
+        await hang()
+
+    async def second():
+        (await inbox).put_nowait(reply := new_future())
+        return await reply
+
+    starter = bench.start(first)
+    assert (await bench.run(second)).activity.api_call_count == 1
+    assert starter.activity.api_call_count == 0
+
+
+@pytest.mark.parametrize("in_threads", [False, True])
+async def test_the_items_of_a_queue_that_the_turn_joins_are_cut(
+    bench, server, model, sync_model, tasks, in_threads
+):
+    prompts, errors = queue.Queue() if in_threads else asyncio.Queue(), []
+
+    async def serve():
+        while True:
+            errors.append(await answer_with(new_future(), model.ask(await prompts.get())))
+
+    def serve_in_thread():
+        for _ in range(2):
+            try:
+                sync_model.ask(prompts.get())
+            except sync_model.errors as error:
+                errors.append(error)
+            prompts.task_done()
+
+    def begin():
+        prompts.put_nowait("model:hang")
+        prompts.put_nowait("hello")
+        threading.Thread(target=serve_in_thread).start() if in_threads else tasks.start(serve())
+        return prompts.join()
+
+    async def agent():
+        await begin()
+
+    run = bench.start(begin if in_threads else agent)
+    await stop(bench, run, lambda: server.stalls and (not in_threads or a_thread_is_in("join")))
+    await until(lambda: errors)
+    assert isinstance(errors[0], Exception)
 
 
 async def test_a_turn_that_borrows_from_a_queue_stays_in_its_run(bench, model):

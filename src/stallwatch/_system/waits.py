@@ -25,6 +25,7 @@ from stallwatch._system.holdings import (
     channel_of,
     fails_safe,
     held,
+    in_hand,
     is_future,
     is_queue,
     is_waiting_code,
@@ -88,9 +89,12 @@ def waited_for(frames: Sequence[FrameType], task: "Task | None" = None) -> list[
     ahead = [getattr(task, "_fut_waiter", None)]
     for frame in reversed(frames):
         if not is_waiting_code(frame):
-            ahead += () if task else _waited_for_by_thread(frames, frame, ahead)
+            ahead += _next_in_line(frames[: frames.index(frame) + 1][-2:], ahead)
+            ahead += _simple_queues(frame) if frame is frames[-1] and not task else ()
             break
         names, code = frame.f_locals, frame.f_code
+        if code.co_qualname == "Thread.start":  # It waits for the thread to begin, not to end.
+            return []
         for each in map(names.get, _ONE):
             if each is not None and (code.co_name in _TAKING or not is_queue(each)):
                 ahead.append(channel_of(each))
@@ -109,16 +113,38 @@ def waited_for(frames: Sequence[FrameType], task: "Task | None" = None) -> list[
     return list(found)
 
 
-def _waited_for_by_thread(
-    frames: Sequence[FrameType], caller: FrameType, found: list[Any]
-) -> list[Any]:
-    if caller is frames[-1]:  # A SimpleQueue is written in C, so the wait for it has no frame.
-        values = caller.f_locals.values() if "get" in caller.f_code.co_names else ()
-        return [each for each in values if is_queue(each) and not isinstance(each, asyncio.Queue)]
-    # Whoever waits for the futures of a list one by one is waiting for them all.
-    callers = frames[: frames.index(caller) + 1][-2:]
-    lists = lists_with(list(filter(is_future, found)), callers)
-    return [each for items in lists for each in items if is_future(each)]
+def _simple_queues(caller: FrameType) -> list[Any]:
+    """A SimpleQueue is written in C, so the wait for it has no frame."""
+    values = caller.f_locals.values() if "get" in caller.f_code.co_names else ()
+    return [each for each in values if is_queue(each) and not isinstance(each, asyncio.Queue)]
+
+
+def _next_in_line(callers: Sequence[FrameType], found: list[Any]) -> list[Any]:
+    """Whoever waits for the work in a list one by one is waiting for all that no other is."""
+    work = list(filter(_is_work, found))
+    listed = (each for items in lists_with(work, callers) for each in items) if work else ()
+    return [each for each in listed if not (count_waiters(each) or waiters_of(each))]
+
+
+@fails_safe
+def polled(frames: Sequence[FrameType]) -> Iterator[object]:
+    """The work in hand of any code that both sleeps and asks whether something has ended."""
+    for frame in frames:
+        names = frame.f_code.co_names
+        if ("done" in names or "is_alive" in names) and any("sleep" in name for name in names):
+            for each in filter(_is_work, in_hand([frame])):
+                yield from _behind(each) or [each]
+
+
+def _is_work(thing: object) -> bool:
+    """A bare future of an event loop stands for no work that can be found."""
+    is_runner = isinstance(thing, asyncio.Task | concurrent.futures.Future) or is_thread(thing)
+    return is_runner or (is_future(thing) and bool(_behind(thing)))
+
+
+def all_done(queue: object) -> object:
+    """What those who `join` this queue are waiting for."""
+    return getattr(queue, "_finished", None) or getattr(queue, "all_tasks_done", None)
 
 
 def _behind(future: Any) -> list[Any]:

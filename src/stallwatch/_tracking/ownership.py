@@ -200,7 +200,8 @@ class Work:
             if frames and frames[-1].f_code.co_name == "_wait"
             else ()
         )
-        for thing in (*things, strand.reads()):
+        polled = [t for t in waits.polled(frames) if (s := self._strands.own(t)) and s.calls_model]
+        for thing in (*things, *polled, strand.reads()):
             if thing is None or thing is inbox or waits.count_waiters(thing) > 1:
                 continue
             if hold is Hold.OWN or hold > self._hold_of(thing):
@@ -223,7 +224,7 @@ class Work:
         if strand.serves:
             self._holds[strand] = Hold.NONE
         elif not hold:
-            hold = self._as_job(strand) if strand.is_job else self._as_producer(strand)
+            hold = (strand.is_job and self._as_job(strand)) or self._as_producer(strand)
         if hold > self._holds[strand]:
             self._take(strand, hold)
         return hold > before
@@ -232,7 +233,8 @@ class Work:
         """It has taken an item that is waited for, or a worker has handed it one."""
         if (shared := strand.shared) is None or shared.inbox is None:
             return Hold.NONE
-        if not (replies := [each for each in holdings.held_by(shared.item) if self._hold_of(each)]):
+        signals = [*holdings.held_by(shared.item), waits.all_done(shared.inbox())]
+        if not (replies := list(filter(self._hold_of, signals))):
             return Hold.NONE
         frames, ours = strand.frames(), [shared.item, *replies]
         if strand is shared.taker():
@@ -255,7 +257,8 @@ class Work:
 
     def _as_producer(self, strand: Strand) -> Hold:
         runner, starter = strand.ref(), strand.starter
-        if not strand.is_alive or strand.feeds_others or not self._strands.own(runner):
+        is_ours = waits.count_waiters(runner) < 2 if strand.is_job else self._strands.own(runner)
+        if not strand.is_alive or strand.feeds_others or not is_ours:
             return Hold.NONE
         if isinstance(runner, asyncio.Task):
             # A framework's `run_sync` runs a loop of its own in the agent's thread.
@@ -263,7 +266,7 @@ class Work:
                 return Hold.OWN
             if hold := max(map(self._hold_of, waits.reports_to(runner)), default=Hold.NONE):
                 return hold
-        elif not strand.name:
+        elif not (strand.name or strand.is_job):
             return Hold.NONE
         elif strand.serial > self._began and starter and self._has_thread(starter.thread_id):
             return Hold.UNSURE  # A stopped thread has started it, and may be about to join it.
