@@ -1,7 +1,7 @@
 """The questions that a stopped LangGraph turn has left in its saved thread with no reply.
 
-The next one follows at once, and some servers refuse two user messages in a row. An app may send
-two on purpose, so a reply is made up only for a question that is known to have lost its own.
+The next one follows at once, and some servers refuse a user message after another or after a
+tool's result. An app may send those on purpose, so a reply is made up only where one was lost.
 """
 
 import threading
@@ -35,7 +35,8 @@ def note_question(messages: Sequence[Any]) -> None:
         return
     if (asked := _asked.setdefault(tracker, new := set[str]())) is new:
         Context().run(tracker.on_interrupt, partial(_drop, asked))  # Outside any span.
-    asked.difference_update(map(_question_id, messages[-2:-1]))  # The app has put these in a row.
+    # If this turn has asked the one before too, the app has added this one on purpose.
+    asked.discard(next(filter(None, map(_question_id, reversed(messages[:-1]))), ""))
     asked.add(question)
 
 
@@ -48,11 +49,21 @@ def with_all_replies(messages: Sequence[Any]) -> list[Any]:
     from langchain_core.messages import AIMessage
 
     whole: list[Any] = []
+    asked, tracker = "", current()
     for message in messages:
-        if whole and _is_question(message) and _was_dropped(_question_id(whole[-1])):
-            whole.append(AIMessage(current().stopped_turn_note))
+        if _is_question(message):
+            if whole and _ends_open(whole[-1], asked, tracker):
+                whole.append(AIMessage(tracker.stopped_turn_note))
+            asked = _question_id(message)
         whole.append(message)
     return whole
+
+
+def _ends_open(last: Any, question: str, tracker: Tracker) -> bool:
+    """A result that had to be made up shows a stop, even one in an earlier process."""
+    if hasattr(last, "tool_call_id"):
+        return last.content == tracker.stopped_tool_note or _was_dropped(question)
+    return _is_question(last) and _was_dropped(question)
 
 
 def _is_question(message: object) -> bool:

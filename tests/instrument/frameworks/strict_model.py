@@ -36,25 +36,25 @@ class StrictHandler(PacedHandler):
         number = self.server.record(Request(self.path, body, prompt, self.client_address))
         if not self.accepts(body["messages"]):
             return self.fail(400)
-        if prompt == "stall":
+        if prompt == "stall" or (results and prompt.endswith(" then stall")):
             self.stall()
         reply, words = OpenAI(number, "m", None), [f"answer to {prompt}"]
         if prompt.startswith("use ") and not results:
             calls = [
                 {"index": index, "id": f"call_{number}_{index}", "type": "function"}
                 | {"function": {"name": name, "arguments": "{}"}}
-                for index, name in enumerate(prompt.split()[1:])
+                for index, name in enumerate(prompt.removesuffix(" then stall").split()[1:])
             ]
             reply.call, reply.finish, words = {"tool_calls": calls}, "tool_calls", []
         return (self.stream if body.get("stream") else self.answer)(reply, words, {})
 
 
 class AlternatingHandler(StrictHandler):
-    """Like many chat templates, it also refuses two user messages in a row."""
+    """Like many chat templates, it also refuses a user message after another or after a result."""
 
     def accepts(self, messages):
         roles = pairwise(message["role"] for message in messages)
-        return is_whole(messages) and ("user", "user") not in roles
+        return is_whole(messages) and {("user", "user"), ("tool", "user")}.isdisjoint(roles)
 
 
 def tool_results(server):

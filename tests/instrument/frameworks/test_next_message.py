@@ -184,6 +184,14 @@ async def test_a_stop_before_the_first_model_call(bench, tools, model, is_deaf):
 
 
 @alternating
+async def test_a_stop_in_the_model_call_after_a_tool(bench, tools, graph):
+    reply = replying(graph("create_agent", tools.of()))
+    run = bench.start(reply, "use quick then stall")
+    await bench.time_out(run)
+    assert await answers(bench, reply, "two") == ["answer to two"]
+
+
+@alternating
 async def test_a_turn_that_failed_gets_the_catalogues_note_for_a_reply(
     bench, make, tmp_path, model
 ):
@@ -227,6 +235,7 @@ async def test_a_thread_that_an_earlier_process_left_broken(
     supervisor = make(message_file=words)
     assert (await supervisor.run(replying(built), "two")).value == "answer to two"
     assert tool_results(bench.server) == ["found", "Interrompu."]
+    assert [role for role, _ in said(bench.server)[-4:]] == ["tool", "assistant", "user", "user"]
 
 
 @pytest.mark.parametrize("kind", GRAPHS)
