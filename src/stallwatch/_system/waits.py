@@ -121,8 +121,8 @@ def _simple_queues(caller: FrameType) -> list[Any]:
 
 def _next_in_line(callers: Sequence[FrameType], found: list[Any]) -> list[Any]:
     """Whoever waits for the work in a list one by one is waiting for all that no other is."""
-    work = list(filter(_is_work, found))
-    listed = (each for items in lists_with(work, callers) for each in items) if work else ()
+    lists = lists_with([each for each in found if each is not None], callers)
+    listed = (each for items in lists for each in items if _is_work(each))
     return [each for each in listed if not (count_waiters(each) or waiters_of(each))]
 
 
@@ -198,7 +198,7 @@ def reports_to(task: Task) -> Iterator[object]:
 
 
 @fails_safe
-def waiters_of(task: Task) -> Iterator[Task]:
+def waiters_of(task: object) -> Iterator[Task]:
     """The tasks that wait for this one, or hold the task group that it is in. Not past `shield`."""
     ahead: list[Any] = [task]
     for future in ahead:
