@@ -293,6 +293,33 @@ async def test_the_items_of_a_queue_that_the_turn_joins_are_cut(
     assert isinstance(errors[0], Exception)
 
 
+async def test_a_worker_that_takes_an_item_while_it_is_being_started_works_for_each_chat(bench):
+    requests, seen, has_taken = queue.Queue(), [], threading.Event()
+
+    def serve():
+        for _ in range(2):
+            requests.get()
+            seen.append(current().snapshot().api_call_count)
+            has_taken.set()
+
+    def first():
+        with current().api_call():
+            requests.put(Future())
+        worker = threading.Thread(target=serve)
+        worker._started.wait = has_taken.wait  # As when the new thread runs first.
+        worker.start()
+        current().sleep_blocking(60)
+
+    async def second():
+        requests.put(Future())
+        await until(lambda: len(seen) == 2)
+
+    bench.start(first)
+    await until(has_taken.is_set)
+    await bench.run(second)
+    assert seen == [1, 0]
+
+
 async def test_a_turn_that_borrows_from_a_queue_stays_in_its_run(bench, model):
     keys = asyncio.Queue()
     keys.put_nowait("key")
