@@ -1,8 +1,8 @@
-"""The finished steps in the requests of OpenAI chat, OpenAI Responses and Anthropic."""
+"""The finished steps in the requests of OpenAI, Anthropic, Gemini, Bedrock and Ollama."""
 
 import json
 import threading
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
 
 from stallwatch._formats.fingerprints import fingerprint
@@ -58,27 +58,32 @@ class History:
 
 def question_of(request: object) -> bytes:
     """A hash of the last thing that a request says to the model, or of all of it."""
-    *_, last = request, *_messages(request), *objects(dig(request, "contents"))
+    *_, last = request, *_messages(request)
     return fingerprint(last)
 
 
 def _results(request: object) -> Iterator[tuple[int, str, Event | None, object]]:
     """Each result, after what tells it from all others, its call's id and its call."""
-    calls: dict[str, Event] = {}
-    uses: Counter[str] = Counter()  # Some servers give every call the same id.
+    # Some servers give every call the same id, or none. Such calls are answered in order.
+    calls: defaultdict[str, deque[Event]] = defaultdict(deque)
+    uses: Counter[str] = Counter()
+    answered: set[str] = set()
     for message in _messages(request):
-        for call in objects(message.get("tool_calls")):
-            calls[str(call.get("id"))] = call
-        for item in (message, *objects(message.get("content"))):
+        for item in _items(message):
             if item.get("type") in _CALLS:
-                calls[str(item.get("call_id") or item.get("id"))] = item
+                name = str(item.get("call_id") or item.get("id"))
+                if name in answered:  # Any call of the last round that is left will get no result.
+                    answered.remove(name)
+                    calls[name].clear()
+                calls[name].append(item)
             elif _is_result(item):
                 name = str(
                     item.get("tool_call_id") or item.get("call_id") or item.get("tool_use_id")
                 )
                 uses[name] += 1
-                result = item.get("content", item.get("output"))
-                yield hash((name, uses[name])), name, calls.get(name), result
+                answered.add(name)
+                call = calls[name].popleft() if calls[name] else None
+                yield hash((name, uses[name])), name, call, item.get("content", item.get("output"))
 
 
 def _results_of_earlier_turns(request: object) -> int:
@@ -88,18 +93,34 @@ def _results_of_earlier_turns(request: object) -> int:
     """
     seen = answered = earlier = 0
     for message in _messages(request):
-        items = (message, *objects(message.get("content")))
+        items, role = list(_items(message)), message.get("role")
         if results := sum(map(_is_result, items)):
             seen += results
-        elif message.get("role") == "user":
+        elif role == "user":
             earlier = answered
-        elif message.get("role") == "assistant" or any(i.get("type") in _CALLS for i in items):
+        elif role in ("assistant", "model") or any(i.get("type") in _CALLS for i in items):
             answered = seen
     return earlier
 
 
 def _messages(request: object) -> Iterable[Event]:
-    return objects(dig(request, "messages") or dig(request, "input"))
+    return objects(dig(request, "messages") or dig(request, "input") or dig(request, "contents"))
+
+
+def _items(message: Event) -> Iterator[Event]:
+    """A message and its parts. Calls and results that have no type are given Anthropic's."""
+    for call in objects(message.get("tool_calls")):
+        yield {**call, "type": "tool_use"}
+    for item in (message, *objects(message.get("content") or message.get("parts"))):
+        inner = item.get("functionCall") or item.get("toolUse")
+        kind = "tool_use" if inner else "tool_result"
+        inner = inner or item.get("functionResponse") or item.get("toolResult")
+        if isinstance(inner, dict):
+            name = inner.get("toolUseId") or inner.get("name")
+            renamed = {"input": inner.get("args"), "output": inner.get("response")}
+            yield {**renamed, **inner, "type": kind, "call_id": name}
+        else:
+            yield item
 
 
 def _is_result(item: Event) -> bool:
