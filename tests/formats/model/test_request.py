@@ -27,6 +27,7 @@ def each(cases):
 SAFE = {
     "chat": ("/v1/chat/completions", CHAT | {"tools": [{"type": "function"}], "store": True}),
     "chat on any path": ("/llm/ask", CHAT),
+    "a deployment of any name": ("/openai/deployments/agents/chat/completions", CHAT),
     "a completion": ("/v1/completions", {"model": "m", "prompt": "hi"}),
     "responses": ("/v1/responses", RESPONSES | {"background": False, "conversation": None}),
     "responses on any path": ("/ask", {"model": "m", "input": ASK}),
@@ -45,6 +46,17 @@ SAFE = {
 }
 UNSAFE = {
     "a conversation": ("/v1/responses", RESPONSES | {"conversation": "c"}),
+    **{
+        path: (path, CHAT)
+        for path in (
+            "/api/conversations/7/messages",
+            "/v1/threads/t/runs",
+            "/api/sessions/s/chat",
+            "/v1/agents/a/chat/completions",
+            "/v4/async/chat/completions",
+            "/jobs",
+        )
+    },
     "an earlier response": ("/v1/responses", RESPONSES | {"previous_response_id": "r"}),
     "the background": ("/v1/responses", RESPONSES | {"background": True}),
     "a stored prompt": ("/v1/responses", RESPONSES | {"prompt": {"id": "p"}}),

@@ -31,6 +31,10 @@ _PROMPT_PATH = re.compile(
 _NO_GENERATION = re.compile(
     r"(?:[_-]tokens|:countTokens|/tokenize|/cachedContents|/api/create)(?::rawPredict)?$"
 )
+# Under these, a model call's body adds to something that the server keeps, or starts a job.
+_STATEFUL_PATH = re.compile(
+    r"(?<!/deployments)/(?:(?:conversation|thread|session|agent|assistant|job)s|chats|async)(?:/|$)"
+)
 _MODEL_IN_PATH = re.compile(r"/models/([^/]+):|/(?:model|deployments|endpoints)/(.+?)/[a-z/-]+$")
 
 # A body is parsed only if one of these keys is near its start or its end.
@@ -103,10 +107,11 @@ def read_request(method: str, path: str, body: object) -> ModelRequest | None:
     model = _model(fields, path)
     # An agent's own endpoint takes messages too, and runs tools. It is not told a model's name.
     is_plain_model = bool(model) or is_hinted or "npredict" in fields
+    is_stateless = _is_stateless(fields) and not _STATEFUL_PATH.search(path)
     return ModelRequest(
         model=model,
         is_streamed=_is_streamed(fields, path),
-        is_safe_to_repeat=is_plain_model and _has_prompt(fields) and _is_stateless(fields),
+        is_safe_to_repeat=is_plain_model and _has_prompt(fields) and is_stateless,
         body=whole,
     )
 
