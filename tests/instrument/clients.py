@@ -150,7 +150,9 @@ class Http:
             client = closing.enter_context(kind(ssl_context=trust, maxsize=10, retries=False))
             options, self.errors = {}, library.exceptions.ProtocolError
         elif name == "aiohttp":
-            client = library.ClientSession(connector=library.TCPConnector(ssl=trust))
+            client = library.ClientSession(
+                connector=library.TCPConnector(ssl=trust), cookie_jar=library.CookieJar(unsafe=True)
+            )
             closing.push_async_callback(client.close)
             options, self.errors = {"proxy": proxy}, library.ClientConnectionError
         else:

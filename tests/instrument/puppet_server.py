@@ -8,7 +8,10 @@ from tests.integrations.servers import PacedServer
 
 
 class Line:
-    """One request. Its steps are "headers", "ping", "word", "end", "drop", a status, or bytes."""
+    """One request. Its steps are "headers", "ping", "word", "end", "drop", a status, or bytes.
+
+    A tuple of a status, a content type and some text is a whole reply.
+    """
 
     def __init__(self, name):
         self.name, self.steps = name, queue.SimpleQueue()
@@ -27,9 +30,17 @@ class Line:
 
 
 class PuppetHandler(ServicesHandler):
+    cookie = None
+
+    def end_headers(self):
+        if self.cookie:
+            self.send_header("Set-Cookie", self.cookie)
+        super().end_headers()
+
     def stream(self, reply, words, script):
         lines = self.server.lines
         lines.append(line := Line(f"r{len(lines) + 1}"))
+        self.cookie = f"line={line.name}; Path=/" if self.server.sets_cookies else None
         try:
             self.obey(line, reply)
         finally:
@@ -45,6 +56,9 @@ class PuppetHandler(ServicesHandler):
                 raise ConnectionAbortedError
             if isinstance(step, int):
                 return self.fail(step)
+            if isinstance(step, tuple):
+                self.begin(*step[:2])
+                return self.end(step[2])
             if not has_begun:
                 has_begun = True
                 self.begin(200, "text/event-stream")
@@ -60,7 +74,7 @@ class PuppetHandler(ServicesHandler):
 class PuppetServer(PacedServer):
     def __init__(self, authority=None):
         super().__init__(authority, PuppetHandler)
-        self.lines = []
+        self.lines, self.sets_cookies = [], False
 
     @property
     def is_idle(self):

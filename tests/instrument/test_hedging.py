@@ -163,6 +163,102 @@ async def test_a_slow_call_loses_nothing(supervisor, server, connect, both, even
     assert winners(events) == ["first"]
 
 
+@pytest.mark.parametrize("kind", ["httpx", "aiohttp"])
+@pytest.mark.parametrize(
+    "reply",
+    [(302, "text/plain", "Moved"), (200, "text/html", "<p>Busy"), (200, "application/json", "[]")],
+    ids=["a redirect", "a proxy's page", "nothing"],
+)
+async def test_only_an_answer_takes_a_slow_calls_place(
+    supervisor, server, connect, both, kind, reply
+):
+    run = supervisor.start(connect(kind).ask, "hello")
+    first, second = await both(run)
+    second.do(reply)
+    await until(lambda: not second.is_open)
+    await asyncio.sleep(0.05)
+    first.answer()
+    assert (await run.wait()).value == first.reply
+
+
+@each_library
+async def test_a_long_reply_that_is_sent_whole_answers_a_stalled_call(
+    supervisor, server, connect, both, events, kind
+):
+    run = supervisor.start(connect(kind).ask, "hello")
+    _, second = await both(run)
+    choice = {"message": {"content": "word " * 120_000}, "finish_reason": "stop"}
+    second.do((200, "application/json", json.dumps({"choices": [choice]})))
+    await until(lambda: winners(events))
+    assert (await run.wait()).ok
+    assert winners(events) == ["second"]
+
+
+@each_library
+async def test_a_call_that_stalls_after_a_long_opening_is_answered(
+    supervisor, server, connect, both, kind
+):
+    """OpenAI's Responses begin by sending back all of the instructions and the tools."""
+    opening = {"type": "response.created", "response": {"instructions": "word " * 120_000}}
+    run = supervisor.start(connect(kind).ask, "hello")
+    _, second = await both(run, f"data:{json.dumps(opening)}\n\n".encode())
+    second.do(f"data:{json.dumps(opening)}\n\n".encode())
+    second.answer()
+    assert (await run.wait()).value == second.reply
+
+
+async def test_a_held_reply_does_not_wait_for_room_in_aiohttps_buffer(supervisor, server, connect):
+    session, body = connect("aiohttp").client, {"model": "m", "messages": chat(""), "stream": True}
+
+    async def agent():
+        async with session.post(server.url + PATH, json=body, read_bufsize=256) as response:
+            return await response.text()
+
+    run = supervisor.start(agent)
+    await until(lambda: server.lines)
+    for count in range(1, 21):
+        server.lines[0].do(b": %b\n\n" % (b"ping" * 50))
+        await until(lambda: server.lines[0].done == count)  # noqa: B023
+    server.lines[0].answer()
+    await until(lambda: run.state != "running")
+    assert "r1 " in (await run.wait()).value
+
+
+async def test_the_second_request_is_the_same_though_the_history_has_grown(
+    supervisor, server, connect, both
+):
+    session, history = connect("aiohttp").client, chat("hello")
+
+    async def agent():
+        body = {"model": "m", "messages": history, "stream": True}
+        async with session.post(server.url + PATH, json=body) as response:
+            await response.read()
+
+    run = supervisor.start(agent)
+    await until(lambda: server.lines)
+    history += chat("another message")
+    _, second = await both(run)
+    second.answer()
+    await run.wait()
+    assert [request.prompt for request in server.requests] == ["hello", "hello"]
+
+
+@pytest.mark.parametrize("kind", ["httpx", "httpx2-async", "requests", "aiohttp"])
+async def test_the_client_keeps_the_cookie_of_the_reply_that_it_got(
+    supervisor, server, connect, both, kind
+):
+    server.sets_cookies, client = True, connect(kind)
+    run = supervisor.start(client.ask, "hello")
+    first, second = await both(run, "ping")
+    second.do("ping")
+    await until(lambda: second.done)
+    await asyncio.sleep(0.05)
+    first.answer()
+    await run.wait()
+    jar = client.client.cookie_jar if kind == "aiohttp" else client.client.cookies
+    assert [cookie.value for cookie in getattr(jar, "jar", jar)] == ["r1"]
+
+
 @each_library
 async def test_the_second_request_delays_no_timeout(
     supervisor, server, connect, clock, both, events, kind
@@ -233,7 +329,7 @@ async def test_no_more_than_a_bound_is_held(supervisor, server, connect, stall, 
             await response.aread()
 
     run = supervisor.start(agent)
-    (await stall(run, seconds=1)).do(b": ping\n\n" * 10_000)
+    (await stall(run, seconds=1)).do(b": %b\n\n" % (b"ping" * 250) * 1200)
     await until(lambda: statuses)
     await clock.advance(40)
     await turns()

@@ -32,7 +32,7 @@ class ReplyReader:
         is_open_ended: bool = False,
         listener: Callable[[Event], None] | None = None,
     ) -> None:
-        self._refused = status >= 400
+        self._status, self._refused = status, status >= 400
         self._content_type = content_type.lower()
         self._judge = Judge(is_call=not known_only, listener=listener)
         self._body = AnyFraming(self._judge, self._content_type, is_open_ended=is_open_ended)
@@ -75,6 +75,13 @@ class ReplyReader:
             return False
         is_answered = self._judge.has_content or self._judge.has_stop_reason
         return is_answered or (self._finished and self._needs_no_content())
+
+    @property
+    def is_answer(self) -> bool:
+        """Whether a model has answered. A redirect, a proxy's page or an empty body is none."""
+        is_answered = self._judge.has_content or self._judge.has_stop_reason
+        is_page = "html" in self._content_type and not self._judge.met_known_format
+        return is_answered and self._status == 200 and not (self.failed or is_page)
 
     @property
     def requested_tools(self) -> tuple[str, ...]:

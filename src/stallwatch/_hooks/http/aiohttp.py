@@ -14,10 +14,11 @@ from typing import Any
 
 from stallwatch._core.errors import Interrupted
 from stallwatch._hooks.frameworks import STREAMING
-from stallwatch._hooks.http.exchange import Decoder, Exchange, open_exchange
+from stallwatch._hooks.http.exchange import MOST_HELD, Decoder, Exchange, open_exchange
 from stallwatch._hooks.http.race import first_reply_async
 from stallwatch._patching import Patches, contain_faults, in_run
 
+_HIGH_MARKS = ("_high_water", "_high_water_chunks")
 _connecting: ContextVar["_Wire | None"] = ContextVar("stallwatch.aiohttp", default=None)
 
 
@@ -64,20 +65,22 @@ def _abort_once_closed(
 async def _send(
     library: ModuleType, wrapped: Any, session: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    exchange = None
+    exchange, again = None, kwargs
     with contain_faults("aiohttp"):
         body = kwargs.get("json") or kwargs.get("data")
         body = getattr(body, "_value", body)  # That of a `Payload`.
         method, url = _target(session, *args, **kwargs)
         path, host = (url.path, url.raw_host or "") if url is not None else ("", "")
         exchange = open_exchange(method, path, host, address=(url, kwargs.get("params")), body=body)
+        if exchange and exchange.is_safe_to_repeat:
+            again = _copy(kwargs)  # The caller's history may grow before it is sent once more.
     if exchange is None:
         return await wrapped(*args, **kwargs)
     first, began = exchange, time.monotonic()
 
     async def attempt(exchange: Exchange) -> Any:
         wire = _Wire(library, exchange)
-        options = kwargs if exchange is first else _for_rest_of_time(session, kwargs, began)
+        options = kwargs if exchange is first else _for_rest_of_time(session, again, began)
         response = await wire.send(functools.partial(wrapped, *args, **options))
         try:
             with exchange.following():
@@ -85,6 +88,8 @@ async def _send(
                 wire.follow(response, session.auto_decompress if is_decoded is None else is_decoded)
             await wire.hold(response.content)
             exchange.pass_on()
+            if exchange.had_rival:  # The other reply may have replaced this one's cookies.
+                session.cookie_jar.update_cookies(response.cookies, response.url)
         except BaseException as error:
             exchange.end(error)
             response.close()
@@ -92,6 +97,12 @@ async def _send(
         return response
 
     return await first_reply_async(first, attempt, _close_response)
+
+
+def _copy(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _copy(item) for key, item in value.items()}
+    return list(map(_copy, value)) if type(value) is list else value
 
 
 async def _close_response(response: Any) -> None:
@@ -147,11 +158,23 @@ class _Wire:
 
     async def hold(self, content: Any) -> None:
         """What comes stays in aiohttp's own buffer, and it raises an error again for the reader."""
-        with suppress(Exception):
-            while self._exchange.is_held:
-                content._buffer.hear_ahead()
-                if self._exchange.is_held:
-                    await content._wait("read")
+        if not self._exchange.is_held:
+            return
+        # At these marks aiohttp stops reading, until the caller has taken some.
+        marks = {name: mark for name in _HIGH_MARKS if (mark := getattr(content, name, None))}
+        try:
+            with suppress(Exception):
+                for name in marks:
+                    setattr(content, name, MOST_HELD)
+                if content._protocol._reading_paused:
+                    content._protocol.resume_reading()
+                while self._exchange.is_held:
+                    content._buffer.hear_ahead()
+                    if self._exchange.is_held:
+                        await content._wait("read")
+        finally:
+            for name, mark in marks.items():
+                setattr(content, name, mark)
 
     def socket(self) -> Any:
         return self.transport and self.transport.get_extra_info("socket")

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from stallwatch._core.errors import Interrupted, Stalled
 from stallwatch._formats.model import ModelRequest, ReplyReader, read_request, retry_after
+from stallwatch._formats.model.framing.base import LONGEST_EVENT
 from stallwatch._formats.model.providers.base import Event
 from stallwatch._formats.model.rate_limits import RATE_LIMITS
 from stallwatch._hooks.frameworks import NO_CONTENT, STREAMING, WAITING, CallFailed
@@ -20,7 +21,9 @@ from stallwatch._tracking.tracker import NO_TRACKER, Tracker
 _OTHER_REQUEST = "an HTTP request"
 _STREAM_TYPES = ("event-stream", "eventstream", "ndjson")
 _MOST_PUT_ASIDE = 1 << 15
-_MOST_HELD = _SMALL_BODY = 1 << 16
+_SMALL_BODY = 1 << 16
+# A reply that is sent whole is one event, and shows no content until all of it has come.
+MOST_HELD = LONGEST_EVENT + _SMALL_BODY
 _UNHEARD = NO_TRACKER.begin("model")
 _UNKNOWN_TYPE = "application/octet-stream"
 
@@ -193,12 +196,16 @@ class Exchange:
     def is_held(self) -> bool:
         if self._contest is None or self._contest.is_decided or self.ended:
             return False
-        return self._held_size < _MOST_HELD and not self._reader.should_be_passed_on
+        return self._held_size < MOST_HELD and not self._reader.should_be_passed_on
 
     @property
     def has_lost(self) -> bool:
         contest = self._contest
         return contest is not None and contest.is_decided and contest.leader is not self
+
+    @property
+    def had_rival(self) -> bool:
+        return self._contest is not None and self._contest.second is not None
 
     def pass_on(self) -> None:
         """It is no longer held. Raises unless the caller is to have its response."""
@@ -211,7 +218,9 @@ class Exchange:
     def _claim(self, *, is_answer: bool) -> None:
         """The first request may end the contest in any way, and the second only with an answer."""
         contest = self._contest
-        if contest is None or not (self is contest.first or is_answer) or not contest.decide(self):
+        if contest is None or not (self is contest.first or (is_answer and self._reader.is_answer)):
+            return
+        if not contest.decide(self):
             return
         if (second := contest.second) is None:
             self._contest = None
@@ -228,7 +237,7 @@ class Exchange:
             self._span.heard(event)
 
     def _hear_event(self, event: Event) -> None:
-        if self._contest is None or self._contest.is_decided or self._contest.second is None:
+        if self._contest is None or self._contest.is_decided or not self.had_rival:
             self.span.heard(event)
         else:
             self._held_events.append(event)
@@ -328,7 +337,7 @@ class Exchange:
 
     def _progress(self) -> None:
         if (contest := self._contest) is not None and not contest.is_decided:
-            self._claim(is_answer=self is contest.first or self._reader.succeeded)
+            self._claim(is_answer=True)
         elif not (self._is_call or self._as_call or self._carried) and self._reader.is_models:
             self._as_call = self._tracker.begin("model")
         self.span.touch(STREAMING)

@@ -84,7 +84,7 @@ class _ClientSend:
 
 def _send(
     library: ModuleType,
-    client: object,
+    client: Any,
     send: Callable[[Any], Any],
     request: Any,
     is_call: bool = False,
@@ -107,6 +107,12 @@ def _send(
         twin.stream, twin.extensions = request.stream, {**request.extensions, "trace": None}
         return twin, _Wire(library, twin, exchange, is_async=is_async)
 
+    def won(response: Any, exchange: Exchange) -> Any:
+        response.request = request
+        if exchange.had_rival:  # The other reply may have replaced this one's cookies.
+            client.cookies.extract_cookies(response)
+        return response
+
     def attempt(exchange: Exchange) -> Any:
         sent, wire = outgoing(exchange)
         with exchange.sending(wire):
@@ -119,8 +125,7 @@ def _send(
         except BaseException:
             response.close()
             raise
-        response.request = request
-        return response
+        return won(response, exchange)
 
     async def attempt_async(exchange: Exchange) -> Any:
         sent, wire = outgoing(exchange)
@@ -134,8 +139,7 @@ def _send(
         except BaseException:
             await response.aclose()
             raise
-        response.request = request
-        return response
+        return won(response, exchange)
 
     if is_async:
         return first_reply_async(first, attempt_async, library.Response.aclose)
