@@ -1,7 +1,7 @@
 """One request and its response, as the run that made it hears them. It knows no HTTP library."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Any, Protocol
@@ -12,6 +12,8 @@ from stallwatch._formats.model.framing.base import LONGEST_EVENT
 from stallwatch._formats.model.providers.base import Event
 from stallwatch._formats.model.rate_limits import RATE_LIMITS
 from stallwatch._hooks.frameworks import NO_CONTENT, STREAMING, WAITING, CallFailed
+from stallwatch._hooks.http.body import BodyFeed
+from stallwatch._hooks.http.body import Decoder as Decoder
 from stallwatch._hooks.http.contest import Contest
 from stallwatch._hooks.http.uploads import upload_watch
 from stallwatch._patching import contain_faults, in_run, log_hook_fault, working_for_run
@@ -28,7 +30,6 @@ _UNHEARD = NO_TRACKER.begin("model")
 _UNKNOWN_TYPE = "application/octet-stream"
 
 Header = Callable[[str], str | None]
-Decoder = Callable[[bytes], bytes | Iterable[bytes]]
 
 # The model call that is waiting for its headers here. Its transport may be another hooked library.
 _sending: ContextVar["Exchange | None"] = ContextVar("stallwatch.sending", default=None)
@@ -96,6 +97,7 @@ class Exchange:
     """
 
     _reader: ReplyReader
+    _body: BodyFeed
     _wire: Wire
 
     def __init__(
@@ -118,9 +120,6 @@ class Exchange:
         self._as_call: Span | None = None
         """For a request that only its reply has shown to be a model call."""
         self._has_headers = self._is_judged = False
-        self._aside = bytearray()
-        self._decode: Decoder | None = None
-        self._is_undecodable = False
 
     @property
     def span(self) -> Span:
@@ -289,11 +288,12 @@ class Exchange:
         """The headers are in. The body that `hear` will get `is_decoded` if it is decompressed."""
         content_type = header("content-type") or ""
         encoding = "" if is_decoded else (header("content-encoding") or "").strip().lower()
+        decode = None
         if encoding not in ("", "identity"):
             # A download is not worth decompressing twice: only its size matters.
             if self._is_call or any(kind in content_type.lower() for kind in _STREAM_TYPES):
-                self._decode = self._wire.decoder(encoding)
-            if self._decode is None:
+                decode = self._wire.decoder(encoding)
+            if decode is None:
                 content_type = _UNKNOWN_TYPE
         # A reply that repeats itself is cut at the delta that shows it, so none is put aside.
         self._is_judged = self._is_call and self._tracker.counts_repeats and not self._transport
@@ -305,7 +305,7 @@ class Exchange:
             is_open_ended=header("content-length") is None,
             listener=listener,
         )
-        self._has_headers = True
+        self._body, self._has_headers = BodyFeed(self._reader, decode), True
         self.span.keepalive(WAITING if self._is_call else _OTHER_REQUEST)
         if self._is_call:
             rate_limit = status if status in RATE_LIMITS else None
@@ -318,16 +318,15 @@ class Exchange:
         failures and the tools that they may name, which is far cheaper.
         """
         self._held_size += len(data)
-        may_wait = not self._is_judged and len(self._aside) < _MOST_PUT_ASIDE
+        may_wait = not self._is_judged and len(self._body.aside) < _MOST_PUT_ASIDE
         if may_wait and self.span.touch_again(STREAMING):
-            self._aside += data
+            self._body.aside += data
         else:
             self.judge(data)
 
     def judge(self, data: bytes) -> bool:
         """Like `hear`, but read the piece now, and say whether it was progress."""
-        self._catch_up()
-        if self._read(data):
+        if self._body.read(data):
             self._progress()
             return True
         self.span.keepalive(NO_CONTENT if self._is_call else _OTHER_REQUEST)
@@ -342,35 +341,13 @@ class Exchange:
             self._as_call = self._tracker.begin("model")
         self.span.touch(STREAMING)
 
-    def _catch_up(self) -> None:
-        if self._aside:
-            aside, self._aside = bytes(self._aside), bytearray()
-            self._read(aside)
-
-    def _read(self, data: bytes) -> bool:
-        try:
-            return self._read_encoded(data) if self._decode else self._reader.feed(data)
-        except Exception as error:
-            log_hook_fault("http", error)
-            return True  # As for any format that we cannot read.
-
-    def _read_encoded(self, data: bytes) -> bool:
-        assert self._decode is not None
-        found = False
-        try:
-            decoded = self._decode(data)
-            for piece in (decoded,) if isinstance(decoded, bytes) else decoded:
-                found |= self._reader.feed(piece)
-        except Exception:  # It is for the client's own decoder to report.
-            self._is_undecodable = True
-        return found
-
     def finish(self) -> None:
         """The whole body has been heard."""
         with contain_faults("http"):
-            self._catch_up()
-            if not self.ended and self._has_headers and self._reader.finish():
-                self._progress()
+            if self._has_headers and not self.ended:
+                self._body.catch_up()
+                if self._reader.finish():
+                    self._progress()
         self.end()
 
     def end(self, error: BaseException | None = None) -> None:
@@ -383,8 +360,11 @@ class Exchange:
             if self._carried is not None:
                 return
             self._transport = None
-            self._catch_up()
-            if error is None and not (reader and reader.succeeded and not self._is_undecodable):
+            if reader:
+                self._body.catch_up()
+            if error is None and not (
+                reader and reader.succeeded and not self._body.is_undecodable
+            ):
                 error = CallFailed()
             self._claim(is_answer=error is None)
             call = self.span if self._is_call else self._as_call

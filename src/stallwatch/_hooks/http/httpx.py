@@ -4,17 +4,16 @@ import copy
 import functools
 import sys
 import warnings
-import weakref
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import aclosing
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any, TypeVar
 
-from stallwatch._hooks.http.exchange import Decoder, Exchange, open_exchange
+from stallwatch._hooks.http.exchange import Exchange, open_exchange
+from stallwatch._hooks.http.httpcore import TracedWire
 from stallwatch._hooks.http.race import first_reply, first_reply_async
-from stallwatch._hooks.http.sockets import SocketHold
-from stallwatch._patching import Patches, contain_faults, in_run, log_hook_fault
+from stallwatch._patching import Patches, contain_faults, in_run
 
 _Client = TypeVar("_Client")
 
@@ -96,16 +95,16 @@ def _send(
         if exchange := open_exchange(
             request.method, url.path, url.host, is_call=is_call, address=url, body=body
         ):
-            wire, first = _Wire(library, request, exchange, is_async=is_async), exchange
+            wire, first = TracedWire(library, request, exchange, is_async=is_async), exchange
     if first is None:
         return send(request)
 
-    def outgoing(exchange: Exchange) -> tuple[Any, _Wire]:
+    def outgoing(exchange: Exchange) -> tuple[Any, TracedWire]:
         if exchange is first:
             return request, wire
         twin = copy.copy(request)  # As for pickling, that leaves out these two.
         twin.stream, twin.extensions = request.stream, {**request.extensions, "trace": None}
-        return twin, _Wire(library, twin, exchange, is_async=is_async)
+        return twin, TracedWire(library, twin, exchange, is_async=is_async)
 
     def won(response: Any, exchange: Exchange) -> Any:
         response.request = request
@@ -146,7 +145,7 @@ def _send(
     return first_reply(first, attempt)
 
 
-def _follow(response: Any, exchange: Exchange, wire: "_Wire", stream_type: type) -> Any:
+def _follow(response: Any, exchange: Exchange, wire: TracedWire, stream_type: type) -> Any:
     """Gives the body, if that is still to come."""
     with exchange.following():
         is_whole = response.is_closed  # A mock or a cache gave it.
@@ -276,102 +275,3 @@ def _body_type(stream_type: type) -> type:
     """httpx2 and httpx each insist on their own base class."""
     body = _AsyncBody if hasattr(stream_type, "aclose") else _SyncBody
     return type(body.__name__, (body, stream_type), {})
-
-
-class _Wire(SocketHold):
-    """Finds a request's socket through httpcore's `trace` extension, to which it attaches itself.
-
-    A request holds a socket during a TLS handshake, and in HTTP/1 from its first write until its
-    response closes. An HTTP/2 socket is shared with other requests, and is never held.
-    """
-
-    def __init__(
-        self, library: ModuleType, request: Any, exchange: Exchange, *, is_async: bool
-    ) -> None:
-        super().__init__()
-        self._library, self.is_async = library, is_async
-        self._request = weakref.ref(request)
-        self._exchange: Exchange | None = exchange
-        self._newest: Any = None  # The stream that a handshake would run on.
-        self._in_http1 = False
-        self._connection: Callable[[], Any] = lambda: None
-        theirs = request.extensions.get("trace")
-        earlier = getattr(theirs, "__self__", None)  # A redirect inherits the extensions.
-        self._theirs: Any = earlier._theirs if isinstance(earlier, _Wire) else theirs
-        ours = self._atrace if is_async else self._trace
-        request.extensions = {**request.extensions, "trace": ours}
-
-    def broken(self, text: str) -> Exception:
-        error: Exception = self._library.ReadError(text)
-        return error
-
-    def timed_out(self, text: str) -> Exception:
-        error: Exception = self._library.ReadTimeout(text, request=self._request())
-        return error
-
-    def decoder(self, encoding: str) -> Decoder | None:
-        headers = {"content-encoding": encoding}
-        twin = self._library.Response(200, headers=headers, content=iter(()))
-        return twin._get_content_decoder().decode if hasattr(twin, "_get_content_decoder") else None
-
-    def release(self) -> None:
-        # The request outlives its exchange, and may be sent again outside the run.
-        self._exchange, self._in_http1 = None, False
-        super().release()
-
-    def hold_stream(self, stream: Any) -> None:
-        """Note that the request is using `stream`, unless its response has already closed."""
-        if self._in_http1 and stream is not None:
-            self.hold(stream.get_extra_info("socket"))
-
-    def _trace(self, event: str, info: dict[str, Any]) -> None:
-        self._note(event, info)
-        if self._theirs is not None:
-            self._theirs(event, info)
-
-    async def _atrace(self, event: str, info: dict[str, Any]) -> None:
-        self._note(event, info)
-        if event == "http11.response_closed.failed" and (connection := self._connection()):
-            # A cut began its closing, and the task was cancelled in the midst of that. The
-            # connection would keep its place in the pool for ever.
-            await connection.aclose()
-        if self._theirs is not None:
-            await self._theirs(event, info)
-
-    def _note(self, event: str, info: dict[str, Any]) -> None:
-        if (exchange := self._exchange) is None:
-            return
-        layer, _, step = event.partition(".")
-        if step == "send_request_headers.started":
-            exchange.check()  # It may have waited long for this connection.
-        try:
-            match step:
-                case "connect_tcp.complete" | "connect_unix_socket.complete":
-                    self._newest = info["return_value"]
-                case "start_tls.started" if self._newest is not None:
-                    if (sock := self._newest.get_extra_info("socket")) is not None:
-                        self.hold_through_handshake(sock)
-                case "start_tls.complete" | "start_tls.failed" | "response_closed.started":
-                    self._newest, self._in_http1 = info.get("return_value"), False
-                    self.hold(None)
-                case "send_request_headers.started" if layer == "http11":
-                    self._in_http1 = True
-                    if (connection := _connection_of_caller()) is not None:
-                        self._connection = weakref.ref(connection)
-                    self.hold_stream(getattr(connection, "_network_stream", None) or self._newest)
-        except Exception as error:
-            log_hook_fault("httpcore", error)
-
-
-def _connection_of_caller() -> Any:
-    """The connection that is calling `trace`.
-
-    The extension shows a connection when it is made, but not which one a later request is given.
-    The stack does, whatever transports wrap the pool, and at no cost to requests outside a run.
-    """
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_name in ("handle_request", "handle_async_request"):
-            return frame.f_locals.get("self")
-        frame = frame.f_back
-    return None
