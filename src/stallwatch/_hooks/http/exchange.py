@@ -1,16 +1,19 @@
 """One request and its response, as the run that made it hears them. It knows no HTTP library."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Any, Protocol
 
 from stallwatch._core.errors import Interrupted, Stalled
 from stallwatch._formats.model import ModelRequest, ReplyReader, read_request, retry_after
+from stallwatch._formats.model.framing.base import LONGEST_EVENT
 from stallwatch._formats.model.providers.base import Event
 from stallwatch._formats.model.rate_limits import RATE_LIMITS
 from stallwatch._hooks.frameworks import NO_CONTENT, STREAMING, WAITING, CallFailed
+from stallwatch._hooks.http.body import BodyFeed
+from stallwatch._hooks.http.body import Decoder as Decoder
 from stallwatch._hooks.http.contest import Contest
 from stallwatch._hooks.http.uploads import upload_watch
 from stallwatch._patching import contain_faults, in_run, log_hook_fault, working_for_run
@@ -20,12 +23,13 @@ from stallwatch._tracking.tracker import NO_TRACKER, Tracker
 _OTHER_REQUEST = "an HTTP request"
 _STREAM_TYPES = ("event-stream", "eventstream", "ndjson")
 _MOST_PUT_ASIDE = 1 << 15
-_MOST_HELD = _SMALL_BODY = 1 << 16
+_SMALL_BODY = 1 << 16
+# A reply that is sent whole is one event, and shows no content until all of it has come.
+MOST_HELD = LONGEST_EVENT + _SMALL_BODY
 _UNHEARD = NO_TRACKER.begin("model")
 _UNKNOWN_TYPE = "application/octet-stream"
 
 Header = Callable[[str], str | None]
-Decoder = Callable[[bytes], bytes | Iterable[bytes]]
 
 # The model call that is waiting for its headers here. Its transport may be another hooked library.
 _sending: ContextVar["Exchange | None"] = ContextVar("stallwatch.sending", default=None)
@@ -93,6 +97,7 @@ class Exchange:
     """
 
     _reader: ReplyReader
+    _body: BodyFeed
     _wire: Wire
 
     def __init__(
@@ -115,9 +120,6 @@ class Exchange:
         self._as_call: Span | None = None
         """For a request that only its reply has shown to be a model call."""
         self._has_headers = self._is_judged = False
-        self._aside = bytearray()
-        self._decode: Decoder | None = None
-        self._is_undecodable = False
 
     @property
     def span(self) -> Span:
@@ -193,12 +195,16 @@ class Exchange:
     def is_held(self) -> bool:
         if self._contest is None or self._contest.is_decided or self.ended:
             return False
-        return self._held_size < _MOST_HELD and not self._reader.should_be_passed_on
+        return self._held_size < MOST_HELD and not self._reader.should_be_passed_on
 
     @property
     def has_lost(self) -> bool:
         contest = self._contest
         return contest is not None and contest.is_decided and contest.leader is not self
+
+    @property
+    def had_rival(self) -> bool:
+        return self._contest is not None and self._contest.second is not None
 
     def pass_on(self) -> None:
         """It is no longer held. Raises unless the caller is to have its response."""
@@ -211,7 +217,9 @@ class Exchange:
     def _claim(self, *, is_answer: bool) -> None:
         """The first request may end the contest in any way, and the second only with an answer."""
         contest = self._contest
-        if contest is None or not (self is contest.first or is_answer) or not contest.decide(self):
+        if contest is None or not (self is contest.first or (is_answer and self._reader.is_answer)):
+            return
+        if not contest.decide(self):
             return
         if (second := contest.second) is None:
             self._contest = None
@@ -228,7 +236,7 @@ class Exchange:
             self._span.heard(event)
 
     def _hear_event(self, event: Event) -> None:
-        if self._contest is None or self._contest.is_decided or self._contest.second is None:
+        if self._contest is None or self._contest.is_decided or not self.had_rival:
             self.span.heard(event)
         else:
             self._held_events.append(event)
@@ -280,11 +288,12 @@ class Exchange:
         """The headers are in. The body that `hear` will get `is_decoded` if it is decompressed."""
         content_type = header("content-type") or ""
         encoding = "" if is_decoded else (header("content-encoding") or "").strip().lower()
+        decode = None
         if encoding not in ("", "identity"):
             # A download is not worth decompressing twice: only its size matters.
             if self._is_call or any(kind in content_type.lower() for kind in _STREAM_TYPES):
-                self._decode = self._wire.decoder(encoding)
-            if self._decode is None:
+                decode = self._wire.decoder(encoding)
+            if decode is None:
                 content_type = _UNKNOWN_TYPE
         # A reply that repeats itself is cut at the delta that shows it, so none is put aside.
         self._is_judged = self._is_call and self._tracker.counts_repeats and not self._transport
@@ -296,7 +305,7 @@ class Exchange:
             is_open_ended=header("content-length") is None,
             listener=listener,
         )
-        self._has_headers = True
+        self._body, self._has_headers = BodyFeed(self._reader, decode), True
         self.span.keepalive(WAITING if self._is_call else _OTHER_REQUEST)
         if self._is_call:
             rate_limit = status if status in RATE_LIMITS else None
@@ -309,16 +318,15 @@ class Exchange:
         failures and the tools that they may name, which is far cheaper.
         """
         self._held_size += len(data)
-        may_wait = not self._is_judged and len(self._aside) < _MOST_PUT_ASIDE
+        may_wait = not self._is_judged and len(self._body.aside) < _MOST_PUT_ASIDE
         if may_wait and self.span.touch_again(STREAMING):
-            self._aside += data
+            self._body.aside += data
         else:
             self.judge(data)
 
     def judge(self, data: bytes) -> bool:
         """Like `hear`, but read the piece now, and say whether it was progress."""
-        self._catch_up()
-        if self._read(data):
+        if self._body.read(data):
             self._progress()
             return True
         self.span.keepalive(NO_CONTENT if self._is_call else _OTHER_REQUEST)
@@ -328,40 +336,18 @@ class Exchange:
 
     def _progress(self) -> None:
         if (contest := self._contest) is not None and not contest.is_decided:
-            self._claim(is_answer=self is contest.first or self._reader.succeeded)
+            self._claim(is_answer=True)
         elif not (self._is_call or self._as_call or self._carried) and self._reader.is_models:
             self._as_call = self._tracker.begin("model")
         self.span.touch(STREAMING)
 
-    def _catch_up(self) -> None:
-        if self._aside:
-            aside, self._aside = bytes(self._aside), bytearray()
-            self._read(aside)
-
-    def _read(self, data: bytes) -> bool:
-        try:
-            return self._read_encoded(data) if self._decode else self._reader.feed(data)
-        except Exception as error:
-            log_hook_fault("http", error)
-            return True  # As for any format that we cannot read.
-
-    def _read_encoded(self, data: bytes) -> bool:
-        assert self._decode is not None
-        found = False
-        try:
-            decoded = self._decode(data)
-            for piece in (decoded,) if isinstance(decoded, bytes) else decoded:
-                found |= self._reader.feed(piece)
-        except Exception:  # It is for the client's own decoder to report.
-            self._is_undecodable = True
-        return found
-
     def finish(self) -> None:
         """The whole body has been heard."""
         with contain_faults("http"):
-            self._catch_up()
-            if not self.ended and self._has_headers and self._reader.finish():
-                self._progress()
+            if self._has_headers and not self.ended:
+                self._body.catch_up()
+                if self._reader.finish():
+                    self._progress()
         self.end()
 
     def end(self, error: BaseException | None = None) -> None:
@@ -374,8 +360,11 @@ class Exchange:
             if self._carried is not None:
                 return
             self._transport = None
-            self._catch_up()
-            if error is None and not (reader and reader.succeeded and not self._is_undecodable):
+            if reader:
+                self._body.catch_up()
+            if error is None and not (
+                reader and reader.succeeded and not self._body.is_undecodable
+            ):
                 error = CallFailed()
             self._claim(is_answer=error is None)
             call = self.span if self._is_call else self._as_call
