@@ -82,7 +82,7 @@ def test_no_module_uses_the_private_members_of_another():
                 theirs.update(alias.name for alias in node.names)
     private = {name for names in defined.values() for name in names if re.match("_[^_]", name)}
     private -= {"_replace", "_asdict", "_make"}  # These are public members of a named tuple.
-    wrap_libraries = {"_hooks", "waits.py"}  # Whose members may be named like ours.
+    wrap_libraries = {"_hooks"}  # Whose members may be named like ours.
     found = {
         (path.name, name)
         for path in used
