@@ -1,11 +1,15 @@
 """Text from agents and users, made safe to show."""
 
+import re
 import unicodedata
 
 from stallwatch._core.redaction import redacted
 
 _MOST_READ = 65_536
 """Of a text of any size only this much is redacted, which is far more than is ever shown."""
+
+_PLAIN = re.compile(r"(?:[\w.:-]++(?: (?!\Z)|\Z))*+", re.ASCII)
+"""Words with nothing to redact or to tidy, as most are."""
 
 # What chats read as code, emphasis, spoilers, links, mentions, HTML or an entity. An underscore
 # stays, because tool names need it and the worst it does is italics.
@@ -41,6 +45,8 @@ def excerpt(text: str, limit: int) -> str:
 
 def one_line(text: str, limit: int = 200) -> str:
     """One short, redacted line with no control or invisible characters, for a log or a terminal."""
+    if len(text) <= limit and _PLAIN.fullmatch(text):
+        return text
     return unredacted_line(excerpt(text, limit * 8), limit)
 
 

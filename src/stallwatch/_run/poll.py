@@ -8,7 +8,7 @@ from typing import Protocol
 
 from stallwatch._core import messages
 from stallwatch._core.activity import Reading
-from stallwatch._core.deadlines import Assessment, NoticesSent, assess
+from stallwatch._core.deadlines import Assessment, NoticesSent, Verdict, assess
 from stallwatch._core.lifecycle import Reason
 from stallwatch._core.pauses import Credit
 from stallwatch._run.sources import SummaryRead, confirmed, sample_period
@@ -45,7 +45,7 @@ class PollLoop:
             errands_at = run.journal.run_errands(now)
             reading = confirmed(run, state.read(), run.credit, self._sent, now)
             due = assess(run.plan.limits, reading, run.credit, self._sent, now)
-            if (after_tie := self._after_a_tie(due)) > now:
+            if due.verdicts and (after_tie := self._after_a_tie(due.verdicts[0])) > now:
                 self._sleep_until(after_tie)
                 return
             sequel = enforce(run, due.verdicts)
@@ -58,18 +58,20 @@ class PollLoop:
         elif state.is_undecided:
             self._sent, self._saw_wait = due.sent, bool(reading.waits)
             sample_at = now + sample_period(run.plan) if run.journal.followed else inf
-            self._sleep_until(min(due.again_at, sample_at, errands_at))
+            again_at = due.again_at
+            if due.coming is not None and due.coming.at == again_at:
+                again_at = self._after_a_tie(due.coming)
+            self._sleep_until(min(again_at, sample_at, errands_at))
 
-    def _after_a_tie(self, due: Assessment) -> float:
+    def _after_a_tie(self, verdict: Verdict) -> float:
         """A tool or a request may have a timeout of its own, of the same length as the idle limit.
 
         That one lets the turn go on, so it has a moment to come first. It goes by real time.
         """
-        services, verdict = self._run.services, next(iter(due.verdicts), None)
-        if verdict is None or verdict.reason is not Reason.IDLE or not self._run.journal.is_in_step:
-            return -inf
-        is_real = services.clock is services.real_clock
-        return verdict.at + min(verdict.limit / 10, _LONGEST_TIE) if is_real else -inf
+        run = self._run
+        is_real = run.services.clock is run.services.real_clock
+        may_tie = is_real and verdict.reason is Reason.IDLE and run.journal.is_in_step
+        return verdict.at + (min(verdict.limit / 10, _LONGEST_TIE) if may_tie else 0.0)
 
     def look_by(self, when: float, step_limit: float) -> None:
         """Make sure of a look at `when`, or before. The cost does not grow with the open spans."""

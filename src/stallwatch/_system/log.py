@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
+from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from typing import Any, TextIO
 
@@ -106,21 +107,25 @@ def _destination() -> Any:
 
     if not structlog.is_configured():
         standard = logging.getLogger(_NAME)
-        as_text = structlog.dev.ConsoleRenderer(colors=False)
-        processors: list[Any] = [structlog.contextvars.merge_contextvars, as_text]
-        # Where there is no handler, `logging` writes to standard error, with no time or level.
-        if is_bare := not standard.hasHandlers():
-            processors[:0] = [
-                structlog.stdlib.add_log_level,
-                structlog.processors.TimeStamper("iso"),
-            ]
+        is_bare = not standard.hasHandlers()
         is_to_pipe = is_bare and _is_pipe(sys.stderr)
-        return structlog.wrap_logger(_Pipe(sys.stderr) if is_to_pipe else standard, processors)
+        return _as_text(_Pipe(sys.stderr) if is_to_pipe else standard, is_bare)
     factory = structlog.get_config()["logger_factory"]
     is_printed = type(factory) is structlog.PrintLoggerFactory and not any(vars(factory).values())
     if is_printed and _is_pipe(sys.stdout):
         return structlog.wrap_logger(_Pipe(sys.stdout))
     return logger()
+
+
+@lru_cache(maxsize=1)
+def _as_text(sink: object, is_bare: bool) -> Any:
+    """Where there is no handler, `logging` writes to standard error, with no time or level."""
+    import structlog
+
+    stamps = [structlog.stdlib.add_log_level, structlog.processors.TimeStamper("iso")]
+    text = [structlog.contextvars.merge_contextvars, structlog.dev.ConsoleRenderer(colors=False)]
+    processors: Any = [*stamps, *text] if is_bare else text
+    return structlog.wrap_logger(sink, processors).bind()
 
 
 def _is_pipe(stream: TextIO) -> bool:
@@ -132,11 +137,11 @@ def _is_pipe(stream: TextIO) -> bool:
     return False
 
 
+@dataclass(frozen=True)
 class _Pipe:
     """Prints without the stream's lock: Python cannot exit while a thread blocks with it."""
 
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+    _stream: TextIO
 
     def msg(self, message: str) -> None:
         self._stream.flush()

@@ -165,8 +165,9 @@ class Journal:
 
     def _measure(self, now: float) -> None:
         """Call this before anything that ends a silence or begins to excuse it."""
-        if self.owner is not None:
-            signs = self._signs
+        signs = self._signs
+        may_be_longest = now - max(signs.progress_at, signs.started) > signs.longest_idle
+        if self.owner is not None and may_be_longest:
             longest = signs.silences(now, self._excuses, self.owner.pauses())
             signs.longest_idle, signs.longest_without_progress = longest
 

@@ -59,6 +59,8 @@ def read_steps(
     Progress `outside_at` any step counts for all, and that of a shared worker's model call, at
     `workers_at`, for all tools: nobody knows which of them it was for.
     """
+    if not any(scope.ran_away or (scope.clock and scope.clock.shortest < inf) for scope in scopes):
+        return ()
     readings = []
     waiting: set[Scope | None] = set()  # With all the scopes above them.
     running_tools: set[Scope | None] = set()
