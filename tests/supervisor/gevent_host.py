@@ -24,6 +24,7 @@ import time
 import structlog
 
 from stallwatch import BlockingSupervisor, Command, Isolated, Limits, current, instrument
+from stallwatch._system.threads import start_thread
 
 log = structlog.testing.LogCapture()
 structlog.configure(processors=[log])
@@ -135,6 +136,7 @@ def forked():
             await asyncio.sleep(0.001)
 
     waiting = gevent.spawn(supervisor.run, tick, session="ticks")
+    start_thread("brief", time.sleep, 0.03)  # As the log's writer is, after a burst of lines.
     while not ticks:
         time.sleep(0.001)
     if (pid := os.fork()) == 0:

@@ -48,6 +48,14 @@ def new_loop() -> asyncio.AbstractEventLoop:
     return asyncio.SelectorEventLoop(Selector())
 
 
+def run_as_thread(target: Callable[..., object], *args: object) -> None:
+    """A greenlet outlives a fork, but `threading` forgets it there, and would fail at its end."""
+    thread = threading.current_thread()
+    target(*args)
+    if threading.current_thread() is not thread:
+        threading.Event().wait()
+
+
 def innermost_frame(thread_id: int) -> FrameType | None:
     """Where a greenlet is. None if that is not the id of one."""
     if (greenlet := _seen.get(thread_id)) is None:

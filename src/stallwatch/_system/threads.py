@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextvars import Context
 from typing import TypeGuard
 
+from stallwatch._system import greenlets
+
 _OWN = "_stallwatch_own"
 # gevent replaces `Thread` with a subclass, and not every thread is of that.
 _ANY_THREAD = next(each for each in threading.Thread.__mro__ if each.__module__ == "threading")
@@ -27,6 +29,8 @@ def start_thread(name: str, target: Callable[..., object], *args: object) -> thr
 
     A thread that is not a daemon would keep the interpreter from exiting for as long as it hung.
     """
+    if greenlets.has_patched("threading"):
+        target, args = greenlets.run_as_thread, (target, *args)
     # Not a subclass, which would keep to the class that gevent may have replaced since.
     thread = threading.Thread(target=target, args=args, name=f"stallwatch-{name}", daemon=True)
     vars(thread)[_OWN] = True
