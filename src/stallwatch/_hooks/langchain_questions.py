@@ -16,9 +16,10 @@ from stallwatch._patching import in_run
 from stallwatch._tracking.tracker import Tracker, current
 
 _MOST_KEPT = 10_000
+_MARK = "stallwatch_unanswered"
 
 _asked: WeakKeyDictionary[Tracker, set[str]] = WeakKeyDictionary()
-_dropped: OrderedDict[str, None] = OrderedDict()  # Ids. The one that was needed last is at the end.
+_dropped: OrderedDict[str, None] = OrderedDict()  # Their ids, oldest first.
 _lock = threading.RLock()
 
 
@@ -45,21 +46,21 @@ def graph_failed() -> None:
 
 
 def with_all_replies(messages: Sequence[Any]) -> list[Any]:
-    """The saved state is not touched, so this is needed for each later request too."""
+    """No reply is added to the saved state, so this is needed for each later request too."""
     from langchain_core.messages import AIMessage
 
     whole: list[Any] = []
-    asked, tracker = "", current()
+    asked, tracker = None, current()
     for message in messages:
         if _is_question(message):
             if whole and _ends_open(whole[-1], asked, tracker):
                 whole.append(AIMessage(tracker.stopped_turn_note))
-            asked = _question_id(message)
+            asked = message
         whole.append(message)
     return whole
 
 
-def _ends_open(last: Any, question: str, tracker: Tracker) -> bool:
+def _ends_open(last: Any, question: Any, tracker: Tracker) -> bool:
     """A result that had to be made up shows a stop, even one in an earlier process."""
     if hasattr(last, "tool_call_id"):
         return last.content == tracker.stopped_tool_note or _was_dropped(question)
@@ -82,8 +83,9 @@ def _drop(questions: set[str]) -> None:
             _dropped.popitem(last=False)
 
 
-def _was_dropped(question: str) -> bool:
-    with _lock:
-        if was_dropped := question in _dropped:
-            _dropped.move_to_end(question)
-        return was_dropped
+def _was_dropped(question: Any) -> bool:
+    """The mark is saved with this turn's state, and so outlives the process. No model gets it."""
+    marks = getattr(question, "response_metadata", {})
+    if _question_id(question) in _dropped:
+        marks[_MARK] = True
+    return _MARK in marks

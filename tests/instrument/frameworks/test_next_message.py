@@ -149,6 +149,18 @@ async def test_langgraph(bench, tools, graph, kind, is_sync, stopped):
     assert stopped == "stall" or "may have taken effect" in tool_results(bench.server)[-1]
 
 
+@alternating
+@pytest.mark.parametrize("kind", GRAPHS)
+async def test_a_thread_that_has_recovered_outlives_its_process(bench, tools, graph, kind):
+    from stallwatch._hooks import langchain_questions
+
+    reply = replying(graph(kind, tools.of()))
+    await stop(bench, tools, reply, "stall")
+    await answers(bench, reply, "two")
+    langchain_questions._dropped.clear()  # All that a restart would lose.
+    assert await answers(bench, reply, "three") == ["answer to three"]
+
+
 def after_node(node, model):
     """A graph in which that node comes before the model."""
     from langgraph.checkpoint.memory import InMemorySaver
