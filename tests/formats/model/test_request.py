@@ -178,22 +178,6 @@ def test_the_model_is_named_by_the_body_or_else_the_path(path, body, model):
     assert post(path, body).model == model
 
 
-@pytest.mark.parametrize(
-    ("path", "body", "is_streamed"),
-    [
-        ("/v1/chat/completions", CHAT, False),
-        ("/v1/chat/completions", CHAT | {"stream": True}, True),
-        ("/api/chat", CHAT, True),
-        ("/api/chat", CHAT | {"stream": False}, False),
-        ("/v1beta/models/m:streamGenerateContent", GEMINI, True),
-        ("/model/m/invoke-with-response-stream", {}, True),
-        ("/model/upstream/invoke", {}, False),
-    ],
-)
-def test_a_call_is_streamed_if_its_body_or_its_path_says_so(path, body, is_streamed):
-    assert post(path, body).is_streamed == is_streamed
-
-
 def test_a_long_history_is_known_on_any_path():
     body = {"messages": [{"content": "a" * 1_000_000, "role": "user"}], "model": "m"}
     assert post("/ask", body).is_safe_to_repeat

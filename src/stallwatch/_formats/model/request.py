@@ -84,7 +84,6 @@ _INPUTS_WITH_EFFECTS = ("mcp_approval_response", "additional_tools")
 @dataclass(frozen=True, slots=True)
 class ModelRequest:
     model: str | None
-    is_streamed: bool
     is_safe_to_repeat: bool
     body: dict[str, Any] = field(repr=False, compare=False)
     """Parsed, so that nobody need parse it again. It is empty if it could not be read."""
@@ -110,7 +109,6 @@ def read_request(method: str, path: str, body: object) -> ModelRequest | None:
     is_stateless = _is_stateless(fields) and not _STATEFUL_PATH.search(path)
     return ModelRequest(
         model=model,
-        is_streamed=_is_streamed(fields, path),
         is_safe_to_repeat=is_plain_model and _has_prompt(fields) and is_stateless,
         body=whole,
     )
@@ -158,13 +156,6 @@ def _model(fields: dict[str, Any], path: str) -> str | None:
         found = _MODEL_IN_PATH.search(path)
         name = unquote(found[1] or found[2]) if found else ""
     return name[:_LONGEST_NAME] or None
-
-
-def _is_streamed(fields: dict[str, Any], path: str) -> bool:
-    if isinstance(stream := fields.get("stream"), bool):
-        return stream
-    is_ollama = path.endswith(("/api/chat", "/api/generate"))  # It streams unless told not to.
-    return is_ollama or "stream" in re.split("[/:]", path)[-1]
 
 
 def _is_stateless(fields: dict[str, Any]) -> bool:
