@@ -93,7 +93,7 @@ class Execution:
     _unannounced: list[tuple[str, Snapshot, str]] | None = None
     _alone_at: int = 0
     """Its number among the supervisor's launches, if no other run was executing then."""
-    _waiters: list[asyncio.Future[None]] | None = None
+    _callers: list[asyncio.Future[None]] | None = None
 
     # 1. Before it starts.
 
@@ -326,7 +326,7 @@ class Execution:
         if outcome.message or not is_gone:
             self.announce("went_wrong")
         self.announce("finished", outcome.message)
-        for waiter in self._waiters or ():
+        for waiter in self._callers or ():
             if not waiter.done():
                 waiter.set_result(None)
         if self.state.started is not None:
@@ -390,7 +390,7 @@ class Execution:
             waiter, link = self.services.loop.create_future(), self.link
             if link is not None and not owns and execution_of(CURRENT.get()) is not link.parent:
                 link = None  # Someone else's waiting is no excuse for the parent's silence.
-            waiters = self._waiters = self._waiters or []
+            waiters = self._callers = self._callers or []
             waiters.append(waiter)
             try:
                 if link is not None:
