@@ -124,25 +124,26 @@ class Journal:
     # Signs of life and of progress.
 
     def report(
-        self, description: object, scope: Scope | None, is_progress: bool, at: float | None = None
+        self,
+        description: object,
+        scope: Scope | None,
+        is_progress: bool,
+        now: float | None = None,
+        is_measured: bool = False,
     ) -> None:
-        """`scope` is where it was made. The usual report takes no lock."""
+        """`scope` is where it was made. The usual report takes no lock.
+
+        `is_measured` says that the caller is in `_ending_silence`.
+        """
         if self.owner is None:
             return
-        signs, now = self._signs, self.now()
-        if at is not None:  # A late report moves no deadline earlier.
-            now = max(at, signs.progress_at if is_progress else signs.alive_at)
-        # Most signs follow the last one so closely that they can set no record.
-        if now - signs.progress_at > signs.longest_idle or signs.warnings:
-            with self._ending_silence(now, is_progress):
-                self._write(description, scope, is_progress, now)
-        else:
-            self._write(description, scope, is_progress, now)
-
-    def _write(
-        self, description: object, scope: Scope | None, is_progress: bool, now: float
-    ) -> None:
         signs = self._signs
+        now = self.now() if now is None else now
+        # Most signs follow the last one so closely that they can set no record.
+        if (now - signs.progress_at > signs.longest_idle or signs.warnings) and not is_measured:
+            with self._ending_silence(now, is_progress):
+                self.report(description, scope, is_progress, now, is_measured=True)
+            return
         signs.alive_at, signs.description = now, description
         if is_progress:
             signs.progress_at = now
@@ -152,6 +153,13 @@ class Journal:
                 self._outside_at = now
             while scope is not None:
                 scope.progress_at, scope = now, scope.parent
+
+    def report_late(
+        self, description: object, scope: Scope | None, is_progress: bool, at: float
+    ) -> None:
+        """It was made at that time, but moves no deadline earlier."""
+        last = self._signs.progress_at if is_progress else self._signs.alive_at
+        self.report(description, scope, is_progress, max(at, last))
 
     @contextmanager
     def _ending_silence(self, at: float, is_progress: bool) -> Iterator[None]:
@@ -258,7 +266,8 @@ class Journal:
         if scope.kind is Kind.MODEL:
             ends_wait = excuses.asked(scope.caller)
         # A quiet tool ends in progress, or the progress limit could be overdue at once.
-        self._write(WAITING if scope.carries else Said(scope.label, scope.author), None, False, now)
+        said = WAITING if scope.carries else Said(scope.label, scope.author)
+        self.report(said, None, False, now, is_measured=True)
         self._signs.progress_at = now if ends_quiet else self._signs.progress_at
         self.tree.spans[scope] = None
         return excuses.opened(scope, now) or ends_quiet or ends_wait
@@ -304,7 +313,7 @@ class Journal:
                 self._trail = (*self._trail[1 - _TRAIL :], entry)
             else:
                 carried.is_carried, description = False, description if failed else WAITING
-            self._write(Said(description, scope.author), None, False, now)
+            self.report(Said(description, scope.author), None, False, now, is_measured=True)
             self._signs.progress_at = now if is_progress else self._signs.progress_at
             for above in scope.lineage() if succeeded else ():
                 above.progress_at = now

@@ -97,9 +97,9 @@ class Span:
         """Take something for progress unread, if the last `touch` was so recent that no deadline
         could move by much: within a hundredth of the shortest limit, and a second. Else give False.
         """
-        if self._journal.now() >= self._fresh_until:
+        if (now := self._journal.now()) >= self._fresh_until:
             return False
-        self._journal.report(description, self._scope, True)
+        self._journal.report(description, self._scope, True, now)
         return True
 
     @property

@@ -121,9 +121,9 @@ class ReplyReader:
         ):
             return False
         if self._judge.listener is not None:
-            if data.find(framing.opening) < last_line:  # A listener may miss none of them.
-                return False
-            self._judge.tell_listener(data[last_line:])
+            for line in data.splitlines():
+                if line.startswith(framing.opening):
+                    self._judge.tell_listener(line)
         return True
 
     def _read_chunk(self, data: bytes) -> bool:

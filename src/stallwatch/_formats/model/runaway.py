@@ -83,8 +83,8 @@ class RunawayWatch:
             self._walk(event, _WRITTEN, 0)
 
     def _walk(self, value: Event, places: dict[str, Any], choice: object) -> None:
-        for key, inner in value.items():
-            if key not in places or not inner:
+        for key in filter(places.__contains__, value):
+            if not (inner := value[key]):
                 continue
             place = places[key]
             if isinstance(place, str):

@@ -23,6 +23,8 @@ from stallwatch._tracking.tracker import NO_TRACKER, Tracker
 _OTHER_REQUEST = "an HTTP request"
 _STREAM_TYPES = ("event-stream", "eventstream", "ndjson")
 _MOST_PUT_ASIDE = 1 << 15
+_MOST_UNJUDGED = 1 << 11
+"""The same under `repeat_limit`, so that a reply which repeats itself is soon cut."""
 _SMALL_BODY = 1 << 16
 # A reply that is sent whole is one event, and shows no content until all of it has come.
 MOST_HELD = LONGEST_EVENT + _SMALL_BODY
@@ -104,7 +106,8 @@ class Exchange:
         self, tracker: Tracker, host: str, request: object, *, is_call: bool, is_small: bool
     ) -> None:
         self._tracker, self._host, self._request, self._is_call = tracker, host, request, is_call
-        self._is_small, self._span = is_small, _UNHEARD
+        self._is_small = is_small
+        self._span = self._touched = _UNHEARD
         self.is_safe_to_repeat = isinstance(request, ModelRequest) and request.is_safe_to_repeat
         self.ended = self.is_cut = self.is_timed = False
         self.when_slow: Callable[[], object] | None = None
@@ -119,7 +122,7 @@ class Exchange:
         self._transport: Exchange | None = None
         self._as_call: Span | None = None
         """For a request that only its reply has shown to be a model call."""
-        self._has_headers = self._is_judged = False
+        self._has_headers, self._most_aside = False, _MOST_PUT_ASIDE
 
     @property
     def span(self) -> Span:
@@ -295,9 +298,9 @@ class Exchange:
                 decode = self._wire.decoder(encoding)
             if decode is None:
                 content_type = _UNKNOWN_TYPE
-        # A reply that repeats itself is cut at the delta that shows it, so none is put aside.
-        self._is_judged = self._is_call and self._tracker.counts_repeats and not self._transport
-        listener = self._hear_event if self._is_judged else None
+        listener = None
+        if self._is_call and self._tracker.counts_repeats and not self._transport:
+            listener, self._most_aside = self._hear_event, _MOST_UNJUDGED
         self._reader = ReplyReader(
             status,
             content_type,
@@ -318,9 +321,9 @@ class Exchange:
         failures and the tools that they may name, which is far cheaper.
         """
         self._held_size += len(data)
-        may_wait = not self._is_judged and len(self._body.aside) < _MOST_PUT_ASIDE
-        if may_wait and self.span.touch_again(STREAMING):
-            self._body.aside += data
+        aside, span = self._body.aside, self._touched
+        if len(aside) < self._most_aside and span.touch_again(STREAMING):
+            aside += data
         else:
             self.judge(data)
 
@@ -339,7 +342,8 @@ class Exchange:
             self._claim(is_answer=True)
         elif not (self._is_call or self._as_call or self._carried) and self._reader.is_models:
             self._as_call = self._tracker.begin("model")
-        self.span.touch(STREAMING)
+        self._touched = self.span
+        self._touched.touch(STREAMING)
 
     def finish(self) -> None:
         """The whole body has been heard."""

@@ -51,11 +51,18 @@ class ForwardingJournal(Journal):
         return key
 
     def report(
-        self, description: object, scope: Scope | None, is_progress: bool, at: float | None = None
+        self,
+        description: object,
+        scope: Scope | None,
+        is_progress: bool,
+        now: float | None = None,
+        is_measured: bool = False,
     ) -> None:
-        super().report(description, scope, is_progress, now := self.now())
-        text = description.text if isinstance(description, Said) else description
-        self._sign("progress" if is_progress else "alive", scope, now, text)
+        now = self.now() if now is None else now
+        super().report(description, scope, is_progress, now, is_measured)
+        if not is_measured:  # Otherwise it is part of a report or a span that is sent anyway.
+            text = description.text if isinstance(description, Said) else description
+            self._sign("progress" if is_progress else "alive", scope, now, text)
 
     def overhear(self, within: Scope | None, at: float, description: str | None = None) -> None:
         super().overhear(within, at, description)

@@ -41,7 +41,7 @@ class Replay:
         if kind == "overheard":
             self._journal.overhear(scope, at, text or None)
         else:
-            self._journal.report(text, scope, kind == "progress", at)
+            self._journal.report_late(text, scope, kind == "progress", at)
 
     def span(self, key: int, *values: Any) -> None:
         facts = SpanFacts(*values)
