@@ -257,3 +257,27 @@ async def test_a_cancellation_just_after_a_cut_leaks_no_connection(
         run.cancel()
         await run.wait()
     await until(lambda: not client.client._transport._pool.connections, patience=3)
+
+
+@pytest.mark.parametrize("kind", ["httpx-async", "httpx2-async"])
+@pytest.mark.parametrize("delay", [0, 1, 2])
+async def test_a_stop_just_as_a_connection_opens_leaks_none(make, server, connect, kind, delay):
+    client, tasks = connect(kind).client, []
+
+    def stop():
+        run.cancel()
+        loop.call_soon(tasks[0].cancel) if delay else tasks[0].cancel()
+
+    async def trace(event, info):
+        if event.endswith("connect_tcp.complete"):
+            loop.call_soon(stop) if delay < 2 else loop.call_soon(loop.call_soon, stop)
+
+    async def agent():
+        request = {"json": chat("model:silent"), "extensions": {"trace": trace}}
+        tasks.append(asyncio.create_task(client.post(f"{server.base_url}/chat", **request)))
+        await asyncio.wait(tasks)
+
+    loop, run = asyncio.get_running_loop(), make().start(agent)
+    await run.wait()
+    await asyncio.gather(*tasks, return_exceptions=True)
+    assert all(each.is_closed() for each in client._transport._pool.connections)

@@ -57,6 +57,11 @@ class TracedWire(SocketHold):
         if self._in_http1 and stream is not None:
             self.hold(stream.get_extra_info("socket"))
 
+    async def close_if_unused(self) -> None:
+        """If its request is cancelled before the first write, it stays in the pool for ever."""
+        if "HTTP/1.1, NEW," in repr(connection := self._connection()):
+            await connection.aclose()
+
     def _trace(self, event: str, info: dict[str, Any]) -> None:
         self._note(event, info)
         if self._theirs is not None:
@@ -75,12 +80,11 @@ class TracedWire(SocketHold):
         if (exchange := self._exchange) is None:
             return
         layer, _, step = event.partition(".")
-        if step == "send_request_headers.started":
-            exchange.check()  # It may have waited long for this connection.
         try:
             match step:
                 case "connect_tcp.complete" | "connect_unix_socket.complete":
                     self._newest = info["return_value"]
+                    self._find_connection()
                 case "start_tls.started" if self._newest is not None:
                     if (sock := self._newest.get_extra_info("socket")) is not None:
                         self.hold_through_handshake(sock)
@@ -89,22 +93,22 @@ class TracedWire(SocketHold):
                     self.hold(None)
                 case "send_request_headers.started" if layer == "http11":
                     self._in_http1 = True
-                    if (connection := _connection_of_caller()) is not None:
-                        self._connection = weakref.ref(connection)
-                    self.hold_stream(getattr(connection, "_network_stream", None) or self._newest)
+                    self._find_connection()
+                    stream = getattr(self._connection(), "_network_stream", None)
+                    self.hold_stream(stream or self._newest)
         except Exception as error:
             log_hook_fault("httpcore", error)
+        if step == "send_request_headers.started":
+            exchange.check()  # It may have waited long for this connection.
 
+    def _find_connection(self) -> None:
+        """The one that is calling `trace`.
 
-def _connection_of_caller() -> Any:
-    """The connection that is calling `trace`.
-
-    The extension shows a connection when it is made, but not which one a later request is given.
-    The stack does, whatever transports wrap the pool, and at no cost to requests outside a run.
-    """
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_name in ("handle_request", "handle_async_request"):
-            return frame.f_locals.get("self")
-        frame = frame.f_back
-    return None
+        The extension shows a connection when it is made, but not which one a later request gets.
+        The stack does, whatever transports wrap the pool, and at no cost outside a run.
+        """
+        frame: FrameType | None = sys._getframe()
+        while frame and frame.f_code.co_name not in ("handle_request", "handle_async_request"):
+            frame = frame.f_back
+        if frame is not None:
+            self._connection = weakref.ref(frame.f_locals["self"])

@@ -4,6 +4,7 @@ import copy
 import functools
 import sys
 import warnings
+from asyncio import CancelledError
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import aclosing
@@ -129,7 +130,11 @@ def _send(
     async def attempt_async(exchange: Exchange) -> Any:
         sent, wire = outgoing(exchange)
         with exchange.sending(wire):
-            response = await send(sent)
+            try:
+                response = await send(sent)
+            except CancelledError:
+                await wire.close_if_unused()
+                raise
         body = _follow(response, exchange, wire, library.AsyncByteStream)
         try:
             while body is not None and exchange.is_held:
