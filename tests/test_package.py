@@ -107,7 +107,7 @@ def test_the_quickstart_prints_what_the_readme_says(monkeypatch, tmp_path):
         monkeypatch.setenv("OPENAI_API_KEY", "unused")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         done = subprocess.run(command, capture_output=True, text=True, check=True)
-    output = re.sub(r"activity [\d.]+ s ago", "activity 2 s ago", done.stdout)
+    output = re.sub(r"activity [\d.]+ s ago", "activity 2.2 s ago", done.stdout)
     assert output.replace(" \n", "\n") == blocks("README.md", "text")[0]
     assert "stallwatch.timed_out" in done.stderr
 
