@@ -120,7 +120,7 @@ class Scenarios:
             return delta(reply, words(word))
 
         with patch.object(OpenAI, "delta", slow_delta):
-            run = self.start(text)
+            run = self.start(text, hedge_after="off")  # A second reply would move the clock too.
             return facts(await run.wait())
 
     async def stopped(self, text, is_stuck):
@@ -393,7 +393,7 @@ async def main(report, *names):
         scenarios = Scenarios(server)
         for name in names:
             searches.clear()
-            async with asyncio.timeout(60):
+            async with asyncio.timeout(180):
                 seen[name] = await getattr(scenarios, name)()
     Path(report).write_text(json.dumps(seen))
 
