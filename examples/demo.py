@@ -16,7 +16,6 @@ from model_server import ModelServer
 
 import stallwatch
 
-STALL = "Stall on your first try, with a first_token_timeout of 1 s."
 QUERY = {
     "type": "object",
     "properties": {"query": {"type": "string"}},
@@ -54,9 +53,9 @@ def say(speaker: str, text: str) -> None:
     print(f"{speaker}>", "\n     ".join(lines), flush=True)
 
 
-def show_cut(event: stallwatch.Event) -> None:
-    if event.kind == "stalled":
-        say("bot", "(The call stalled and was cut. The openai client retries it by itself.)")
+def show_hedge(event: stallwatch.Event) -> None:
+    if event.kind == "hedged":
+        say("bot", f"(The call was sent twice, and the {event.winner} request answered.)")
 
 
 def drop(*entry: object) -> NoReturn:
@@ -78,7 +77,7 @@ async def main() -> None:
         "Count slowly, and take three times the limit.": f"model:slow={3 * settings.idle_timeout}",
         "Now hang in the middle of your reply.": "model:hang",
         "Search the web for tide tables.": 'model:tool=web_search {"query": "tide tables"}',
-        STALL: "model:silent-once",
+        "Ignore the first request for your reply.": "model:stall-once",
         "Search until you find unicorns.": 'model:tool=web_search {"query": "unicorns"} ' * 20,
     }
     with ModelServer() as server:
@@ -87,7 +86,7 @@ async def main() -> None:
             base_url=server.base_url, api_key="unused", http_client=http_client
         )
         chat = client.chat.completions  # The SDK imports this now, which can outlast a short limit.
-        async with client, stallwatch.Supervisor(settings, on_event=show_cut) as supervisor:
+        async with client, stallwatch.Supervisor(settings, on_event=show_hedge) as supervisor:
             for text, script in conversation.items():
                 print()
                 say("you", text)
@@ -96,9 +95,6 @@ async def main() -> None:
                     chat,
                     f"{text} {script}",
                     session="demo",
-                    limits=stallwatch.Limits(first_token_timeout=1, idle_timeout=9)
-                    if text == STALL
-                    else None,
                     notify=lambda event: say("bot", event.message),
                 )
                 if outcome.state is stallwatch.State.FAILED and outcome.error is not None:

@@ -48,6 +48,6 @@ def test_the_demo_shows_a_long_reply_two_timeouts_a_retry_and_a_loop(tmp_path):
         assert "agent.idle_timeout in config.yaml" in message
     assert "waiting for the model" in hung
     assert 'a tool that the model asked for: "web_search"' in stuck
-    assert "stalled and was cut" in retried
+    assert "the second request answered" in retried
     assert retried.endswith("All is well.")
     assert '"web_search" (10 in a row)' in loop
