@@ -7,7 +7,7 @@ from tests.trials import trial
 
 
 @pytest.mark.usefixtures("instrumented")
-@trial("count", short=15, long=1500)
+@trial("count", short=20, long=1500)
 @pytest.mark.parametrize("share", [0, 1])
 async def test_a_stop_ends_one_chats_work_and_leaves_the_others_as_they_were(share, count, logs):
     for seed in range(share, 2 * count, 2):

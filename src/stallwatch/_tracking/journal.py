@@ -650,7 +650,7 @@ class Journal:
 
 def _is_past(author: Strand | None) -> bool:
     """Without `instrument()`, nothing shows who waited for a task. One that ends is no worker."""
-    return author is not None and author.starter is None and not author.is_alive
+    return author is not None and author.is_task and not (author.name or author.is_alive)
 
 
 def _trail_entry(entry: tuple[Said, str, float]) -> str:
