@@ -143,7 +143,7 @@ def test_no_library_and_no_hook_of_one_is_imported():
         print("wrapt" in sys.modules)
         stallwatch.instrument()
         from stallwatch._hooks import HOOKS
-        ours = {"anyio", *sys.stdlib_module_names}
+        ours = {"anyio", run.__module__, *sys.stdlib_module_names}
         for library, hook in HOOKS.items():
             if library.partition(".")[0] not in ours:
                 assert library not in sys.modules, library

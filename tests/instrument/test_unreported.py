@@ -253,6 +253,19 @@ async def test_each_module_that_loads_is_progress(bench, tmp_path, monkeypatch, 
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux shows what has been taken.")
+async def test_a_run_still_times_out_if_its_upload_cannot_be_looked_at(bench):
+    def idle_for():
+        raise ValueError("negative file descriptor")  # As from uvloop, once it has closed a socket.
+
+    async def agent():
+        current().begin("request", "files").watch_upload(idle_for)
+        await asyncio.Event().wait()
+
+    run = bench.start(agent)
+    await bench.clock.advance(2 * IDLE)
+    assert run.state == "timed_out"
+
+
 async def test_an_upload_is_progress_for_as_long_as_it_is_taken(make, connect):
     supervisor, until_then = make(idle_timeout=1.5, real_time=True), time.monotonic() + 3.5
 

@@ -136,7 +136,10 @@ class Span:
         self._journal.restart_clock(self._scope)
 
     def watch_upload(self, idle_for: Callable[[], float | None]) -> None:
-        """`idle_for` gives the seconds since more of the request was taken. It must not block."""
+        """`idle_for` gives the seconds since more of the request was taken. It must not block.
+
+        If it cannot tell, it gives None or raises.
+        """
         unreported.watch_upload(self._journal, self._scope, idle_for)
 
     @property

@@ -6,6 +6,7 @@ that the agent is ready.
 
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from math import inf
@@ -115,8 +116,9 @@ def _search_files(journal: Journal) -> Iterator[float]:
 
 def watch_upload(journal: Journal, scope: Scope, idle_for: Callable[[], float | None]) -> None:
     def look(now: float) -> float:
-        if (seconds := idle_for()) is not None:
-            journal.overhear(scope, now - seconds)
+        with suppress(Exception):
+            if (seconds := idle_for()) is not None:
+                journal.overhear(scope, now - seconds)
         return inf
 
     journal.add_errand(scope, look)

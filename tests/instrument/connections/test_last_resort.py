@@ -252,6 +252,30 @@ async def test_a_stop_leaves_a_shared_stream_open(bench, serve, blocked):
         assert (await bench.run(reader.readline)).value == b"next\n"
 
 
+@pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
+def test_a_stream_can_be_read_after_its_transport_has_closed(loop):
+    source = """
+        import socket
+        instrument()
+
+        async def main():
+            ours, theirs = socket.socketpair()
+            with theirs:
+                theirs.sendall(b"the end")
+            reader, writer = await asyncio.open_connection(sock=ours)
+            writer.get_extra_info("socket")
+            while not reader._eof:
+                await asyncio.sleep(0.01)
+            writer.close()
+            await writer.wait_closed()
+            async with Supervisor() as supervisor:
+                print((await supervisor.run(reader.read)).value)
+
+        __import__(sys.argv[1]).run(main())
+    """
+    assert run_script(source, loop) == "b'the end'\n"
+
+
 async def test_a_pair_of_sockets_is_not_heard(bench):
     def echo(number):
         ours.sendall(b"line %d" % number)

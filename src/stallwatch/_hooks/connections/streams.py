@@ -39,15 +39,15 @@ def install(module: ModuleType, patches: Patches) -> None:
 
 
 def _find(reader: Any) -> _Stream | None:
-    """None for the stream of a pipe, which has no peer."""
-    with suppress(AttributeError, TypeError):  # It has no transport, or there is no reader.
+    """None for a stream with no peer, as that of a pipe."""
+    with suppress(Exception):  # There may be no reader or no transport, and a closed one may raise.
         stream = _streams.get(reader) or _streams.setdefault(reader, _Stream(reader._transport))
         return stream if stream.is_heard else None
     return None
 
 
 def _socket_of(reader: Any) -> Any:
-    with suppress(AttributeError):  # As from a TLS transport that has been closed.
+    with suppress(Exception):  # As from a TLS transport that has been closed.
         return reader._transport.get_extra_info("socket")
 
 

@@ -9,7 +9,6 @@ import struct
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 # Of `struct tcp_info`: the milliseconds since data was last sent, and since the last ACK came.
@@ -22,11 +21,10 @@ def upload_watch(socket_of: Callable[[], Any]) -> Callable[[], float | None]:
     began = time.monotonic()
 
     def idle_for() -> float | None:
-        with suppress(OSError, AttributeError, struct.error):  # As with no socket, or no TCP.
-            if sys.platform == "linux":
-                info = socket_of().getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _AGES.size)
-                seconds: float = max(_AGES.unpack(info)) / 1000
-                return seconds if time.monotonic() - seconds > began + _SHORTEST_UPLOAD else None
-        return None
+        if sys.platform != "linux" or (sock := socket_of()) is None:
+            return None
+        info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _AGES.size)
+        seconds: float = max(_AGES.unpack(info)) / 1000
+        return seconds if time.monotonic() - seconds > began + _SHORTEST_UPLOAD else None
 
     return idle_for
