@@ -28,7 +28,7 @@ test-uvloop: $(VENV)/.tests
 
 test-agents: $(VENV)/.tests
 	bash tests/agents/install_cli_agents.sh
-	bash tests/agents/install_hermes.sh
+	sh tests/agents/install_venv.sh hermes hermes-agent==0.19.0
 	bash tests/agents/install_llama.sh
 	sh benchmarks/gateways/install.sh
 	$(BIN)/python -m pytest tests/agents

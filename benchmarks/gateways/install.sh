@@ -2,17 +2,8 @@
 # Installs the three hosts. They pin their dependencies, so each gets its own venv.
 set -eu
 
-ROOT=$(cd "$(dirname "$0")/../.." && pwd)
-
 install() {
-    VENV="$ROOT/.agents/gateways/$1"
-    shift
-    WANTED="$* $(cksum < "$ROOT/pyproject.toml")"
-    if [ "$(cat "$VENV/.installed" 2>/dev/null)" != "$WANTED" ]; then
-        "${PYTHON:-python3}" -m venv "$VENV"
-        "$VENV/bin/python" -m pip install --quiet --disable-pip-version-check "$@" -e "$ROOT"
-        echo "$WANTED" > "$VENV/.installed"
-    fi
+    sh "$(dirname "$0")/../../tests/agents/install_venv.sh" gateways/"$@"
 }
 
 install nanobot nanobot-ai==0.5.0

@@ -2,17 +2,8 @@
 # Installs the frameworks for framework_trials.py. Their pins conflict, so each gets a venv.
 set -eu
 
-ROOT=$(cd "$(dirname "$0")/../.." && pwd)
-
 install() {
-    venv="$ROOT/.agents/frameworks/$1"
-    shift
-    wanted="$* $(cksum < "$ROOT/pyproject.toml")"
-    if [ "$(cat "$venv/.installed" 2>/dev/null)" != "$wanted" ]; then
-        "${PYTHON:-python3}" -m venv "$venv"
-        "$venv/bin/python" -m pip install --quiet --disable-pip-version-check "$@" -e "$ROOT"
-        echo "$wanted" > "$venv/.installed"
-    fi
+    sh "$(dirname "$0")/install_venv.sh" frameworks/"$@"
 }
 
 install dspy dspy==3.5.1

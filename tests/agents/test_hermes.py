@@ -1,4 +1,4 @@
-"""Real hermes-agent, from install_hermes.sh, against the example model server.
+"""Real hermes-agent, from `make test-agents`, against the example model server.
 
 One `AIAgent` plays all the scenarios of hermes_gateway.py in turn, as it would in a gateway.
 """
@@ -50,7 +50,7 @@ approvals: {mode: manual}
 
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):
-    assert PYTHON.exists(), "run tests/agents/install_hermes.sh first"
+    assert PYTHON.exists(), "`make test-agents` installs hermes-agent"
     home = tmp_path_factory.mktemp("hermes")
     (home / "config.yaml").write_text(OFFLINE)
     env = {"PATH": os.defpath, "HOME": home, "HERMES_HOME": home, "PYTHONPATH": ROOT}
