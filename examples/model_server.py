@@ -7,7 +7,6 @@ anywhere in the last user message, script something else:
     model:slow=3            a healthy reply that takes 3 s, in a delta every 0.1 s
     model:hang              a few words, then silence in the middle of the body
     model:silent            silence before the headers
-    model:silent-once       the same, but a retry is answered
     model:stall-once        the same for every other request with this prompt
     model:pings             a keep-alive every 0.1 s and never any content
     model:error=503         that HTTP status (500 if none is given)
@@ -37,9 +36,7 @@ from typing import Any, NoReturn, Self
 
 REPLY = "Hello from the example model. All is well."
 TICK = 0.1
-WORD = re.compile(
-    r"\bmodel:(slow|hang|stall-once|silent-once|silent|pings|error)\b(?:=(\d+(?:\.\d+)?))?"
-)
+WORD = re.compile(r"\bmodel:(slow|hang|stall-once|silent|pings|error)\b(?:=(\d+(?:\.\d+)?))?")
 ONLY = re.compile(r"\bmodel:only=(\S+)")
 TOOL = re.compile(r"\bmodel:tool=([\w.-]+)\s*")
 
@@ -202,8 +199,7 @@ class Handler(BaseHTTPRequestHandler):
 
         if "error" in script:
             return self.fail(int(float(script["error"] or 500)))
-        is_retry = self.headers.get("x-stainless-retry-count", "0") != "0"  # as the SDKs say it
-        if "silent" in script or ("silent-once" in script and not is_retry):
+        if "silent" in script:
             self.stall()
         if "stall-once" in script and sum(r.prompt == prompt for r in self.server.requests) % 2:
             self.stall()

@@ -1,7 +1,7 @@
 """The agents of the fault matrix that call the example model server, with the real openai SDK."""
 
 import asyncio
-import itertools
+import os
 import time
 from typing import Any
 
@@ -28,19 +28,19 @@ def _request(prompt: str) -> dict[str, Any]:
     return {"model": "m", "messages": [{"role": "user", "content": prompt}], "stream": True}
 
 
-def streaming(scene: Scene, prompt: str, *, again: str | None = None) -> Forms:
-    """Reports each chunk. If the whole agent is run again, it asks `again`."""
+def streaming(scene: Scene, prompt: str) -> Forms:
+    """Reports each chunk."""
     create, create_async = _clients(scene)
-    prompts = itertools.chain([prompt], itertools.repeat(again or prompt))
+    request = _request(f"{prompt} from {os.getpid()}")  # The model counts the tries of each prompt.
 
     def sync(touch: Touch) -> None:
         with at_work(scene.folder):
-            for _ in create(**_request(next(prompts))):
+            for _ in create(**request):
                 touch()
 
     async def in_task(touch: Touch) -> None:
         with at_work(scene.folder):
-            async for _ in await create_async(**_request(next(prompts))):
+            async for _ in await create_async(**request):
                 touch()
 
     return {"sync": sync, "async": in_task}

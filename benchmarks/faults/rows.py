@@ -46,7 +46,7 @@ FAULTS = {
     "A hung stream": Fault(partial(streaming, prompt="model:hang")),
     "Pings only": Fault(partial(streaming, prompt="model:pings"), {CONFIGURED: _STEP_LIMITS}),
     "A stalled call that could be retried": Fault(
-        partial(streaming, prompt="model:silent-once", again="Hello"),
+        partial(streaming, prompt="model:stall-once"),
         {CONFIGURED: _STEP_LIMITS, "LangGraph": {"limit": LIMIT, "attempts": 3}},
         limit=3 * LIMIT,
         sdk_retries=2,
