@@ -9,7 +9,7 @@ import weakref
 from asyncio import CancelledError
 from collections.abc import Callable, Mapping
 from contextvars import Context
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from math import inf
 from typing import Any, Protocol
@@ -381,7 +381,8 @@ class Execution:
         if self.journal.is_interrupted:
             # Nor must it keep its own journal, which would then have to wait for the collector.
             journal = self.state.journal = weakref.proxy(self.journal)
-            heir = replace(self, journal=journal, session=None, outcome=None, metadata={})
+            kept = (self.services, self.id, None, self.plan, journal, self.state)
+            heir = Execution(*kept, None, NOBODY, self.credit, {}, context=_NO_CONTEXT)
             self.journal.finish(heir)
 
     async def wait(self, *, owns: bool = False) -> Outcome[Any]:

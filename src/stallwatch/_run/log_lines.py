@@ -8,7 +8,6 @@ from stallwatch._core.deadlines import Verdict
 from stallwatch._core.lifecycle import Liveness, State
 from stallwatch._core.messages import setting_name
 from stallwatch._core.outcome import Outcome
-from stallwatch._core.text import one_line
 from stallwatch._run.observers import Snapshot
 from stallwatch._system.clock import Clock
 from stallwatch._system.log import is_logged, log
@@ -86,10 +85,10 @@ def _log_outcome(run: Snapshot, outcome: Outcome[Any]) -> None:
             "current_tool": activity.current_tool,
             "api_call_count": activity.api_call_count,
             "max_iterations": activity.max_iterations,
-            "trail": [one_line(span) for span in activity.trail],
+            "trail": activity.trail,
         }
     if outcome.left_running:
-        fields["left_running"] = list(outcome.left_running)
+        fields["left_running"] = outcome.left_running
     if outcome.stack and (verdict or left_behind):
         fields["stack"] = outcome.stack
     if comes_from_another_run(outcome.error, run.id):
@@ -103,7 +102,7 @@ def _log_outcome(run: Snapshot, outcome: Outcome[Any]) -> None:
 def _clues(clues: Clues, outcome: Outcome[Any]) -> dict[str, object]:
     is_unheard = clues.reported_nothing and not isinstance(outcome.partial, CommandResult)
     fields = {
-        "requested_tools": [one_line(name) for name in clues.requested_tools],
+        "requested_tools": clues.requested_tools,
         "rate_limit": clues.rate_limit,
         "hint": is_unheard and (_UNHEARD if PREPARATIONS else _NOT_INSTRUMENTED),
     }

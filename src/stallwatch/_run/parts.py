@@ -111,10 +111,12 @@ class Awaited(Stoppable):
 
     @property
     def liveness(self) -> Liveness:  # type: ignore[override]
+        return Liveness.LIVE if self._is_live() else Liveness.EXITED
+
+    def _is_live(self) -> bool:
         with self._host.journal.lock:
             scopes = list(self._host.journal.tree.in_threads)
-            is_live = any(self._cut.work.unfinished()) or any(map(self._is_waited_for, scopes))
-        return Liveness.LIVE if is_live else Liveness.EXITED
+            return bool(self._cut.work.unfinished()) or any(map(self._is_waited_for, scopes))
 
     def _is_waited_for(self, scope: Scope) -> bool:
         if scope.kind is Kind.JOB:
@@ -127,14 +129,14 @@ class Awaited(Stoppable):
     def stopped(self) -> bool:
         # Until the agent has ended, its cancellation may yet show more that it was waiting for.
         is_quiet = self._agent_has_ended and all(call.stopped for call in self._calls)
-        return self._given_up or (is_quiet and self.liveness is Liveness.EXITED)
+        return self._given_up or (is_quiet and not self._is_live())
 
     @stopped.setter
     def stopped(self, value: bool) -> None:
         self._given_up = value
 
     def stop(self) -> None:
-        if self.liveness is Liveness.LIVE:
+        if self._is_live():
             self._look_in(_FIRST_LOOK)
 
     def agent_has_ended(self) -> None:
@@ -164,7 +166,7 @@ class Awaited(Stoppable):
             for scope, frame in self._holders.items()
             if (place := scope.place) and frame in thread_frames(place.thread)
         }
-        if self.liveness is Liveness.LIVE:
+        if self._is_live():
             self._look_in(min(delay * 2, 1))
             self._watch_last_task()
         elif tells:
@@ -223,7 +225,8 @@ def thread_stacks(journal: Journal) -> list[str]:
 
 def _holders(journal: Journal) -> dict[Scope, FrameType]:
     """For each scope in a thread, the innermost call that began it and is still running."""
-    found, running = {}, dict[int, list[FrameType]]()
+    found = {}
+    running: dict[int, list[FrameType]] = {}
     for scope in list(journal.tree.in_threads):
         is_shared_job = scope.kind is Kind.JOB and scope.shared is not None
         if scope.place is None or is_shared_job:

@@ -15,6 +15,7 @@ from stallwatch._workers.process.adopted import AdoptedProcess
 
 _HEAD_START = 0.1
 """How long the worker's stop waits for a followed agent's `interrupt` to return."""
+_WORST_FIRST = (Liveness.LIVE, Liveness.UNVERIFIABLE, Liveness.EXITED)
 
 
 class Stop:
@@ -107,9 +108,7 @@ class Stop:
 
     @property
     def liveness(self) -> Liveness:
-        found = {part.liveness for part in self.parts + self._late}
-        worst = (Liveness.LIVE, Liveness.UNVERIFIABLE)
-        return next((each for each in worst if each in found), Liveness.EXITED)
+        return min([part.liveness for part in self.parts + self._late], key=_WORST_FIRST.index)
 
     def _stop_worker(self) -> None:
         for part in self._before_worker:

@@ -61,10 +61,8 @@ def log(level: str, event: str, wait: bool = True, /, **fields: object) -> None:
 
 
 def _safe(key: str, value: object) -> object:
-    if isinstance(value, list | tuple):
-        return [_safe(key, item) for item in value]
     if not isinstance(value, str):
-        return value
+        return [_safe(key, item) for item in value] if isinstance(value, (list, tuple)) else value
     if key == "stack":
         return redacted(value)
     return one_line(value, 2000) if key == "diagnosis" else one_line(value)

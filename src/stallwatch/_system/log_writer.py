@@ -58,15 +58,10 @@ class LogWriter:
             self._budget = min(self._budget + earned, LONGEST_WAIT)
             while self._written < last and not self._behind:
                 before, began = self._written, time.monotonic()
-                self._behind = not self._changed.wait_for(
-                    partial(self._is_past, before), self._budget
-                )
-                self._budget_at = time.monotonic()
+                self._changed.wait_for(lambda: self._written >= last, self._budget)
+                self._behind, self._budget_at = self._written == before, time.monotonic()
                 earned = _FOR_EACH_LINE * (self._written - before) - (self._budget_at - began)
                 self._budget = min(max(self._budget + earned, 0.0), LONGEST_WAIT)
-
-    def _is_past(self, written: int) -> bool:
-        return self._written > written
 
     def flush(self) -> None:
         """At exit. Wait for the lines that are queued, unless the sink is too slow for that."""
@@ -102,6 +97,7 @@ class LogWriter:
                 if self._dropped and not self._lines:
                     self._lines.append(partial(self._report_dropped, self._dropped))
                     self._dropped = 0
-                self._behind = self._behind and bool(self._lines)
-                self._changed.notify_all()
+                if not self._lines:  # Waking those who wait after each line is costly.
+                    self._behind = False
+                    self._changed.notify_all()
             self._thread = None

@@ -132,7 +132,9 @@ class Excuses:
             if seconds := self.listed(tool):
                 yield Quiet(self._requested_at, seconds, "quiet_tools")
 
-    def clues(self, progress_at: float, *, has_spans: bool) -> Clues:
+    def clues(
+        self, progress_at: float, repeated: tuple[str, ...], *, has_spans: bool, is_unheard: bool
+    ) -> Clues:
         hidden = [scope.name for scope in list(self._quiet) if scope.is_hidden]
         return Clues(
             requested_tools=() if has_spans else self.requested,
@@ -140,4 +142,6 @@ class Excuses:
             rate_limit=self._rate_limit if self._refused_at >= progress_at else None,
             retried=self._retried,
             hidden_tool=hidden[-1] if hidden else "",
+            reported_nothing=is_unheard,
+            repeated_tools=repeated,
         )

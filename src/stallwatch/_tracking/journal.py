@@ -8,7 +8,6 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
 from math import inf
 from typing import Literal, Protocol
 
@@ -33,6 +32,7 @@ from stallwatch._tracking.strands import Said, Strand
 from stallwatch._tracking.tree import SPANS, BelongsTo, Tree
 
 _TRAIL = 8
+_STEPS = (Kind.MODEL, Kind.TOOL, Kind.REQUEST, Kind.PROCESS)
 
 Errand = Callable[[float], float | None]
 """Something to do at each look of the poll loop, under the lock, so it never blocks.
@@ -175,7 +175,7 @@ class Journal:
         """Call this before anything that ends a silence or begins to excuse it."""
         signs = self._signs
         may_be_longest = now - max(signs.progress_at, signs.started) > signs.longest_idle
-        if self.owner is not None and may_be_longest:
+        if self.owner is not None and may_be_longest and self.tree.root.cut is None:
             longest = signs.silences(now, self._excuses, self.owner.pauses())
             signs.longest_idle, signs.longest_without_progress = longest
 
@@ -529,16 +529,20 @@ class Journal:
         return self._excuses.requested
 
     def tools_under_way(self) -> tuple[str, ...]:
-        spans = (each for each in list(self.tree.spans) if each.kind is Kind.TOOL)
-        names = [each.name for each in spans if self.is_sure_of(each.author)]
+        names = [each.name for each in self._sure_spans() if each.kind is Kind.TOOL]
         followed = [each.seen.tool for each in self._signs.followed if each.seen.tool]
         return tuple(dict.fromkeys((*names, *followed, *self.unseen_tools)))
+
+    def _sure_spans(self) -> list[Scope]:
+        """The open spans that are surely this run's, without the requests that carry another."""
+        authors = {each: each.author for each in list(self.tree.spans) if each.carries is None}
+        sure = set(filter(self.is_sure_of, set(authors.values())))
+        return [scope for scope, author in authors.items() if author in sure]
 
     @property
     def is_in_step(self) -> bool:
         """Whether a model call, a tool, a request or a process is under way."""
-        kinds = (Kind.MODEL, Kind.TOOL, Kind.REQUEST, Kind.PROCESS)
-        return bool(self.unseen_tools) or any(s.kind in kinds for s in self.tree.open_scopes())
+        return bool(self.unseen_tools) or any(s.kind in _STEPS for s in self.tree.open_scopes())
 
     @property
     def has_courier(self) -> bool:
@@ -569,7 +573,10 @@ class Journal:
         alive_at, progress_at, _ = signs.latest()
         repeats = self._counter.repeats if self._counter else Repeats()
         is_unheard = signs.alive_at == -inf and not signs.followed and progress_at <= signs.started
-        clues = excuses.clues(progress_at, has_spans=bool(self.tree.spans))
+        spans = list(self.tree.spans)
+        clues = excuses.clues(
+            progress_at, repeats.tools, has_spans=bool(spans), is_unheard=is_unheard
+        )
         if courier is not None:
             alive_at, progress_at = map(max, (alive_at, progress_at), courier.excused_until())
         followed_at = (each.seen.active_at for each in signs.followed if each.is_progress)
@@ -583,9 +590,9 @@ class Journal:
             waited=excuses.waited,
             has_children=excuses.has_children,
             retry_at=excuses.retry_at,
-            clues=clues._replace(reported_nothing=is_unheard, repeated_tools=repeats.tools),
+            clues=clues,
             steps=steps.read_steps(
-                list(self.tree.spans),
+                spans,
                 outside_at=max([self._outside_at, *followed_at]),
                 workers_at=self._workers_at,
                 retry_at=excuses.retry_at,
@@ -618,18 +625,16 @@ class Journal:
 
     def _activity(self, now: float, longest_silence: float) -> Activity:
         alive_at, progress_at, said = self._signs.latest()
-        is_sure_of = cache(self.is_sure_of) if self.tree.spans or self._trail else self.is_sure_of
         if isinstance(said, Said):
-            said = said.text if is_sure_of(said.author) else ""
+            said = said.text if self.is_sure_of(said.author) else ""
         description = said = as_text(said)
-        tool, trail = None, [e for e in self._trail if _is_past(a := e[0].author) or is_sure_of(a)]
-        most_entries = len(trail) + _TRAIL
-        for scope in list(self.tree.spans):
-            if scope.carries is None and is_sure_of(scope.author):
-                tool = scope.name if tool is None and scope.kind is Kind.TOOL else tool
-                description = said or scope.label
-                if len(trail) < most_entries:
-                    trail.append((Said(scope.label, None), "open for", now - (scope.began or 0.0)))
+        trail = [e for e in self._trail if _is_past(a := e[0].author) or self.is_sure_of(a)]
+        tool, most_entries = None, len(trail) + _TRAIL
+        for scope in self._sure_spans():
+            tool = scope.name if tool is None and scope.kind is Kind.TOOL else tool
+            description = said or scope.label
+            if len(trail) < most_entries:
+                trail.append((Said(scope.label, None), "open for", now - (scope.began or 0.0)))
         count, most = self._api_calls, self.limits.max_iterations
         for followed in self._signs.followed:
             seen = followed.seen

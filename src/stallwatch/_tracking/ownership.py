@@ -137,14 +137,17 @@ class Work:
         """Those that are to end, and have not yet."""
         return [s for s in list(self._going) if self._holds[s] is Hold.OWN and s.is_alive]
 
-    def unfinished(self) -> Iterator[Strand]:
+    def unfinished(self) -> list[Strand]:
         """Those of them that keep the run live."""
-        for strand in list(self._going):
-            if self._holds[strand] is Hold.OWN and strand not in self._roots and strand.is_alive:
-                # A job in its pool's queue may never begin. One of shared code may be a look-up.
-                has_begun = not strand.is_job or strand.thread or strand.ref().running()
-                if has_begun and not (strand.is_job and strand.shared):
-                    yield strand
+        return [s for s in list(self._going) if s not in self._roots and self._keeps_live(s)]
+
+    def _keeps_live(self, strand: Strand) -> bool:
+        if self._holds[strand] is not Hold.OWN or not strand.is_alive:
+            return False
+        # A job in its pool's queue may never begin. One of shared code may be a look-up.
+        return not strand.is_job or (
+            not strand.shared and bool(strand.thread or strand.ref().running())
+        )
 
     def left_running(self) -> Iterator[Strand]:
         named = (s for s in self._strands.alive() if s.name and not (s.is_job and s.shared))
