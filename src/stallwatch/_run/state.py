@@ -9,7 +9,8 @@ from typing import NamedTuple
 from stallwatch._core.activity import Activity, Reading
 from stallwatch._core.deadlines import Verdict
 from stallwatch._core.lifecycle import Reason, State, Step, transition
-from stallwatch._tracking.journal import Journal, Owner
+from stallwatch._tracking.journal import Journal
+from stallwatch._tracking.owner import Owner
 
 
 class Ending(NamedTuple):

@@ -24,7 +24,8 @@ from stallwatch._system.process_table import pid_of
 from stallwatch._system.threads import is_thread, serves_a_pool
 from stallwatch._system.waits import context_of
 from stallwatch._tracking import queues, unreported
-from stallwatch._tracking.journal import Journal, Owner
+from stallwatch._tracking.journal import Journal
+from stallwatch._tracking.owner import Owner
 from stallwatch._tracking.place import Callback, Place
 from stallwatch._tracking.scope import INNERMOST, Cut, Kind, Scope
 from stallwatch._tracking.sources import Followable, FollowedAgent
