@@ -495,6 +495,8 @@ class Journal:
 
     def _sure_spans(self) -> list[Scope]:
         """The open spans that are surely this run's, without the requests that carry another."""
+        if not self.tree.spans:
+            return []
         authors = {each: each.author for each in list(self.tree.spans) if each.carries is None}
         sure = set(filter(self.is_sure_of, set(authors.values())))
         return [scope for scope, author in authors.items() if author in sure]
