@@ -12,6 +12,8 @@ from stallwatch._core.lifecycle import Reason, State, Step, transition
 from stallwatch._tracking.journal import Journal
 from stallwatch._tracking.owner import Owner
 
+_INTERRUPTED = (State.TIMED_OUT, State.CANCELLED)
+
 
 class Ending(NamedTuple):
     """Why and when a final state was claimed, and what the agent was doing then."""
@@ -56,7 +58,7 @@ class RunState:
 
     @property
     def was_interrupted(self) -> bool:
-        return self._state in (State.TIMED_OUT, State.CANCELLED)
+        return self._state in _INTERRUPTED
 
     def launch(self, owner: Owner, *, ready: bool) -> bool:
         """False if the run has ended in the queue."""
@@ -74,10 +76,10 @@ class RunState:
             if state is None or self.in_review:
                 return False
             self._state = state
-            last = self.journal.last_snapshot(verdict.activity if verdict else None)
-            names = (last[0].current_tool, *self.journal.tools_under_way()) if reason else ()
+            activity, stalled = self.journal.last_snapshot(verdict.activity if verdict else None)
+            names = (activity.current_tool, *self.journal.tools_under_way()) if reason else ()
             tools = tuple(dict.fromkeys(filter(None, names))) if names else ()
-            self.ending = Ending(reason, verdict, self.journal.now(), *last, tools)
+            self.ending = Ending(reason, verdict, self.journal.now(), activity, stalled, tools)
             return True
 
     def read(self, *, excused: bool = True) -> Reading:

@@ -30,6 +30,7 @@ from stallwatch._tracking.strands import Said, Strand
 from stallwatch._tracking.tree import SPANS, BelongsTo, Tree
 
 _TRAIL = 8
+_NOTHING_WITHHELD = Withheld()
 _STEPS = (Kind.MODEL, Kind.TOOL, Kind.REQUEST, Kind.PROCESS)
 
 Errand = Callable[[float], float | None]
@@ -55,7 +56,7 @@ class Journal:
         self._said_ready = False
         self._outside_at = self._workers_at = -inf  # See `steps.read_steps`.
         self._courier: Courier | None = None
-        self._withheld = Withheld()
+        self._withheld = _NOTHING_WITHHELD
         self._errands: dict[Scope, tuple[Errand, ...]] = {}
         self._extended_until = -inf
         self._noted_streak, self._noted_late = 0, False
@@ -97,8 +98,8 @@ class Journal:
         """
         if self.owner is None:
             return
-        signs = self._signs
-        now = self.now() if now is None else now
+        signs, clock = self._signs, self.now
+        now = clock() if now is None else now
         # Most signs follow the last one so closely that they can set no record.
         if (now - signs.progress_at > signs.longest_idle or signs.warnings) and not is_measured:
             with self._ending_silence(now, is_progress):
@@ -590,7 +591,7 @@ class Journal:
         if isinstance(said, Said):
             said = said.text if self.is_sure_of(said.author) else ""
         description = said = as_text(said)
-        trail = [e for e in self._trail if _is_past(a := e[0].author) or self.is_sure_of(a)]
+        trail = list(filter(self._is_ours, self._trail))
         tool, most_entries = None, len(trail) + _TRAIL
         for scope in self._sure_spans():
             tool = scope.name if tool is None and scope.kind is Kind.TOOL else tool
@@ -614,10 +615,11 @@ class Journal:
             longest_silence=longest_silence,
         )
 
-
-def _is_past(author: Strand | None) -> bool:
-    """Without `instrument()`, nothing shows who waited for a task. One that ends is no worker."""
-    return author is not None and author.is_task and not (author.name or author.is_alive)
+    def _is_ours(self, entry: tuple[Said, str, float]) -> bool:
+        """Without `instrument()`, nothing shows who awaited a task. One that ends is no worker."""
+        author = entry[0].author
+        is_past = author is not None and author.is_task and not (author.name or author.is_alive)
+        return is_past or self.is_sure_of(author)
 
 
 def _trail_entry(entry: tuple[Said, str, float]) -> str:

@@ -11,7 +11,7 @@ from contextvars import Context
 from dataclasses import dataclass, field
 from math import inf
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 from stallwatch._system import waits
 from stallwatch._system.stacks import thread_frames
@@ -138,7 +138,8 @@ class Shared:
     taker: Callable[[], Strand | None] = lambda: None
 
 
-class Said(NamedTuple):
+@dataclass(slots=True, eq=False, repr=False)
+class Said:
     """Text that is shown only if its author was surely working for the run."""
 
     text: object
