@@ -275,7 +275,7 @@ class Execution:
         return "Gateway shutting down" if is_shutdown else "Stop requested"
 
     def stop_soon(self) -> None:
-        if self.on_loop():
+        if self.services.on_loop():
             self.begin_stop()
         else:
             self.services.post(self.begin_stop)

@@ -97,17 +97,11 @@ class Engine:
             observers = observers.plus(NoticeSender(self.services, notify, kinds))
         run_id = f"{self.name}-{next(self._numbers)}"
         journal = Journal(self.services.clock.now, plan.scope_limits, run_id, belongs_to)
+        state, services = RunState(journal, worker.handshake), self.services
+        pauses = services.monitor.pauses
+        metadata = _NO_METADATA if metadata is None else dict(metadata)
         return Execution(
-            services=self.services,
-            id=run_id,
-            session=session,
-            plan=plan,
-            journal=journal,
-            state=RunState(journal, worker.handshake),
-            worker=worker,
-            observers=observers,
-            credit=self.services.monitor.pauses,
-            metadata=_NO_METADATA if metadata is None else dict(metadata),
+            services, run_id, session, plan, journal, state, worker, observers, pauses, metadata
         )
 
     def stats(self) -> Stats:

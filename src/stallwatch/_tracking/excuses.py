@@ -115,6 +115,11 @@ class Excuses:
         return self._children > 0
 
     @property
+    def is_paused(self) -> bool:
+        """Whether no silence counts at present."""
+        return bool(self._waits or self._children) or self.free_since == inf
+
+    @property
     def retry_at(self) -> float:
         """When the longest wait that a server asked for is over."""
         return max(self._retry_at.values()) if self._retry_at else -inf

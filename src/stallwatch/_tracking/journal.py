@@ -99,7 +99,8 @@ class Journal:
         if self.owner is None:
             return
         signs, clock = self._signs, self.now
-        now = clock() if now is None else now
+        if now is None:
+            now = clock()
         # Most signs follow the last one so closely that they can set no record.
         if (now - signs.progress_at > signs.longest_idle or signs.warnings) and not is_measured:
             with self._ending_silence(now, is_progress):
@@ -108,12 +109,14 @@ class Journal:
         signs.alive_at, signs.description = now, description
         if is_progress:
             signs.progress_at = now
-            while scope is not None and scope not in self.tree.spans:
+            while scope not in self.tree.spans:
+                if scope is None:
+                    self._outside_at = now
+                    return
                 scope = scope.parent
-            if scope is None:
-                self._outside_at = now
             while scope is not None:
-                scope.progress_at, scope = now, scope.parent
+                scope.progress_at = now
+                scope = scope.parent
 
     def report_late(
         self, description: object, scope: Scope | None, is_progress: bool, at: float
@@ -135,10 +138,11 @@ class Journal:
     def _measure(self, now: float) -> None:
         """Call this before anything that ends a silence or begins to excuse it."""
         signs = self._signs
-        may_be_longest = now - max(signs.progress_at, signs.started) > signs.longest_idle
+        longest = signs.longest_idle
+        may_be_longest = now - signs.progress_at > longest and now - signs.started > longest
         if self.owner is not None and may_be_longest and self.tree.root.cut is None:
-            longest = signs.silences(now, self._excuses, self.owner.pauses())
-            signs.longest_idle, signs.longest_without_progress = longest
+            silences = signs.silences(now, self._excuses, self.owner.pauses())
+            signs.longest_idle, signs.longest_without_progress = silences
 
     def overhear(self, within: Scope | None, at: float, description: str | None = None) -> None:
         """Work that nobody reported went on at that time. See `unreported`."""
@@ -586,12 +590,12 @@ class Journal:
         )
         return last, self._signs.longest_without_progress
 
-    def _activity(self, now: float, longest_silence: float) -> Activity:
+    def _activity(self, now: float, longest: float) -> Activity:
         alive_at, progress_at, said = self._signs.latest()
         if isinstance(said, Said):
             said = said.text if self.is_sure_of(said.author) else ""
         description = said = as_text(said)
-        trail = list(filter(self._is_ours, self._trail))
+        trail = list(filter(self._is_ours, self._trail)) if self._trail else []
         tool, most_entries = None, len(trail) + _TRAIL
         for scope in self._sure_spans():
             tool = scope.name if tool is None and scope.kind is Kind.TOOL else tool
@@ -603,17 +607,12 @@ class Journal:
             seen = followed.seen
             count, most = max(count, seen.api_call_count), seen.max_iterations or most
             tool, description = tool or seen.tool, description or seen.description
-        return Activity(
-            seconds_since_activity=max(now - alive_at, 0.0),
-            seconds_since_progress=max(now - progress_at, 0.0),
-            last_activity_desc=description,
-            current_tool=tool,
-            api_call_count=count,
-            max_iterations=most,
-            trail=tuple(map(_trail_entry, trail[-_TRAIL:])),
-            repeats=self._counter.repeats.length if self._counter else 0,
-            longest_silence=longest_silence,
-        )
+        if alive_at > now:  # A sign takes no lock, so one may have come meanwhile.
+            now = alive_at
+        idle, stalled = now - alive_at, now - progress_at
+        entries = tuple(map(_trail_entry, trail[-_TRAIL:])) if trail else ()
+        repeats = self._counter.repeats.length if self._counter else 0
+        return Activity(idle, stalled, description, tool, count, most, entries, repeats, longest)
 
     def _is_ours(self, entry: tuple[Said, str, float]) -> bool:
         """Without `instrument()`, nothing shows who awaited a task. One that ends is no worker."""

@@ -51,15 +51,16 @@ class Signs:
             if probe.progress_at > max(alive_at, progress_at):
                 description = probe.description
             progress_at = max(progress_at, probe.progress_at)
-        return max(alive_at, progress_at), progress_at, description
+        return alive_at if alive_at > progress_at else progress_at, progress_at, description
 
     def silences(self, now: float, excuses: Excuses, pauses: Credit) -> tuple[float, float]:
         """The longest without a sign of life and without progress, if the present ones ended."""
-        if excuses.is_waiting or excuses.has_children or excuses.free_since == inf:
+        if excuses.is_paused:
             return self.longest_idle, self.longest_without_progress
         alive_at, progress_at, _ = self.latest()
-        alive_at = max(alive_at, excuses.free_since, excuses.retry_at)
-        progress_at = max(progress_at, excuses.free_since)
+        if excuses.free_since > progress_at or excuses.retry_at > alive_at:
+            alive_at = max(alive_at, excuses.free_since, excuses.retry_at)
+            progress_at = max(progress_at, excuses.free_since)
         idle = stalled = _length(alive_at, now, excuses.quiet(), pauses)
         if progress_at != alive_at:
             stalled = _length(progress_at, now, excuses.quiet(), pauses)
