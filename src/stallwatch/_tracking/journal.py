@@ -607,9 +607,8 @@ class Journal:
             seen = followed.seen
             count, most = max(count, seen.api_call_count), seen.max_iterations or most
             tool, description = tool or seen.tool, description or seen.description
-        if alive_at > now:  # A sign takes no lock, so one may have come meanwhile.
-            now = alive_at
-        idle, stalled = now - alive_at, now - progress_at
+        idle = now - alive_at if now > alive_at else 0.0
+        stalled = now - progress_at if now > progress_at else 0.0
         entries = tuple(map(_trail_entry, trail[-_TRAIL:])) if trail else ()
         repeats = self._counter.repeats.length if self._counter else 0
         return Activity(idle, stalled, description, tool, count, most, entries, repeats, longest)
