@@ -20,6 +20,8 @@ from stallwatch._tracking.place import Place, generator_holding, running_frames
 from stallwatch._tracking.scope import INNERMOST, Cut, Kind, Scope
 
 _CUT = "stallwatch cut this request, because its run was interrupted"
+_BURST = 0.001
+"""Pieces of a reply that come this close together are reported once."""
 
 
 class Span:
@@ -30,6 +32,7 @@ class Span:
     """
 
     __slots__ = (
+        "_burst_ends",
         "_fresh_until",
         "_is_whole",
         "_journal",
@@ -44,7 +47,7 @@ class Span:
         self._journal, self._scope, self._request = journal, scope, request
         self._runaway: RunawayWatch | None = None
         self._place: Place | None = None
-        self._is_whole, self._fresh_until = False, -inf
+        self._is_whole, self._fresh_until, self._burst_ends = False, -inf, -inf
 
     def touch(self, description: str = "") -> None:
         """Report progress of this span, and of those that it is in."""
@@ -99,7 +102,9 @@ class Span:
         """
         if (now := self._journal.now()) >= self._fresh_until:
             return False
-        self._journal.report(description, self._scope, True, now)
+        if now > self._burst_ends:
+            self._burst_ends = now + _BURST
+            self._journal.report(description, self._scope, True, now)
         return True
 
     @property
