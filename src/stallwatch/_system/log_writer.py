@@ -20,7 +20,9 @@ LONGEST_WAIT = 0.5
 _FOR_EACH_LINE = 0.005
 _SHARE_OF_TIME = 0.05
 
-_BURST = 0.005
+_MOMENT = 0.02
+"""How often a caller that waits looks at whether the sink is still taking lines."""
+_BURST = 0.05
 """After lines this close together, the thread waits as long for another. Otherwise it ends."""
 
 
@@ -34,6 +36,8 @@ class LogWriter:
         self._lines: deque[Callable[[], object]] = deque()
         self._thread: threading.Thread | None = None
         self._written = self._dropped = 0
+        self._awaited: list[int] = []
+        """The counts of written lines that callers wait for. Waking them at each line is costly."""
         self._behind = False
         self._linger = self._queued_at = 0.0
         self._budget, self._budget_at = LONGEST_WAIT, time.monotonic()
@@ -56,12 +60,20 @@ class LogWriter:
             last = self._written + len(self._lines)
             earned = _SHARE_OF_TIME * (time.monotonic() - self._budget_at)
             self._budget = min(self._budget + earned, LONGEST_WAIT)
-            while self._written < last and not self._behind:
-                before, began = self._written, time.monotonic()
-                self._changed.wait_for(lambda: self._written >= last, self._budget)
-                self._behind, self._budget_at = self._written == before, time.monotonic()
-                earned = _FOR_EACH_LINE * (self._written - before) - (self._budget_at - began)
-                self._budget = min(max(self._budget + earned, 0.0), LONGEST_WAIT)
+            self._awaited.append(last)
+            self._changed.notify_all()
+            try:
+                while self._written < last and not self._behind:
+                    self._wait_a_moment(last)
+            finally:
+                self._awaited.remove(last)
+
+    def _wait_a_moment(self, last: int) -> None:
+        before, began, is_all_left = self._written, time.monotonic(), self._budget <= _MOMENT
+        self._changed.wait_for(lambda: self._written >= last, min(self._budget, _MOMENT))
+        self._behind, self._budget_at = is_all_left and self._written == before, time.monotonic()
+        earned = _FOR_EACH_LINE * (self._written - before) - (self._budget_at - began)
+        self._budget = min(max(self._budget + earned, 0.0), LONGEST_WAIT)
 
     def flush(self) -> None:
         """At exit. Wait for the lines that are queued, unless the sink is too slow for that."""
@@ -79,8 +91,7 @@ class LogWriter:
         if len(self._lines) >= MOST_QUEUED:
             self._dropped += 1
             return
-        self._lines.append(line)
-        self._changed.notify_all()
+        self._lines.append(line)  # The thread is not woken: it looks again before it ends.
         now = time.monotonic()
         self._linger, self._queued_at = _BURST if now - self._queued_at < _BURST else 0.0, now
 
@@ -97,7 +108,7 @@ class LogWriter:
                 if self._dropped and not self._lines:
                     self._lines.append(partial(self._report_dropped, self._dropped))
                     self._dropped = 0
-                if not self._lines:  # Waking those who wait after each line is costly.
-                    self._behind = False
+                self._behind = self._behind and bool(self._lines)
+                if not self._lines or self._written in self._awaited:
                     self._changed.notify_all()
             self._thread = None
