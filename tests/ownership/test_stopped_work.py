@@ -83,6 +83,25 @@ async def test_a_task_that_it_waits_for_has_ended_when_the_run_has_exited(
     assert (outcome.liveness, outcome.left_running) == ("exited", ())
 
 
+@pytest.mark.parametrize("turns_before", range(4))
+async def test_so_have_those_next_in_line_even_as_the_first_ends(bench, tasks, turns_before):
+    first_ends, line = asyncio.Event(), []
+
+    async def agent():
+        for task in (both := [tasks.start(first_ends.wait()), tasks.start(hang())]):
+            line[:] = both
+            await task
+
+    run = bench.start(agent)
+    await bench.reach(run, lambda: line)
+    first_ends.set()
+    for _ in range(turns_before):
+        await asyncio.sleep(0)
+    run.cancel()
+    assert (await run.wait()).left_running == ()
+    assert all(task.done() for task in line)
+
+
 async def test_one_that_will_not_end_keeps_the_run_live_and_no_retry_is_invited(bench, tasks):
     let_go = asyncio.Event()
 

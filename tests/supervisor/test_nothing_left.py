@@ -127,6 +127,34 @@ def test_memory_is_flat_over_many_runs_and_no_timer_is_left(runs):
     assert (blocks < 100, timers, tasks) == (True, 0, 1), blocks
 
 
+def test_a_shared_workers_old_items_are_freed_without_the_collector():
+    source = """
+        import weakref
+        instrument()
+        items = weakref.WeakSet()
+
+        async def serve(queue):
+            while True:
+                (await queue.get()).set_result(None)
+
+        async def agent(queue):
+            items.add(reply := asyncio.get_running_loop().create_future())
+            queue.put_nowait(reply)
+            await reply
+
+        async def main():
+            worker = asyncio.create_task(serve(queue := asyncio.Queue()))
+            async with Supervisor() as supervisor:
+                gc.disable()
+                for _ in range(20):
+                    await supervisor.run(agent, queue)
+                print(len(items))
+
+        run(main())
+    """
+    assert int(run_script(source)) <= 2  # The worker still has the last in hand.
+
+
 def test_no_thread_outlives_a_shutdown():
     source = """
         async def main():

@@ -86,29 +86,24 @@ def waited_for(frames: Sequence[FrameType], task: "Task | None" = None) -> list[
 
     It does not look behind `shield`. It gives a queue only to one who is waiting for an item.
     """
-    direct, depth = [getattr(task, "_fut_waiter", None)], len(frames)
-    while depth and is_waiting_code(frame := frames[depth - 1]):
-        depth, names, code = depth - 1, frame.f_locals, frame.f_code
+    ahead = [getattr(task, "_fut_waiter", None)]
+    for frame in reversed(frames):
+        if not is_waiting_code(frame):
+            ahead += _next_in_line(frames[: frames.index(frame) + 1][-2:], ahead)
+            ahead += _simple_queues(frame) if frame is frames[-1] and not task else ()
+            break
+        names, code = frame.f_locals, frame.f_code
         if code.co_qualname == "Thread.start":  # It waits for the thread to begin, not to end.
             return []
-        for each in map(names.get, filter(names.__contains__, _ONE)):
-            if code.co_name in _TAKING or not is_queue(each):
-                direct.append(channel_of(each))
-        direct += names.get(_SEVERAL) or ()
+        for each in map(names.get, _ONE):
+            if each is not None and (code.co_name in _TAKING or not is_queue(each)):
+                ahead.append(channel_of(each))
+        ahead += names.get(_SEVERAL) or ()
         if "TaskGroup." in code.co_qualname:
-            direct += getattr(names.get("self"), "_tasks", ())
-    if frames and depth == len(frames) and not task:
-        direct += _simple_queues(frames[-1])
-    found = _with_all_behind(direct, task)
-    if any(map(_is_runner, found)) and (later := _next_in_line(frames[:depth][-2:], direct)):
-        return _with_all_behind(direct + later, task)
-    return found
-
-
-def _with_all_behind(things: list[Any], waiter: "Task | None") -> list[Any]:
+            ahead += getattr(names.get("self"), "_tasks", ())
     found: dict[object, None] = {}
-    for each in (ahead := things.copy()):
-        if each is waiter or not can_be_waited_for(each) or each in found:
+    for each in ahead:
+        if each is task or not can_be_waited_for(each) or each in found:
             continue
         if not is_future(each):
             found[each] = None
@@ -143,11 +138,8 @@ def polled(frames: Sequence[FrameType]) -> Iterator[object]:
 
 def _is_work(thing: object) -> bool:
     """A bare future of an event loop stands for no work that can be found."""
-    return _is_runner(thing) or (is_future(thing) and bool(_behind(thing)))
-
-
-def _is_runner(thing: object) -> bool:
-    return isinstance(thing, (asyncio.Task, concurrent.futures.Future)) or is_thread(thing)
+    is_runner = isinstance(thing, asyncio.Task | concurrent.futures.Future) or is_thread(thing)
+    return is_runner or (is_future(thing) and bool(_behind(thing)))
 
 
 def all_done(queue: object) -> object:

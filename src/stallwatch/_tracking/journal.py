@@ -574,7 +574,7 @@ class Journal:
     def snapshot(self) -> Activity:
         with self.lock:
             now, longest = self.now(), self._signs.longest_idle
-            if self.owner is not None:
+            if self.owner is not None and not self.is_interrupted:
                 longest, _ = self._signs.silences(now, self._excuses, self.owner.pauses())
             return self._activity(now, longest)
 

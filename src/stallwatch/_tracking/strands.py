@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -152,7 +151,7 @@ class Strands:
     __slots__ = ("_known", "is_ours", "jobs", "processes")
 
     def __init__(self, is_ours: Callable[[Context], bool]) -> None:
-        self._known: dict[weakref.ref[Any], Strand] = {}
+        self._known: weakref.WeakKeyDictionary[Any, Strand] = weakref.WeakKeyDictionary()
         self.jobs: dict[weakref.ref[Strand], None] = {}
         """A job of anyio's has no future by which to be known."""
         self.processes: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -173,15 +172,14 @@ class Strands:
         return strand
 
     def of(self, runner: object) -> Strand:
-        known, ref = self._known, weakref.ref(runner)
-        return known.get(ref) or known.setdefault(
-            weakref.ref(runner, known.pop), Strand(ref, is_task=isinstance(runner, asyncio.Task))
+        return self._known.get(runner) or self._known.setdefault(
+            runner, Strand(weakref.ref(runner), is_task=isinstance(runner, asyncio.Task))
         )
 
     def own(self, thing: object) -> Strand | None:
         """The strand of a thread or a job of this run's, or of a task that no other waits for."""
         if not isinstance(thing, asyncio.Task):
-            return self._known.get(weakref.ref(thing)) if thing is not None else None
+            return self._known.get(thing) if thing is not None else None
         return self.of(thing) if all(map(self.is_ours, waits.contexts_of(thing))) else None
 
     def new_job(self, shared: Shared | None) -> Strand:
@@ -195,14 +193,13 @@ class Strands:
         self, runner: object, name: str, shared: Shared | None, job: Strand | None = None
     ) -> None:
         strand = job or self.of(runner)
-        strand.ref, strand.name = weakref.ref(runner), name
-        if job is not None:
-            self._known[weakref.ref(runner, self._known.pop)] = job
-        elif (starter := self.here()) is not None:
+        strand.ref, strand.name, self._known[runner] = weakref.ref(runner), name, strand
+        if job is None and (starter := self.here()) is not None:
             # A timer that starts its successor must not build a chain that grows with the run.
             starter.starter = starter.starter and starter.starter.nearest_alive()
             strand.starter, strand.shared = starter, shared
 
     def alive(self) -> list[Strand]:
-        found = dict.fromkeys([*self._known.copy().values(), *map(operator.call, list(self.jobs))])
+        known = [self._known.get(runner) for ref in self._known.keyrefs() if (runner := ref())]
+        found = dict.fromkeys(known + [ref() for ref in list(self.jobs)])
         return [strand for strand in found if strand is not None and strand.is_alive]
