@@ -22,8 +22,8 @@ _SHARE_OF_TIME = 0.05
 
 _MOMENT = 0.02
 """How often a caller that waits looks at whether the sink is still taking lines."""
-_BURST = 0.05
-"""After lines this close together, the thread waits as long for another. Otherwise it ends."""
+_GATHER = 0.05
+"""After a line that nobody waits for, the thread lets others gather, until someone does wait."""
 
 
 class LogWriter:
@@ -39,7 +39,7 @@ class LogWriter:
         self._awaited: list[int] = []
         """The counts of written lines that callers wait for. Waking them at each line is costly."""
         self._behind = False
-        self._linger = self._queued_at = 0.0
+        self._linger = 0.0
         self._budget, self._budget_at = LONGEST_WAIT, time.monotonic()
 
     def write(self, line: Callable[[], object], *, wait: bool) -> None:
@@ -47,6 +47,7 @@ class LogWriter:
         with self._changed:
             if threading.current_thread() is not self._thread and self._has_thread():
                 self._queue(line)
+                self._linger = _GATHER
                 if wait or len(self._lines) >= MOST_QUEUED // 4:
                     self.catch_up()
                 return
@@ -55,13 +56,14 @@ class LogWriter:
     def catch_up(self) -> None:
         """Wait for the lines so far, within the budget."""
         with self._changed:
+            self._linger = 0.0
+            self._changed.notify_all()
             if self._behind or not self._lines or threading.current_thread() is self._thread:
                 return
             last = self._written + len(self._lines)
             earned = _SHARE_OF_TIME * (time.monotonic() - self._budget_at)
             self._budget = min(self._budget + earned, LONGEST_WAIT)
             self._awaited.append(last)
-            self._changed.notify_all()
             try:
                 while self._written < last and not self._behind:
                     self._wait_a_moment(last)
@@ -92,12 +94,15 @@ class LogWriter:
             self._dropped += 1
             return
         self._lines.append(line)  # The thread is not woken: it looks again before it ends.
-        now = time.monotonic()
-        self._linger, self._queued_at = _BURST if now - self._queued_at < _BURST else 0.0, now
+
+    def _has_more(self) -> bool:
+        if not self._lines and self._linger:
+            self._changed.wait(self._linger)
+        return bool(self._lines)
 
     def _serve(self) -> None:
         with self._changed:
-            while self._changed.wait_for(lambda: self._lines, self._linger):
+            while self._has_more():
                 self._changed.release()
                 try:
                     self._lines[0]()

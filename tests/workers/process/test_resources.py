@@ -68,7 +68,7 @@ def test_commands_in_a_row_leak_no_descriptor_thread_or_zombie(commands):
     before, after, states = measure(f"""
         async def count():
             for _ in range(500):  # A thread's last act is to report, so it ends just afterwards.
-                if not any(t.name == "stallwatch-child" for t in threading.enumerate()):
+                if not any(t.name.endswith(("-child", "-log")) for t in threading.enumerate()):
                     break
                 await asyncio.sleep(0.01)
             return me.num_fds(), threading.active_count(), len(me.children())
