@@ -274,6 +274,20 @@ async def test_clean_up_commands_work_after_the_interrupt(bench):
     assert said == [b"", b"clean\n", b"clean\n"]
 
 
+async def test_one_that_is_being_started_as_the_stop_comes_is_stopped(bench, family):
+    class SlowToStart(Popen):
+        def _execute_child(self, *args):
+            super()._execute_child(*args)
+            while not current().interrupted:
+                time.sleep(0.002)
+
+    run = bench.start(lambda: SlowToStart(family.argv).wait())
+    await until(family.is_ready)
+    run.cancel()
+    await until(lambda: not family.alive(), patience=10)
+    assert (await bench.outcome(run)).liveness == "exited"
+
+
 async def test_another_runs_process_goes_on(bench, family, popen):
     other = popen(["sleep", "60"])
     bench.start(other.wait)

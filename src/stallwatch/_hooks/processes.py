@@ -17,6 +17,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 from stallwatch._patching import Patches, contain_faults, in_run, working_for_run
+from stallwatch._tracking.tracker import current
 
 _Release = Callable[[], object]
 
@@ -41,12 +42,14 @@ def install(module: ModuleType, patches: Patches) -> None:
 
 
 def _start(wrapped: Any, process: Any, args: Any, kwargs: Any) -> None:
+    was_interrupted = current().interrupted
     wrapped(*args, **kwargs)
     # asyncio's process is made of a `Popen`, whose pipes its loop reads.
     if (tracker := in_run()) is None or _is_called_by("asyncio.", "Transport._start"):
         return
     with contain_faults("processes"):
-        tracker.started(process, _program_of(process))
+        is_overtaken = tracker.interrupted and not was_interrupted
+        tracker.started(process, _program_of(process), overtaken=is_overtaken)
         for name in ("stdout", "stderr"):
             if isinstance(stream := getattr(process, name), asyncio.StreamReader):
                 vars(stream)["_wait_for_data"] = partial(_wait_for_data, ref(process), ref(stream))
