@@ -14,7 +14,7 @@ from subprocess import PIPE, Popen
 import psutil
 import pytest
 
-from stallwatch import Command, current
+from stallwatch import Command, Stalled, current
 from stallwatch._workers.process.adopted import AdoptedProcess
 from tests.instrument.clients import in_sdk_group
 from tests.instrument.threads import in_thread
@@ -286,6 +286,41 @@ async def test_one_that_is_being_started_as_the_stop_comes_is_stopped(bench, fam
     run.cancel()
     await until(lambda: not family.alive(), patience=10)
     assert (await bench.outcome(run)).liveness == "exited"
+
+
+async def test_one_that_is_being_started_as_its_tool_is_cut_is_stopped(bench, family):
+    class SlowToStart(Popen):
+        def _execute_child(self, *args):
+            super()._execute_child(*args)
+            with contextlib.suppress(Stalled):
+                current().sleep_blocking(60)
+
+    def agent():
+        with contextlib.suppress(Stalled), current().tool("build", idle_timeout=1):
+            SlowToStart(family.argv).wait()
+
+    run = bench.start(agent)
+    await until(family.is_ready)
+    await bench.clock.advance(1)
+    await until(lambda: not family.alive(), patience=10)
+    assert (await bench.outcome(run)).state == "completed"
+
+
+async def test_a_clean_up_command_works_after_its_tool_is_cut(bench):
+    def agent():
+        with contextlib.suppress(Stalled), current().tool("build", idle_timeout=1):
+            try:
+                said.append(b"")
+                current().sleep_blocking(60)
+            finally:
+                said.append(subprocess.check_output(["sh", "-c", "sleep 0.1; echo clean"]))
+
+    said = []
+    run = bench.start(agent)
+    await until(lambda: said)
+    await bench.clock.advance(1)
+    await bench.outcome(run)
+    assert said == [b"", b"clean\n"]
 
 
 async def test_another_runs_process_goes_on(bench, family, popen):

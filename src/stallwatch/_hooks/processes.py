@@ -42,14 +42,14 @@ def install(module: ModuleType, patches: Patches) -> None:
 
 
 def _start(wrapped: Any, process: Any, args: Any, kwargs: Any) -> None:
-    was_interrupted = current().interrupted
+    is_clean_up = current().is_cleaning_up  # Asked first, as a cut may come while it starts.
     wrapped(*args, **kwargs)
     # asyncio's process is made of a `Popen`, whose pipes its loop reads.
     if (tracker := in_run()) is None or _is_called_by("asyncio.", "Transport._start"):
         return
     with contain_faults("processes"):
-        is_overtaken = tracker.interrupted and not was_interrupted
-        tracker.started(process, _program_of(process), overtaken=is_overtaken)
+        if not is_clean_up:
+            tracker.started(process, _program_of(process))
         for name in ("stdout", "stderr"):
             if isinstance(stream := getattr(process, name), asyncio.StreamReader):
                 vars(stream)["_wait_for_data"] = partial(_wait_for_data, ref(process), ref(stream))

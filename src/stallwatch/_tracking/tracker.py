@@ -245,13 +245,15 @@ class Tracker:
         vars(call)["job"] = job
         return cast(_Function, call_async if inspect.iscoroutinefunction(function) else call)
 
-    def started(
-        self, work: object, name: str, *, bound: object = None, overtaken: bool = False
-    ) -> None:
+    @property
+    def is_cleaning_up(self) -> bool:
+        """Whether a stop or a step's cut has come for the caller."""
+        return self._cut() is not None
+
+    def started(self, work: object, name: str, *, bound: object = None) -> None:
         """The caller has started a task, a thread, a process, or a pool's job with this future.
 
-        `name` is for `left_running`. `bound` is what `bind` gave for the pool to call. A process
-        is `overtaken` if the stop came while it was being started.
+        `name` is for `left_running`. `bound` is what `bind` gave for the pool to call.
         """
         if self._journal.owner is None:
             return
@@ -261,7 +263,7 @@ class Tracker:
             strands.started(work, name, self._shared, job)
         elif isinstance(work, asyncio.Future) or is_thread(work):
             strands.started(work, name, self._shared)
-        elif overtaken or self._cut() is None:  # One that is started after a cut is clean-up.
+        else:
             strands.processes[work] = (name, INNERMOST.get())
             unreported.started(self._journal, work)
 
