@@ -23,7 +23,7 @@ _SHARE_OF_TIME = 0.05
 _MOMENT = 0.02
 """How often a caller that waits looks at whether the sink is still taking lines."""
 _GATHER = 0.05
-"""After a line that nobody waits for, the thread lets others gather, until someone does wait."""
+"""How long the thread waits for more lines before it ends, unless someone calls `catch_up`."""
 
 
 class LogWriter:
