@@ -18,6 +18,7 @@ from stallwatch._system.process_table import is_running
 from stallwatch._system.stacks import format_frames, thread_frames
 from stallwatch._system.threads import on_loop, post
 from stallwatch._system.waits import context_of
+from stallwatch._tracking.awaited import is_sure_of
 from stallwatch._tracking.journal import Journal
 from stallwatch._tracking.place import Callback
 from stallwatch._tracking.scope import Kind, Scope
@@ -211,7 +212,7 @@ def thread_stacks(journal: Journal) -> list[str]:
     """Where each of its jobs is, and each of its threads that is in a span."""
     stacks: dict[int, str] = {}
     for scope, holder in _holders(journal).items():
-        if not (place := scope.place) or not journal.is_sure_of(scope.author):
+        if not (place := scope.place) or not is_sure_of(journal, scope.author):
             continue
         if holder in (frames := thread_frames(place.thread)):
             at = frames.index(holder)

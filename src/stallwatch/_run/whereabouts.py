@@ -8,6 +8,7 @@ from stallwatch._core.activity import Clues
 from stallwatch._core.deadlines import Verdict
 from stallwatch._core.lifecycle import Reason
 from stallwatch._system.stacks import own_function
+from stallwatch._tracking.awaited import is_sure_of
 from stallwatch._tracking.clues import with_awaited
 from stallwatch._tracking.scope import Kind, Scope
 from stallwatch._workers.base import Host, Worker
@@ -28,7 +29,7 @@ def with_whereabouts(
             journal.spare(scope, until_heard=False)
         else:
             activity = activity or journal.snapshot()
-            is_named = scope.kind is Kind.TOOL and journal.is_sure_of(scope.author)
+            is_named = scope.kind is Kind.TOOL and is_sure_of(journal, scope.author)
             in_step = replace(activity, current_tool=scope.name if is_named else None)
             clues = Clues(awaited="model" if scope.kind is Kind.MODEL else "")
             found.append(verdict._replace(activity=in_step, stack=scope.place.stack(), clues=clues))

@@ -3,6 +3,7 @@
 from math import inf
 
 from stallwatch._core.activity import Clues
+from stallwatch._tracking.awaited import work_of
 from stallwatch._tracking.journal import Journal
 from stallwatch._tracking.scope import Kind, Scope
 
@@ -15,7 +16,7 @@ def with_awaited(journal: Journal, clues: Clues) -> Clues:
     named = [s for s in scopes if s.kind in (Kind.PROCESS, Kind.REQUEST) and s.name and not calls]
     if not (journal.tree.has_strands and (named or journal.tree.strands.jobs)):
         return clues
-    work = journal.work_of(journal.tree.root)
+    work = work_of(journal, journal.tree.root)
     clues = clues._replace(waits_for_a_pool=work.waits_for_a_pool())
     for scope in reversed(named):
         if work.includes(scope.strand, scope.shared) or work.hosts(scope.strand):

@@ -12,24 +12,22 @@ from math import inf
 
 from stallwatch._core.activity import Activity, Reading, Repeats, ScopeLimits, Withheld
 from stallwatch._core.descriptions import WAITING
-from stallwatch._core.durations import format_duration
 from stallwatch._core.errors import Interrupted, Stalled
 from stallwatch._core.repetition import warning_length
 from stallwatch._core.text import as_text
 from stallwatch._formats.model.providers.base import Event
-from stallwatch._tracking import steps
+from stallwatch._tracking import steps, trail
+from stallwatch._tracking.awaited import is_sure_of, sure_spans, work_of
 from stallwatch._tracking.excuses import Excuses
 from stallwatch._tracking.owner import Courier, Owner
-from stallwatch._tracking.ownership import Work
 from stallwatch._tracking.place import Callback
 from stallwatch._tracking.repeats import StepCounter
 from stallwatch._tracking.scope import INNERMOST, Kind, Scope
 from stallwatch._tracking.signs import Signs, Warned
 from stallwatch._tracking.sources import FollowedAgent, Probe, Seen
-from stallwatch._tracking.strands import Said, Strand
+from stallwatch._tracking.strands import Said
 from stallwatch._tracking.tree import SPANS, BelongsTo, Tree
 
-_TRAIL = 8
 _NOTHING_WITHHELD = Withheld()
 _STEPS = (Kind.MODEL, Kind.TOOL, Kind.REQUEST, Kind.PROCESS)
 
@@ -51,7 +49,7 @@ class Journal:
         """None before the agent starts, and once it has ended by itself."""
         self.tree = Tree(run_id, belongs_to)
         self._signs, self._excuses = Signs(), Excuses(limits)
-        self._trail: tuple[tuple[Said, str, float], ...] = ()
+        self._trail: trail.Trail = ()
         self._api_calls = 0
         self._said_ready = False
         self._outside_at = self._workers_at = -inf  # See `steps.read_steps`.
@@ -273,9 +271,7 @@ class Journal:
             del self.tree.spans[scope]
             is_nearer = excuses.closed(scope, now)
             if carried is None:
-                status = "failed after" if failed else "done in"
-                entry = (Said(scope.label, scope.author), status, now - (scope.began or 0.0))
-                self._trail = (*self._trail[1 - _TRAIL :], entry)
+                self._trail = trail.with_ended(self._trail, scope, now, failed=failed)
             else:
                 carried.is_carried, description = False, description if failed else WAITING
             self.report(Said(description, scope.author), None, False, now, is_measured=True)
@@ -310,45 +306,7 @@ class Journal:
         with self.lock:
             if scope.kind is not Kind.RUN:
                 self.report(Said(scope.ending(failed=True), scope.author), None, is_progress=False)
-            return self.tree.cut(scope, error, self.work_of(scope), has_stalled)
-
-    def work_of(self, scope: Scope) -> Work:
-        """What the agent, or the code of one of its blocks, is waiting for now."""
-        strands = self.tree.strands
-        if scope.kind is Kind.RUN:
-            runners = self.owner.runners() if self.owner else ()
-            return Work(strands, map(strands.of, runners), is_run=True)
-        return Work(strands, [scope.strand] if scope.strand else [])
-
-    def is_waiting_for(self, strand: Strand) -> bool:
-        """Whether the agent is, or has been."""
-        runners = self.owner.runners() if self.owner else []
-        if any(each.was_awaited or each.ref() in runners for each in strand.waiters()):
-            return True
-        with self.lock:
-            work, alive = self.work_of(self.tree.root), (s for s in strand.waiters() if s.is_alive)
-            return any(work.includes(each, each.shared) or work.hosts(each) for each in alive)
-
-    def is_sure_of(self, author: Strand | None) -> bool:
-        """Whether it works for this run. Whatever the agent is not waiting for may be a worker."""
-        if author is None or self.owner is None or self.owner.is_alone():
-            return True
-        return self.is_waiting_for(author)
-
-    def is_awaited(self, scope: Scope) -> bool:
-        """Whether the agent waits for the code that began it, or has since been fed by that."""
-        strand, owner, now = scope.strand, self.owner, self.now()
-        if strand is None or owner is None or scope.began is None:
-            return False
-        feeders = (strand, strand.starter or strand)  # `wait_for` may read in a task of its own.
-        if strand.ref() in owner.runners() or any(each.fed_at >= scope.began for each in feeders):
-            return True
-        if now - strand.last_look[0] > min(self.limits.shortest_silence, 10) / 100:
-            with self.lock:
-                work = self.work_of(self.tree.root)
-                is_found = work.includes(strand, scope.shared) or work.hosts(strand)
-            strand.last_look = (now, is_found and not work.is_only_fed_by(strand))
-        return strand.last_look[1]
+            return self.tree.cut(scope, error, work_of(self, scope), has_stalled)
 
     # What a model call says.
 
@@ -494,17 +452,9 @@ class Journal:
         return self._excuses.requested
 
     def tools_under_way(self) -> tuple[str, ...]:
-        names = [each.name for each in self._sure_spans() if each.kind is Kind.TOOL]
+        names = [each.name for each in sure_spans(self) if each.kind is Kind.TOOL]
         followed = [each.seen.tool for each in self._signs.followed if each.seen.tool]
         return tuple(dict.fromkeys((*names, *followed, *self.unseen_tools)))
-
-    def _sure_spans(self) -> list[Scope]:
-        """The open spans that are surely this run's, without the requests that carry another."""
-        if not self.tree.spans:
-            return []
-        authors = {each: each.author for each in list(self.tree.spans) if each.carries is None}
-        sure = set(filter(self.is_sure_of, set(authors.values())))
-        return [scope for scope, author in authors.items() if author in sure]
 
     @property
     def is_in_step(self) -> bool:
@@ -593,15 +543,12 @@ class Journal:
     def _activity(self, now: float, longest: float) -> Activity:
         alive_at, progress_at, said = self._signs.latest()
         if isinstance(said, Said):
-            said = said.text if self.is_sure_of(said.author) else ""
+            said = said.text if is_sure_of(self, said.author) else ""
         description = said = as_text(said)
-        trail = list(filter(self._is_ours, self._trail)) if self._trail else []
-        tool, most_entries = None, len(trail) + _TRAIL
-        for scope in self._sure_spans():
+        tool, spans = None, sure_spans(self)
+        for scope in spans:
             tool = scope.name if tool is None and scope.kind is Kind.TOOL else tool
             description = said or scope.label
-            if len(trail) < most_entries:
-                trail.append((Said(scope.label, None), "open for", now - (scope.began or 0.0)))
         count, most = self._api_calls, self.limits.max_iterations
         for followed in self._signs.followed:
             seen = followed.seen
@@ -609,17 +556,6 @@ class Journal:
             tool, description = tool or seen.tool, description or seen.description
         idle = now - alive_at if now > alive_at else 0.0
         stalled = now - progress_at if now > progress_at else 0.0
-        entries = tuple(map(_trail_entry, trail[-_TRAIL:])) if trail else ()
+        entries = trail.in_words(self, self._trail, spans, now) if self._trail or spans else ()
         repeats = self._counter.repeats.length if self._counter else 0
         return Activity(idle, stalled, description, tool, count, most, entries, repeats, longest)
-
-    def _is_ours(self, entry: tuple[Said, str, float]) -> bool:
-        """Without `instrument()`, nothing shows who awaited a task. One that ends is no worker."""
-        author = entry[0].author
-        is_past = author is not None and author.is_task and not (author.name or author.is_alive)
-        return is_past or self.is_sure_of(author)
-
-
-def _trail_entry(entry: tuple[Said, str, float]) -> str:
-    label, status, seconds = entry
-    return f"{label.text}: {status} {format_duration(seconds)}"

@@ -13,6 +13,7 @@ from weakref import WeakSet, ref
 
 from stallwatch._system.holdings import channel_of, expects_reply, is_called_by_a_pool, size_of
 from stallwatch._system.threads import is_thread
+from stallwatch._tracking.awaited import work_of
 from stallwatch._tracking.journal import Journal
 from stallwatch._tracking.ownership import Hold
 from stallwatch._tracking.scope import INNERMOST, Scope
@@ -144,7 +145,8 @@ def _stays(journal: Journal, strand: Strand, note: _Note, may_be_loan: bool) -> 
         return True
     with journal.lock:
         root = journal.tree.root
-        hold = (root.cut.work if root.cut else journal.work_of(root)).hold_on(strand, strand.shared)
+        work = root.cut.work if root.cut else work_of(journal, root)
+        hold = work.hold_on(strand, strand.shared)
     return hold is Hold.OWN or (is_loan and hold > Hold.NONE)
 
 

@@ -15,6 +15,7 @@ from stallwatch._formats.model.providers.base import Event
 from stallwatch._formats.model.runaway import RunawayWatch
 from stallwatch._system.threads import in_own_thread, is_thread
 from stallwatch._tracking import hedging, unreported
+from stallwatch._tracking.awaited import is_awaited
 from stallwatch._tracking.journal import Journal
 from stallwatch._tracking.place import Place, generator_holding, running_frames
 from stallwatch._tracking.scope import INNERMOST, Cut, Kind, Scope
@@ -113,7 +114,7 @@ class Span:
 
         One that feeds the agent through a queue counts if the agent has taken from it meanwhile.
         """
-        return self._journal.is_awaited(self._scope)
+        return is_awaited(self._journal, self._scope)
 
     @property
     def is_late(self) -> bool:

@@ -17,6 +17,7 @@ from weakref import WeakKeyDictionary, ref
 from stallwatch._formats.new_content import NewContent
 from stallwatch._system.process_table import is_running, was_reaped
 from stallwatch._system.written_files import WrittenFiles
+from stallwatch._tracking.awaited import is_waiting_for
 from stallwatch._tracking.journal import Journal
 from stallwatch._tracking.scope import INNERMOST, Scope
 from stallwatch._tracking.sources import Probe
@@ -95,7 +96,7 @@ def _is_present_work(journal: Journal, program: _Program, reader: Strand | None 
     if program.api_calls != journal.api_calls and journal.now() >= program.refused_until:
         holders = [(each.strand, each.parent) for each in program.holds if each.is_open]
         for waiter, within in ((reader, INNERMOST.get()), *holders):
-            if waiter is not None and journal.is_waiting_for(waiter):
+            if waiter is not None and is_waiting_for(journal, waiter):
                 program.api_calls, program.within = journal.api_calls, within
                 return True
         # Asking is too costly to do for each line.

@@ -11,6 +11,7 @@ from typing import Any
 
 from stallwatch._core.errors import Interrupted
 from stallwatch._core.hedges import Hedge
+from stallwatch._tracking.awaited import work_of
 from stallwatch._tracking.journal import Journal
 from stallwatch._tracking.place import Callback, Place
 from stallwatch._tracking.scope import Cut, Kind, Scope
@@ -114,7 +115,7 @@ class Replay:
         """Only the child can tell which spans a cut was meant for."""
         journal = self._journal
         if not journal.is_interrupted:
-            scope.cut = (scope.cut or Cut(Interrupted, journal.work_of(scope))) if is_cut else None
+            scope.cut = (scope.cut or Cut(Interrupted, work_of(journal, scope))) if is_cut else None
 
     def followed(self, key: int, is_progress: bool, active: float, *rest: Any) -> None:
         """`active` is the moment of its last activity, counted from now."""
