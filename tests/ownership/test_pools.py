@@ -1,6 +1,9 @@
 """Abandoned jobs take no place in a default pool, and a full pool of the host's is named."""
 
 import asyncio
+import concurrent.futures
+import contextlib
+import itertools
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import anyio
 import pytest
 
-from tests.support import run_script, until
+from stallwatch import Stalled, current
+from tests.support import run_script, turns, until
 
 pytestmark = pytest.mark.usefixtures("instrumented")
 
@@ -46,6 +50,77 @@ async def test_so_has_that_of_anyio(bench, gate):
     assert (await bench.outcome(bench.start(anyio.to_thread.run_sync, str, 42))).value == "42"
     gate.open()
     await until(lambda: limiter.total_tokens == size)
+
+
+async def gathered(*jobs):
+    await asyncio.gather(*map(asyncio.to_thread, jobs))
+
+
+async def in_nested_groups(*jobs):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(asyncio.to_thread(jobs[0]))
+        if jobs[1:]:
+            group.create_task(in_nested_groups(*jobs[1:]))
+
+
+async def in_anyios_pool(*jobs):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(anyio.to_thread.run_sync(jobs[0]))
+        if jobs[1:]:
+            group.create_task(in_anyios_pool(*jobs[1:]))
+
+
+@pytest.mark.parametrize(
+    ("run_all", "by"),
+    [
+        *itertools.product([gathered, in_nested_groups], ["a stop", "the agent"]),
+        (in_anyios_pool, "a stop"),  # Otherwise anyio itself waits for the jobs.
+    ],
+)
+async def test_room_that_is_made_goes_to_no_job_that_is_being_cancelled(bench, gate, run_all, by):
+    def hung():
+        threads.append(threading.current_thread())
+        gate.block_here()
+
+    async def agent():
+        tasks.append(asyncio.create_task(run_all(*[hung] * size, *[lambda: paid.append(1)] * 20)))
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    is_anyio, threads, tasks, paid = run_all is in_anyios_pool, [], [], []
+    size = 40 if is_anyio else ThreadPoolExecutor()._max_workers
+    run = bench.start(agent)
+    await until(lambda: len(threads) == size)
+    await turns(100)
+    (run if by == "a stop" else tasks[0]).cancel()
+    await asyncio.wait(tasks)
+    assert await (anyio.to_thread.run_sync if is_anyio else asyncio.to_thread)(str, 42) == "42"
+    gate.open()
+    await bench.outcome(run)
+    assert paid == []
+
+
+@pytest.mark.parametrize("by", ["a stop", "a step limit"])
+async def test_a_thread_that_a_cut_frees_begins_no_more_of_the_jobs_that_were_cut(bench, by):
+    def hung():
+        reached.set()
+        current().sleep_blocking(60)
+
+    def agent():
+        with contextlib.suppress(Stalled), current().tool("shop", idle_timeout=1):
+            jobs[:] = [pool.submit(hung), pool.submit(done.append, "paid")]
+            pool.submit(done.append, "saved in the background")
+            try:
+                concurrent.futures.wait(jobs)
+            finally:
+                pool.submit(done.append, "cleaned up").result()
+
+    done, jobs, reached = [], [], threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        run = bench.start(agent)
+        await until(lambda: reached.is_set() and any(job._waiters for job in jobs[-1:]))
+        run.cancel() if by == "a stop" else await bench.clock.advance(1)
+        await bench.outcome(run)
+    assert done == ["saved in the background", "cleaned up"]
 
 
 async def test_a_pool_that_the_host_sized_stays_so_and_a_run_that_waits_for_it_says_so(bench, gate):

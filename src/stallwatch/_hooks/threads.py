@@ -9,6 +9,7 @@ import concurrent.futures
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from contextvars import Context, ContextVar, copy_context
 from functools import cache, partial
 from types import ModuleType
@@ -29,6 +30,9 @@ from stallwatch._tracking.tracker import Tracker, current
 
 _MOST_EXTRA_THREADS = 256
 _ANYIO_TOKENS = 40
+_CANCELS_ARRIVE_IN = 0.2
+
+_Job = concurrent.futures.Future[Any]
 
 # The size that a default pool had, once that has had to grow.
 _sizes: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
@@ -71,11 +75,26 @@ async def _run_sync(wrapped: Any, backend: Any, args: Any, kwargs: Any) -> Any:
     except asyncio.CancelledError:
         if ended.running() and kwargs.get("limiter") is None:
             with contain_faults("threads"):
-                _add_token(backend.current_default_thread_limiter(), ended)
+                _if_it_goes_on(ended, _add_token, backend.current_default_thread_limiter())
         raise
 
 
-def _add_token(limiter: Any, job: "concurrent.futures.Future[None]") -> None:
+def _if_it_goes_on(job: _Job, make_room: Callable[[Any, _Job], None], pool: object) -> None:
+    """A job that is given up while it runs may never end, so its pool gets one place more.
+
+    Not at once, or the place would go to a queued job whose own cancellation is still on its way.
+    """
+
+    def look() -> None:
+        with contain_faults("threads"):
+            if (running := job_ref()) is not None and not running.done():
+                make_room(pool, running)
+
+    job_ref = ref(job)
+    asyncio.get_running_loop().call_later(_CANCELS_ARRIVE_IN, look, context=Context())
+
+
+def _add_token(limiter: Any, job: _Job) -> None:
     """From anyio 4.17, a job that was given up keeps its token until it ends."""
 
     def change(by: int) -> None:
@@ -151,16 +170,19 @@ def _default_size() -> int:
 
 
 def _cancel(pool_ref: Any, future_ref: Any) -> bool:
-    """A job that is given up while it runs may never end, so the pool gets one thread more."""
     future, pool = future_ref(), pool_ref()
     is_first = vars(future).pop("cancel", None) is not None
     if (is_cancelled := future.cancel()) or future.done() or pool is None or not is_first:
         return bool(is_cancelled)
     with contain_faults("threads"):
-        if pool._max_workers < _sizes.setdefault(pool, pool._max_workers) + _MOST_EXTRA_THREADS:
-            _resize(pool, 1)
-            future.add_done_callback(lambda _: _resize(pool, -1))
+        _if_it_goes_on(future, _add_thread, pool)
     return False
+
+
+def _add_thread(pool: Any, job: _Job) -> None:
+    if pool._max_workers < _sizes.setdefault(pool, pool._max_workers) + _MOST_EXTRA_THREADS:
+        _resize(pool, 1)
+        job.add_done_callback(lambda _: _resize(pool, -1))
 
 
 def _resize(pool: Any, change: int) -> None:

@@ -443,6 +443,10 @@ def _as_job(tracker: Tracker, job: Strand | None, frame: FrameType) -> Iterator[
     outer, THIS_THREAD.job, job.thread = THIS_THREAD.job, job, threading.get_ident()
     tracker._journal.open(scope, None)
     try:
+        # A thread that a cut has freed can reach the next job before that job's cancellation does.
+        with tracker._journal.lock:
+            if tracker._shared is None and (cut := tracker._cut()) and cut.work.was_queued(job):
+                raise_cut(cut.error)
         yield
     finally:
         THIS_THREAD.job, job.thread = outer, None
