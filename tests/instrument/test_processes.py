@@ -7,6 +7,7 @@ import inspect
 import pickle
 import subprocess
 import sys
+import threading
 import time
 import weakref
 from subprocess import PIPE, Popen
@@ -321,6 +322,56 @@ async def test_a_clean_up_command_works_after_its_tool_is_cut(bench):
     await bench.clock.advance(1)
     await bench.outcome(run)
     assert said == [b"", b"clean\n"]
+
+
+@pytest.mark.parametrize("by", ["a stop", "a step limit"])
+async def test_so_does_one_that_is_waited_for_only_once_it_has_begun(bench, by):
+    class SlowToStart(Popen):
+        def _execute_child(self, *args):
+            begun.set()
+            while not a_thread_is_in("join"):
+                time.sleep(0.002)
+            super()._execute_child(*args)
+
+    def clean_up():
+        codes.append(SlowToStart(["sleep", "0.1"]).wait())
+
+    async def agent():
+        with contextlib.suppress(Stalled), current().tool("build", idle_timeout=1):
+            try:
+                await hang()
+            finally:
+                (thread := threading.Thread(target=clean_up)).start()
+                begun.wait()
+                await asyncio.to_thread(thread.join)
+
+    codes, begun = [], threading.Event()
+    run = bench.start(agent)
+    await bench.reach(run, lambda: run.activity.current_tool)
+    run.cancel() if by == "a stop" else await bench.clock.advance(1)
+    await bench.outcome(run)
+    assert codes == [0]
+
+
+async def test_work_that_a_cut_has_spared_still_starts_processes_for_the_run(bench, family):
+    async def agent():
+        with contextlib.suppress(Stalled), current().tool("build", idle_timeout=1):
+            await asyncio.shield(task := asyncio.create_task(build()))
+        resumed.set()
+        await task
+
+    async def build():
+        await resumed.wait()
+        await in_a_job(family.argv)
+
+    resumed = asyncio.Event()
+    run = bench.start(agent)
+    await bench.reach(run, lambda: run.activity.current_tool)
+    await bench.clock.advance(1)
+    await bench.reach(run, family.is_ready)
+    run.cancel()
+    await until(lambda: not family.alive(), patience=10)
+    await bench.outcome(run)
 
 
 async def test_another_runs_process_goes_on(bench, family, popen):

@@ -17,7 +17,6 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 from stallwatch._patching import Patches, contain_faults, in_run, working_for_run
-from stallwatch._tracking.tracker import current
 
 _Release = Callable[[], object]
 
@@ -42,7 +41,8 @@ def install(module: ModuleType, patches: Patches) -> None:
 
 
 def _start(wrapped: Any, process: Any, args: Any, kwargs: Any) -> None:
-    is_clean_up = current().is_cleaning_up  # Asked first, as a cut may come while it starts.
+    # This is asked first, as a cut may come while the process starts.
+    is_clean_up = (tracker := in_run()) is None or tracker.is_cleaning_up
     wrapped(*args, **kwargs)
     # asyncio's process is made of a `Popen`, whose pipes its loop reads.
     if (tracker := in_run()) is None or _is_called_by("asyncio.", "Transport._start"):

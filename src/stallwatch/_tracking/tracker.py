@@ -247,8 +247,10 @@ class Tracker:
 
     @property
     def is_cleaning_up(self) -> bool:
-        """Whether a stop or a step's cut has come for the caller."""
-        return self._cut() is not None
+        """Whether a cut has come for the caller, or for a run or a block that it is still in."""
+        scopes = (INNERMOST.get() or self._journal.tree.root).lineage()
+        is_in_cut_block = any(each.is_block and each.is_open and each.cut for each in scopes)
+        return self.interrupted or is_in_cut_block or self._cut() is not None
 
     def started(self, work: object, name: str, *, bound: object = None) -> None:
         """The caller has started a task, a thread, a process, or a pool's job with this future.
