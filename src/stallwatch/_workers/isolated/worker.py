@@ -48,8 +48,6 @@ class IsolatedWorker(ChildWorker):
     def __init__(self, agent: Isolated[Any], args: tuple[Any, ...]) -> None:
         super().__init__()
         self._function, self._args, self._name = agent.function, args, name_of(agent.function)
-        self._child: Child | None = None
-        self._process: Launched | None = None
         self._outputs: list[int] = []
         self._decoder, self._stderr = Decoder(), Tail(MAX_STDERR)
         self._pieces: deque[bytes] = deque()
@@ -189,10 +187,7 @@ class IsolatedWorker(ChildWorker):
     def close(self) -> None:
         self._close_outputs()
         self._sender.close()
-        self.pipes.close()
-        if self._child is not None:
-            self._child.released.set()
-        self._child = None
+        super().close()
 
     def _close_outputs(self) -> None:
         while self._outputs:

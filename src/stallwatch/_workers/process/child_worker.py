@@ -6,6 +6,8 @@ from abc import abstractmethod
 from stallwatch._core.lifecycle import Liveness
 from stallwatch._system.process_table import Identity
 from stallwatch._workers.base import Worker
+from stallwatch._workers.process.child import Child
+from stallwatch._workers.process.launch import Launched
 from stallwatch._workers.process.pipes import Pipes
 
 
@@ -16,11 +18,19 @@ class ChildWorker(Worker):
         self.keeper: Identity | None = None
         """With `agent`, what `tree.tree_of` needs. Both are set as soon as the agent runs."""
         self.pipes = Pipes()
+        self._child: Child | None = None
+        self._process: Launched | None = None
         self._awaiting_pipes = False
 
-    @abstractmethod
     def close(self) -> None:
-        """Let go of the pipes and the child."""
+        """Let go of the pipes and the child.
+
+        They refer back to the worker, whose buffers should not wait for the collector.
+        """
+        self.pipes.close()
+        if self._child is not None:
+            self._child.released.set()
+        self._child = None
 
     @abstractmethod
     def conclude(self, liveness: Liveness) -> None:

@@ -50,8 +50,6 @@ class ProcessWorker(ChildWorker):
         self._tap, self._inherit_stdin = tap, inherit_stdin
         self._transcript = Transcript(command.argv[0])
         self._output: OutputSender | None = None
-        self._child: Child | None = None
-        self._process: Launched | None = None
         self._finishing: Timer | None = None
         self._last_lines: Timer | None = None
         self._deadline: Timer | None = None
@@ -157,14 +155,6 @@ class ProcessWorker(ChildWorker):
 
     def exited(self) -> None:
         self.pipes.flush(self._await_last_lines)
-
-    def close(self) -> None:
-        # The pipes and the child refer back to the worker, whose buffers should not wait for the
-        # collector.
-        self.pipes.close()
-        if self._child is not None:
-            self._child.released.set()
-        self._child = None
 
     # The agent's output.
 
