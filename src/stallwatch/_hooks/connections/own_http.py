@@ -166,14 +166,7 @@ class OwnHttp(SocketHold):
         elif self.exchange is not None:
             self.exchange.end(error)
 
-    # The rest is the exchange's `Wire`.
-
-    def broken(self, text: str) -> Exception:
-        return ConnectionAbortedError(text)
-
-    def timed_out(self, text: str) -> Exception:
-        return TimeoutError(text)
-
     def decoder(self, encoding: str) -> Decoder | None:
+        """With what `SocketHold` has, this makes it the exchange's `Wire`."""
         is_zlib = encoding in ("gzip", "deflate")
         return zlib.decompressobj(zlib.MAX_WBITS | 32).decompress if is_zlib else None

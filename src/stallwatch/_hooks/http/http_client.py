@@ -31,12 +31,6 @@ class Request(SocketHold):
         self.exchange = exchange
         self.hold(connection.sock)
 
-    def broken(self, text: str) -> Exception:
-        return ConnectionAbortedError(text)
-
-    def timed_out(self, text: str) -> Exception:
-        return TimeoutError(text)  # As from a socket.
-
     def decoder(self, encoding: str) -> Decoder | None:
         return None
 

@@ -44,6 +44,12 @@ class SocketHold:
         self._is_cut = True
         self._shut_down()
 
+    def broken(self, text: str) -> Exception:
+        return ConnectionAbortedError(text)
+
+    def timed_out(self, text: str) -> Exception:
+        return TimeoutError(text)  # As from a socket.
+
     def _replace(self, sock: Any, *, is_copy: bool) -> None:
         with self._lock:
             if self._is_copy:
