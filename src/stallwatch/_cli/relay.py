@@ -99,9 +99,8 @@ def _count_writes(pid: int) -> int:
     import psutil
 
     count = 0
-    with suppress(psutil.Error, OSError):
-        root = psutil.Process(pid)
-        for process in root, *root.children(recursive=True):
+    with suppress(OSError):
+        for process in process_table.family_of(pid):
             with suppress(psutil.Error, AttributeError):
                 count += process.io_counters().write_count
     return count

@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stallwatch._system import keeper
 
@@ -116,10 +116,18 @@ def _pids_from_psutil(known: Iterable[Identity]) -> Iterable[int]:
     for identity in sorted(known, key=lambda identity: identity.start):
         if identity.pid not in pids:
             pids.add(identity.pid)
-            with contextlib.suppress(psutil.Error):
-                family = psutil.Process(identity.pid).children(recursive=True)
-                pids.update(process.pid for process in family)
+            pids.update(process.pid for process in family_of(identity.pid))
     return pids
+
+
+def family_of(pid: int) -> list[Any]:
+    """psutil's objects for a process and its descendants. Empty if it cannot be seen."""
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        root = psutil.Process(pid)
+        return [root, *root.children(recursive=True)]
+    return []
 
 
 def send(identity: Identity, *names: str) -> None:

@@ -9,9 +9,8 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
-from stallwatch._system.process_table import pid_of
+from stallwatch._system.process_table import family_of, pid_of
 
 _TAIL = 4096
 _MOST_FILES = 256
@@ -49,21 +48,12 @@ class WrittenFiles:
         return self._unread > unread
 
 
-def _family(process: object) -> list[Any]:
-    import psutil
-
-    with suppress(psutil.Error):
-        root = psutil.Process(pid_of(process))
-        return [root, *root.children(recursive=True)]
-    return []
-
-
 def _being_written(process: object) -> dict[str, tuple[str, int]]:
     """By name, a path to each and how far it has been written."""
     import psutil
 
     found: dict[str, tuple[str, int]] = {}
-    for each in _family(process):
+    for each in family_of(pid_of(process)):
         with suppress(psutil.Error, OSError):
             for file in each.open_files():
                 # Only Linux shows the mode and the position.
@@ -91,7 +81,7 @@ def _counts_of_filters(process: object) -> dict[int, tuple[int, int]]:
     import psutil
 
     readers, fed = [], set()
-    for each in _family(process):
+    for each in family_of(pid_of(process)):
         with suppress(psutil.Error, OSError, AttributeError):  # Only Linux shows these.
             source, sink = (os.readlink(f"/proc/{each.pid}/fd/{number}") for number in (0, 1))
             counts = each.io_counters()
