@@ -1,6 +1,7 @@
 """A model call that has had no content is sent once more, and the caller cannot tell."""
 
 import asyncio
+import contextlib
 import json
 import random
 import threading
@@ -11,7 +12,7 @@ from stallwatch import Limits
 from tests.instrument.clients import chat, in_sdk_group, sdk_agent
 from tests.instrument.puppet_server import PuppetServer
 from tests.integrations.servers import server_context
-from tests.support import logged, turns, until
+from tests.support import hang, logged, turns, until
 
 SDKS = ["openai", "anthropic", "litellm", "genai", "ollama"]
 LIBRARIES = ["httpx", "httpx2-async", "requests", "urllib3", "aiohttp"]
@@ -166,8 +167,13 @@ async def test_a_slow_call_loses_nothing(supervisor, server, connect, both, even
 @pytest.mark.parametrize("kind", ["httpx", "aiohttp"])
 @pytest.mark.parametrize(
     "reply",
-    [(302, "text/plain", "Moved"), (200, "text/html", "<p>Busy"), (200, "application/json", "[]")],
-    ids=["a redirect", "a proxy's page", "nothing"],
+    [
+        (302, "text/plain", "Moved"),
+        (200, "text/html", "<p>Busy"),
+        (200, "application/json", "[]"),
+        (200, "text/event-stream", 'data: {"choices":[{"delta":{},"finish_reason":"stop"}]}\n\n'),
+    ],
+    ids=["a redirect", "a proxy's page", "nothing", "an empty answer"],
 )
 async def test_only_an_answer_takes_a_slow_calls_place(
     supervisor, server, connect, both, kind, reply
@@ -353,6 +359,36 @@ async def test_the_callers_own_timeout_applies_to_the_second_request(
     second.do("word")
     assert isinstance((await run.wait()).error, TimeoutError)
     await nothing_is_left(server)
+
+
+async def test_a_cancel_scope_that_ends_as_the_second_request_wins_takes_its_cancellation(
+    supervisor, clock
+):
+    import anyio
+    import httpx
+
+    async def respond(request):
+        requests.append(request)
+        if len(requests) == 2:
+            scope.cancel()
+            await turns()
+            return httpx.Response(200, json={"choices": [{"message": {"content": "Hi"}}]})
+        with contextlib.suppress(asyncio.CancelledError):
+            await hang()
+        with anyio.CancelScope(shield=True):  # So httpcore closes a connection.
+            await hang()
+
+    async def agent():
+        async with httpx.AsyncClient(transport=httpx.MockTransport(respond)) as client:
+            with scope:
+                await client.post(f"http://model{PATH}", json={"model": "m", "messages": chat("")})
+        return scope.cancelled_caught
+
+    requests, scope = [], anyio.CancelScope()
+    run = supervisor.start(agent)
+    await until(lambda: requests)
+    await clock.advance(30)
+    assert (await run.wait()).value is True
 
 
 @pytest.mark.parametrize(

@@ -78,10 +78,9 @@ class ReplyReader:
 
     @property
     def is_answer(self) -> bool:
-        """Whether a model has answered. A redirect, a proxy's page or an empty body is none."""
-        is_answered = self._judge.has_content or self._judge.has_stop_reason
+        """Whether a model has answered. A redirect, a proxy's page or an empty reply is none."""
         is_page = "html" in self._content_type and not self._judge.met_known_format
-        return is_answered and self._status == 200 and not (self.failed or is_page)
+        return self.has_content and self._status == 200 and not (self.failed or is_page)
 
     @property
     def requested_tools(self) -> tuple[str, ...]:

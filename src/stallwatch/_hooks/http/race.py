@@ -69,7 +69,11 @@ async def first_reply_async(
         try:
             return await attempt(first)
         except (Exception, asyncio.CancelledError):
-            if not first.has_lost or caller.uncancel() > cancels:
+            if not first.has_lost:
+                raise
+            if caller.uncancel() > cancels:
+                # Our cancellation may have replaced one of anyio's, which comes again at a wait.
+                await asyncio.sleep(0)
                 raise
         return await again[0]
     except BaseException:
