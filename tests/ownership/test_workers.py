@@ -1,6 +1,7 @@
 """Work follows the item: a worker works for the run that gave it, wherever it was started."""
 
 import asyncio
+import collections
 import copy
 import queue
 import threading
@@ -226,6 +227,32 @@ async def test_a_worker_that_replies_on_a_queue_is_no_producer(bench, server, mo
 
     service = Service()
     await stop(bench, bench.start(service.ask, "model:hang"), lambda: server.stalls)
+    assert (await bench.run(service.ask, "hello")).value == REPLY
+
+
+async def test_nor_is_one_that_takes_its_work_from_a_deque(bench, server, model, tasks):
+    class Service:
+        def __init__(self):
+            self.jobs, self.has_jobs = collections.deque(), asyncio.Event()
+
+        async def serve(self):
+            while await self.has_jobs.wait():
+                self.has_jobs.clear()
+                while self.jobs:
+                    prompt, replies = self.jobs.popleft()
+                    replies.put_nowait(None)
+                    replies.put_nowait(await model.ask(prompt))
+
+        async def ask(self, prompt):
+            tasks or tasks.start(self.serve())
+            self.jobs.append((prompt, replies := asyncio.Queue()))
+            self.has_jobs.set()
+            return await replies.get() or await replies.get()
+
+    service = Service()
+    await stop(bench, bench.start(service.ask, HELD), lambda: server.requests)
+    assert not tasks[0].done()
+    release(server)
     assert (await bench.run(service.ask, "hello")).value == REPLY
 
 

@@ -67,6 +67,12 @@ def serves_simple_queue(runner: object, frames: Sequence[FrameType]) -> bool:
     return any(type(each).__name__ == "SimpleQueue" for each in given)
 
 
+def serves_deque(runner: object, frames: Sequence[FrameType]) -> bool:
+    """Whether it takes its work from a deque that it was given, which cannot be hooked either."""
+    takes = any("popleft" in frame.f_code.co_names for frame in _own_code(frames)[:1])
+    return takes and deque in map(type, given_to(runner, frames, depth=1))
+
+
 @fails_safe
 def in_hand(frames: Sequence[FrameType]) -> Iterator[object]:
     """The local variables of these frames, and the items of those that are tuples."""

@@ -282,6 +282,8 @@ class Work:
         frames = strand.frames() if self._reads_a_queue else []
         given = holdings.given_to(runner, frames) if frames else []
         queues = [each for each in given if holdings.is_queue(each) and self._hold_of(each)]
+        if not queues and holdings.serves_deque(runner, frames):
+            return Hold.NONE  # It was not given the queue that it feeds, which came with an item.
         hold = max([hold, *map(self._hold_of, queues)])
         if strand.calls_model or not hold:
             return hold
