@@ -150,60 +150,6 @@ async def test_an_asyncio_process_that_the_run_waits_for_is_stopped_with_its_chi
     assert await processes[0].wait() < 0  # Nor may the loop close before asyncio has heard of it.
 
 
-@pytest.mark.parametrize("pause", [0, 0.01])
-async def test_a_process_that_a_thread_starts_and_polls_is_stopped(bench, family, pause):
-    def agent():
-        process = Popen(family.argv)
-        processes.append(process)
-        while process.poll() is None:
-            time.sleep(pause)
-
-    processes = []
-    run = bench.start(agent)
-    await bench.reach(run, lambda: processes and family.is_ready())
-    run.cancel()
-    await until(lambda: not family.alive(), patience=10)
-    assert (await bench.outcome(run)).liveness == "exited"
-
-
-@pytest.mark.parametrize("by", ["a stop", "a step limit"])
-async def test_a_process_that_a_task_starts_and_polls_is_stopped(bench, family, by):
-    async def agent():
-        with contextlib.suppress(Stalled), current().tool("build", idle_timeout=1):
-            processes.append(process := await asyncio.create_subprocess_exec(*family.argv))
-            while process.returncode is None:
-                await asyncio.sleep(0.01)
-
-    processes = []
-    run = bench.start(agent)
-    await bench.reach(run, lambda: processes and family.is_ready())
-    run.cancel() if by == "a stop" else await bench.clock.advance(1)
-    assert (await bench.outcome(run)).left_running == ()
-    await until(lambda: not family.alive(), patience=10)
-    assert await processes[0].wait() < 0
-
-
-@pytest.mark.parametrize("how", ["by a client", "only until it was ready"])
-async def test_a_server_that_the_run_starts_and_polls_goes_on(bench, family, how):
-    async def client(server):
-        while server.poll() is None:
-            await asyncio.sleep(0.01)
-
-    async def agent():
-        servers.append(server := Popen(family.argv))
-        while server.poll() is None and not family.is_ready():
-            await asyncio.sleep(0.01)
-        is_up.set()
-        await (client(server) if how == "by a client" else asyncio.Future())
-
-    servers, is_up = [], asyncio.Event()
-    outcome = await bench.time_out(bench.start(agent), is_up.is_set)
-    with servers[0] as server:
-        alive = family.alive()
-        server.kill()
-    assert (outcome.left_running, len(alive)) == (("process sh",), 2)
-
-
 @pytest.mark.parametrize("agent", [in_a_block_that_kills, in_async_communicate_that_kills])
 async def test_an_agent_that_kills_its_process_first_leaves_no_orphan(
     bench, family, agent, monkeypatch

@@ -21,7 +21,6 @@ from stallwatch._tracking.awaited import is_sure_of, sure_spans, work_of
 from stallwatch._tracking.excuses import Excuses
 from stallwatch._tracking.owner import Courier, Owner
 from stallwatch._tracking.place import Callback
-from stallwatch._tracking.polling import stops_of_polled
 from stallwatch._tracking.repeats import StepCounter
 from stallwatch._tracking.scope import INNERMOST, Kind, Scope
 from stallwatch._tracking.signs import Signs, Warned
@@ -307,9 +306,7 @@ class Journal:
         with self.lock:
             if scope.kind is not Kind.RUN:
                 self.report(Said(scope.ending(failed=True), scope.author), None, is_progress=False)
-            work, owner = work_of(self, scope), self.owner
-            polled = list(stops_of_polled(owner, self.tree.strands, work)) if owner else []
-            return polled + self.tree.cut(scope, error, work, has_stalled)
+            return self.tree.cut(scope, error, work_of(self, scope), has_stalled)
 
     # What a model call says.
 
