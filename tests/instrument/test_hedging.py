@@ -376,7 +376,7 @@ async def test_a_cancel_scope_that_ends_as_the_second_request_wins_takes_its_can
         with contextlib.suppress(asyncio.CancelledError):
             await hang()
         with anyio.CancelScope(shield=True):  # So httpcore closes a connection.
-            await hang()
+            return await hang()
 
     async def agent():
         async with httpx.AsyncClient(transport=httpx.MockTransport(respond)) as client:

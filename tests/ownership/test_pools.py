@@ -7,6 +7,7 @@ import itertools
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import anyio
 import pytest
@@ -100,27 +101,84 @@ async def test_room_that_is_made_goes_to_no_job_that_is_being_cancelled(bench, g
 
 
 @pytest.mark.parametrize("by", ["a stop", "a step limit"])
-async def test_a_thread_that_a_cut_frees_begins_no_more_of_the_jobs_that_were_cut(bench, by):
+@pytest.mark.parametrize("pool", ["asyncio", "anyio"])
+async def test_a_thread_that_a_cut_frees_begins_no_job_that_is_being_cancelled(bench, pool, by):
     def hung():
         reached.set()
         current().sleep_blocking(60)
 
-    def agent():
-        with contextlib.suppress(Stalled), current().tool("shop", idle_timeout=1):
-            jobs[:] = [pool.submit(hung), pool.submit(done.append, "paid")]
-            pool.submit(done.append, "saved in the background")
-            try:
-                concurrent.futures.wait(jobs)
-            finally:
-                pool.submit(done.append, "cleaned up").result()
+    async def slow_to_cancel(job):
+        task = asyncio.create_task(submit(job))
+        try:
+            await asyncio.wait([task])
+        finally:
+            await asyncio.gather(task, return_exceptions=True)
 
-    done, jobs, reached = [], [], threading.Event()
-    with ThreadPoolExecutor(1) as pool:
-        run = bench.start(agent)
-        await until(lambda: reached.is_set() and any(job._waiters for job in jobs[-1:]))
-        run.cancel() if by == "a stop" else await bench.clock.advance(1)
-        await bench.outcome(run)
+    async def agent():
+        with contextlib.suppress(Stalled), current().tool("shop", idle_timeout=1):
+            jobs = asyncio.gather(*map(slow_to_cancel, [hung, partial(done.append, "paid")]))
+            await turns()
+            save = asyncio.create_task(submit(partial(done.append, "saved in the background")))
+            try:
+                await jobs
+            finally:
+                await save
+                await submit(partial(done.append, "cleaned up"))
+
+    done, reached = [], threading.Event()
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+    in_anyio = partial(anyio.to_thread.run_sync, limiter=anyio.CapacityLimiter(1))
+    submit = in_anyio if pool == "anyio" else asyncio.to_thread
+    run = bench.start(agent)
+    await until(reached.is_set)
+    await turns(30)
+    run.cancel() if by == "a stop" else await bench.clock.advance(1)
+    await bench.outcome(run)
     assert done == ["saved in the background", "cleaned up"]
+
+
+async def test_nor_one_in_the_tool_of_a_task_that_only_feeds_the_turn(bench, tasks):
+    """Pydantic AI runs its tools so."""
+
+    async def call_tool():
+        with current().tool("shop"):
+            await anyio.to_thread.run_sync(done.append, "paid", limiter=limiter)
+
+    async def agent():
+        async def feed():
+            await asyncio.gather(call_tool())
+            await events.put(None)
+
+        tasks.start(feed())
+        await events.get()
+
+    done, events, limiter = [], asyncio.Queue(), anyio.CapacityLimiter(1)
+    async with limiter:
+        run = bench.start(agent)
+        await bench.reach(run, lambda: limiter.statistics().tasks_waiting)
+        run.cancel()
+    await asyncio.wait(tasks)
+    await bench.outcome(run)
+    assert done == []
+
+
+async def test_a_save_that_a_sync_agent_has_queued_and_waits_for_still_begins(bench):
+    """LangGraph saves its checkpoints so, and a thread's wait cancels nothing."""
+
+    def agent():
+        with current().tool("graph", idle_timeout=1):
+            jobs.append(pool.submit(str, "saved"))
+            concurrent.futures.wait(jobs)
+
+    jobs = []
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit((gate := threading.Event()).wait, 60)
+        run = bench.start(agent)
+        await until(lambda: jobs and jobs[0]._waiters)
+        await bench.clock.advance(1)
+        gate.set()
+        await bench.outcome(run)
+    assert jobs[0].result() == "saved"
 
 
 async def test_a_pool_that_the_host_sized_stays_so_and_a_run_that_waits_for_it_says_so(bench, gate):

@@ -112,10 +112,9 @@ class Work:
             has_stalled and not is_anothers and holdings.serves_simple_queue(strand.ref(), frames)
         )
 
-    def was_queued(self, job: Strand) -> bool:
-        """For a job that is about to begin: whether it was in its pool, and to end, at the cut."""
-        is_earlier = job.ref() is not None and job.serial < self._began
-        return is_earlier and self.hold_on(job, job.shared) is Hold.OWN
+    def is_later_than(self, strand: Strand) -> bool:
+        """What comes after a cut is clean-up."""
+        return strand.serial < self._began
 
     def waits_for_a_pool(self) -> bool:
         """Whether it is held up by a job that has not begun, for want of a free thread."""

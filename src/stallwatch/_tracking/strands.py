@@ -193,8 +193,6 @@ class Strands:
         self, runner: object, name: str, shared: Shared | None, job: Strand | None = None
     ) -> None:
         strand = job or self.of(runner)
-        if job is not None:
-            job.serial = next_serial()  # Only from now on can anyone be seen to wait for it.
         strand.ref, strand.name, self._known[runner] = weakref.ref(runner), name, strand
         if job is None and (starter := self.here()) is not None:
             # A timer that starts its successor must not build a chain that grows with the run.

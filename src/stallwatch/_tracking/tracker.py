@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import Context, ContextVar, copy_context
-from types import FrameType
 from typing import Any, Literal, TypeVar, cast
 
 from stallwatch._core.activity import Activity, ScopeLimits
@@ -24,13 +23,14 @@ from stallwatch._system.process_table import pid_of
 from stallwatch._system.threads import is_thread, serves_a_pool
 from stallwatch._system.waits import context_of
 from stallwatch._tracking import queues, unreported
+from stallwatch._tracking.jobs import as_job
 from stallwatch._tracking.journal import Journal
 from stallwatch._tracking.owner import Owner
 from stallwatch._tracking.place import Callback, Place
 from stallwatch._tracking.scope import INNERMOST, Cut, Kind, Scope
 from stallwatch._tracking.sources import Followable, FollowedAgent
 from stallwatch._tracking.span import Span, open_here, raise_cut
-from stallwatch._tracking.strands import THIS_THREAD, Said, Shared, Strand
+from stallwatch._tracking.strands import THIS_THREAD, Said, Shared
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -232,10 +232,11 @@ class Tracker:
         """
         journal, within = self._journal, INNERMOST.get()
         tracker = Tracker(journal, Shared()) if shared else self
+        mark = tracker._shared
         job = journal.tree.strands.new_job(self._shared) if journal.owner and not shared else None
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            with _working_for(tracker, within), _as_job(tracker, job, sys._getframe()):
+            with _working_for(tracker, within), as_job(journal, mark, job, sys._getframe()):
                 return function(*args, **kwargs)
 
         async def call_async(*args: Any, **kwargs: Any) -> Any:
@@ -434,23 +435,3 @@ def _working_for(tracker: Tracker, within: Scope | None) -> Iterator[None]:
         with suppress(ValueError):  # The collector closes a coroutine in another context.
             CURRENT.reset(tracker_token)
             INNERMOST.reset(scope_token)
-
-
-@contextmanager
-def _as_job(tracker: Tracker, job: Strand | None, frame: FrameType) -> Iterator[None]:
-    if job is None or asyncio._get_running_loop() is not None:
-        yield
-        return
-    scope = Scope(Kind.JOB, "", job, tracker._shared, False, place=Place(), frames=[frame])
-    outer, THIS_THREAD.job, job.thread = THIS_THREAD.job, job, threading.get_ident()
-    tracker._journal.open(scope, None)
-    try:
-        # A thread that a cut has freed can reach the next job before that job's cancellation does.
-        with tracker._journal.lock:
-            if tracker._shared is None and (cut := tracker._cut()) and cut.work.was_queued(job):
-                raise_cut(cut.error)
-        yield
-    finally:
-        THIS_THREAD.job, job.thread = outer, None
-        tracker._journal.close(scope)
-        scope.frames = None
