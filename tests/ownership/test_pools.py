@@ -1,7 +1,6 @@
 """Abandoned jobs take no place in a default pool, and a full pool of the host's is named."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 import itertools
 import sys
@@ -53,6 +52,12 @@ async def test_so_has_that_of_anyio(bench, gate):
     await until(lambda: limiter.total_tokens == size)
 
 
+@pytest.fixture
+def longer_moment(monkeypatch):
+    """So that a pause of a busy machine does not outlast it."""
+    monkeypatch.setattr("stallwatch._hooks.threads._CANCELS_ARRIVE_IN", 1.5)
+
+
 async def gathered(*jobs):
     await asyncio.gather(*map(asyncio.to_thread, jobs))
 
@@ -78,6 +83,7 @@ async def in_anyios_pool(*jobs):
         (in_anyios_pool, "a stop"),  # Otherwise anyio itself waits for the jobs.
     ],
 )
+@pytest.mark.usefixtures("longer_moment")
 async def test_room_that_is_made_goes_to_no_job_that_is_being_cancelled(bench, gate, run_all, by):
     def hung():
         threads.append(threading.current_thread())
@@ -102,16 +108,20 @@ async def test_room_that_is_made_goes_to_no_job_that_is_being_cancelled(bench, g
 
 @pytest.mark.parametrize("by", ["a stop", "a step limit"])
 @pytest.mark.parametrize("pool", ["asyncio", "anyio"])
+@pytest.mark.usefixtures("longer_moment")
 async def test_a_thread_that_a_cut_frees_begins_no_job_that_is_being_cancelled(bench, pool, by):
     def hung():
         reached.set()
         current().sleep_blocking(60)
 
     async def slow_to_cancel(job):
+        """As Pydantic AI runs its tools."""
         task = asyncio.create_task(submit(job))
         try:
             await asyncio.wait([task])
         finally:
+            await asyncio.sleep(0.02)
+            task.cancel()
             await asyncio.gather(task, return_exceptions=True)
 
     async def agent():
@@ -137,48 +147,23 @@ async def test_a_thread_that_a_cut_frees_begins_no_job_that_is_being_cancelled(b
     assert done == ["saved in the background", "cleaned up"]
 
 
-async def test_nor_one_in_the_tool_of_a_task_that_only_feeds_the_turn(bench, tasks):
-    """Pydantic AI runs its tools so."""
-
-    async def call_tool():
-        with current().tool("shop"):
-            await anyio.to_thread.run_sync(done.append, "paid", limiter=limiter)
+async def test_a_queued_save_that_no_cancellation_reaches_outlasts_a_step_limit(bench):
+    """LangGraph waits for its checkpoints so."""
 
     async def agent():
-        async def feed():
-            await asyncio.gather(call_tool())
-            await events.put(None)
+        with contextlib.suppress(Stalled), current().tool("graph", idle_timeout=1):
+            saves.append(asyncio.get_running_loop().run_in_executor(pool, str, "saved"))
+            await asyncio.wait(saves)
+        is_free.set()
+        return await saves[0]
 
-        tasks.start(feed())
-        await events.get()
-
-    done, events, limiter = [], asyncio.Queue(), anyio.CapacityLimiter(1)
-    async with limiter:
-        run = bench.start(agent)
-        await bench.reach(run, lambda: limiter.statistics().tasks_waiting)
-        run.cancel()
-    await asyncio.wait(tasks)
-    await bench.outcome(run)
-    assert done == []
-
-
-async def test_a_save_that_a_sync_agent_has_queued_and_waits_for_still_begins(bench):
-    """LangGraph saves its checkpoints so, and a thread's wait cancels nothing."""
-
-    def agent():
-        with current().tool("graph", idle_timeout=1):
-            jobs.append(pool.submit(str, "saved"))
-            concurrent.futures.wait(jobs)
-
-    jobs = []
+    saves, is_free = [], threading.Event()
     with ThreadPoolExecutor(1) as pool:
-        pool.submit((gate := threading.Event()).wait, 60)
+        pool.submit(is_free.wait, 60)
         run = bench.start(agent)
-        await until(lambda: jobs and jobs[0]._waiters)
+        await until(lambda: saves)
         await bench.clock.advance(1)
-        gate.set()
-        await bench.outcome(run)
-    assert jobs[0].result() == "saved"
+        assert (await bench.outcome(run)).value == "saved"
 
 
 async def test_a_pool_that_the_host_sized_stays_so_and_a_run_that_waits_for_it_says_so(bench, gate):

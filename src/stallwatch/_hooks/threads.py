@@ -9,6 +9,7 @@ import concurrent.futures
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextvars import Context, ContextVar, copy_context
 from functools import cache, partial
@@ -31,6 +32,9 @@ from stallwatch._tracking.tracker import Tracker, current
 _MOST_EXTRA_THREADS = 256
 _ANYIO_TOKENS = 40
 _CANCELS_ARRIVE_IN = 0.2
+"""A place that we free in a pool stays taken for so long. Otherwise it would go to a queued job
+whose cancellation is still on its way, and which but for us would never have begun.
+"""
 
 _Job = concurrent.futures.Future[Any]
 
@@ -61,7 +65,9 @@ async def _run_sync(wrapped: Any, backend: Any, args: Any, kwargs: Any) -> Any:
         return await wrapped(**kwargs)
     if kwargs.get("abandon_on_cancel") is False and not (once_cut := _OnceCut(current())):
         kwargs = {**kwargs, "abandon_on_cancel": once_cut}
-    job, ended = _job(args[0]), concurrent.futures.Future[None]()
+    limiter = kwargs.get("limiter") or backend.current_default_thread_limiter()
+    job = _job(partial(_call_and_linger, lambda: limiter.available_tokens < 1, args[0]))
+    ended = concurrent.futures.Future[None]()
 
     def call(*arguments: Any) -> Any:
         ended.set_running_or_notify_cancel()
@@ -75,15 +81,12 @@ async def _run_sync(wrapped: Any, backend: Any, args: Any, kwargs: Any) -> Any:
     except asyncio.CancelledError:
         if ended.running() and kwargs.get("limiter") is None:
             with contain_faults("threads"):
-                _if_it_goes_on(ended, _add_token, backend.current_default_thread_limiter())
+                _if_it_goes_on(ended, _add_token, limiter)
         raise
 
 
 def _if_it_goes_on(job: _Job, make_room: Callable[[Any, _Job], None], pool: object) -> None:
-    """A job that is given up while it runs may never end, so its pool gets one place more.
-
-    Not at once, or the place would go to a queued job whose own cancellation is still on its way.
-    """
+    """A job that is given up while it runs may never end, so its pool gets one place more."""
 
     def look() -> None:
         with contain_faults("threads"):
@@ -130,7 +133,8 @@ class _OnceCut:
 def _submit(wrapped: Any, pool: Any, args: Any, kwargs: Any) -> Any:
     if not args or _pickles_its_jobs(pool):
         return wrapped(*args, **kwargs)
-    job = _job(args[0])
+    is_tasks = asyncio._get_running_loop() is not None  # A thread's wait cancels nothing.
+    job = _job(partial(_call_and_linger, pool._work_queue.qsize, args[0]) if is_tasks else args[0])
     # The pool may start a thread now, which must inherit nothing.
     future = outside_any_run(wrapped)(job, *args[1:], **kwargs)
     with contain_faults("threads"):
@@ -195,6 +199,18 @@ def _resize(pool: Any, change: int) -> None:
 def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A pool calls what it is given, even a coroutine function, and awaits nothing."""
     return function(*args, **kwargs)
+
+
+def _call_and_linger(
+    is_wanted: Callable[[], object], function: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """If a cut frees the job while its place `is_wanted`, it keeps that place for a moment."""
+    was_cut = (tracker := current()).is_cleaning_up
+    try:
+        return function(*args, **kwargs)
+    finally:
+        if not was_cut and tracker.is_cleaning_up and is_wanted():
+            time.sleep(_CANCELS_ARRIVE_IN)
 
 
 def _pickles_its_jobs(pool: object) -> bool:

@@ -112,10 +112,6 @@ class Work:
             has_stalled and not is_anothers and holdings.serves_simple_queue(strand.ref(), frames)
         )
 
-    def is_later_than(self, strand: Strand) -> bool:
-        """What comes after a cut is clean-up."""
-        return strand.serial < self._began
-
     def waits_for_a_pool(self) -> bool:
         """Whether it is held up by a job that has not begun, for want of a free thread."""
         jobs = (each.ref() for each in list(self._holds) if each.is_job and self._held(each))
