@@ -66,7 +66,7 @@ async def _run_sync(wrapped: Any, backend: Any, args: Any, kwargs: Any) -> Any:
     if kwargs.get("abandon_on_cancel") is False and not (once_cut := _OnceCut(current())):
         kwargs = {**kwargs, "abandon_on_cancel": once_cut}
     limiter = kwargs.get("limiter") or backend.current_default_thread_limiter()
-    job = _job(partial(_call_and_linger, lambda: limiter.available_tokens < 1, args[0]))
+    job = _job(partial(_call_and_linger, lambda: limiter.statistics().tasks_waiting, args[0]))
     ended = concurrent.futures.Future[None]()
 
     def call(*arguments: Any) -> Any:
@@ -134,7 +134,8 @@ def _submit(wrapped: Any, pool: Any, args: Any, kwargs: Any) -> Any:
     if not args or _pickles_its_jobs(pool):
         return wrapped(*args, **kwargs)
     is_tasks = asyncio._get_running_loop() is not None  # A thread's wait cancels nothing.
-    job = _job(partial(_call_and_linger, pool._work_queue.qsize, args[0]) if is_tasks else args[0])
+    is_wanted = partial(_has_queued_jobs, ref(pool))
+    job = _job(partial(_call_and_linger, is_wanted, args[0]) if is_tasks else args[0])
     # The pool may start a thread now, which must inherit nothing.
     future = outside_any_run(wrapped)(job, *args[1:], **kwargs)
     with contain_faults("threads"):
@@ -142,6 +143,10 @@ def _submit(wrapped: Any, pool: Any, args: Any, kwargs: Any) -> Any:
         if _is_loops_own(pool):
             future.cancel = partial(_cancel, ref(pool), ref(future))
     return future
+
+
+def _has_queued_jobs(pool_ref: Any) -> bool:
+    return (pool := pool_ref()) is not None and not pool._work_queue.empty()
 
 
 def _submit_to_processes(wrapped: Any, pool: Any, args: Any, kwargs: Any) -> Any:
@@ -209,8 +214,9 @@ def _call_and_linger(
     try:
         return function(*args, **kwargs)
     finally:
-        if not was_cut and tracker.is_cleaning_up and is_wanted():
-            time.sleep(_CANCELS_ARRIVE_IN)
+        with contain_faults("threads"):
+            if not was_cut and tracker.is_cleaning_up and is_wanted():
+                time.sleep(_CANCELS_ARRIVE_IN)
 
 
 def _pickles_its_jobs(pool: object) -> bool:
