@@ -38,7 +38,7 @@ class Outcome(Generic[T_co]):
     _too_long: str = field(repr=False)
 
     def __init__(self, **fields: Any) -> None:
-        vars(self).update(fields)  # A third of the cost of a frozen dataclass's own.
+        object.__setattr__(self, "__dict__", fields)  # Far cheaper than a frozen dataclass's own.
 
     @property
     def ok(self) -> bool:

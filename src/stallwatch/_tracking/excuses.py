@@ -1,6 +1,5 @@
 """The reasons for which a run may be silent. Part of its journal, whose lock guards them."""
 
-from collections.abc import Iterator
 from math import inf
 
 from stallwatch._core.activity import Clues, Quiet, ScopeLimits, Wait
@@ -130,12 +129,13 @@ class Excuses:
     def waits(self) -> tuple[Wait, ...]:
         return tuple(Wait(s.began or 0.0, s.quiet_for, s.name) for s in list(self._waits))
 
-    def quiet(self) -> Iterator[Quiet]:
-        for scope in list(self._quiet):  # The collector can close one at any moment.
-            yield Quiet(scope.began or 0.0, scope.quiet_for or 0.0, scope.quiet_field)
-        for tool in self.requested:
-            if seconds := self.listed(tool):
-                yield Quiet(self._requested_at, seconds, "quiet_tools")
+    def quiet(self) -> tuple[Quiet, ...]:
+        if not (self._quiet or self.requested):
+            return ()
+        scopes = list(self._quiet)  # The collector can close one at any moment.
+        of_spans = [Quiet(s.began or 0.0, s.quiet_for or 0.0, s.quiet_field) for s in scopes]
+        listed = filter(None, map(self.listed, self.requested))
+        return (*of_spans, *(Quiet(self._requested_at, each, "quiet_tools") for each in listed))
 
     def clues(
         self, progress_at: float, repeated: tuple[str, ...], *, has_spans: bool, is_unheard: bool

@@ -502,7 +502,7 @@ class Journal:
             alive_at=alive_at,
             progress_at=progress_at,
             ready=is_ready,
-            quiet=tuple(excuses.quiet()),
+            quiet=excuses.quiet(),
             waits=excuses.waits(),
             waited=excuses.waited,
             has_children=excuses.has_children,

@@ -61,9 +61,10 @@ class Signs:
         if excuses.free_since > progress_at or excuses.retry_at > alive_at:
             alive_at = max(alive_at, excuses.free_since, excuses.retry_at)
             progress_at = max(progress_at, excuses.free_since)
-        idle = stalled = _length(alive_at, now, excuses.quiet(), pauses)
+        quiet = excuses.quiet()
+        idle = stalled = _length(alive_at, now, quiet, pauses)
         if progress_at != alive_at:
-            stalled = _length(progress_at, now, excuses.quiet(), pauses)
+            stalled = _length(progress_at, now, quiet, pauses)
         return max(self.longest_idle, idle), max(self.longest_without_progress, stalled)
 
     def end_warnings(self, at: float, *, is_progress: bool) -> bool:
