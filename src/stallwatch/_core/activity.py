@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from stallwatch._core.english import ENGLISH
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Activity:
     """A snapshot of a run's tracker. Its text is the agent's own, and is not escaped."""
 
@@ -25,6 +25,13 @@ class Activity:
     """How many steps in a row have equalled a recent one. 0 unless `repeat_limit` is on."""
     longest_silence: float = field(default=0.0, compare=False)
     """The longest time so far between two signs of life, without the silences that were allowed."""
+
+
+def activity_of(**fields: object) -> Activity:
+    """Give every field. Each run needs one, and this is far cheaper than a frozen `__init__`."""
+    activity = object.__new__(Activity)
+    object.__setattr__(activity, "__dict__", fields)
+    return activity
 
 
 class Repeats(NamedTuple):

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from math import inf
 
-from stallwatch._core.activity import Activity, Reading, Repeats, ScopeLimits, Withheld
+from stallwatch._core.activity import Activity, Reading, Repeats, ScopeLimits, Withheld, activity_of
 from stallwatch._core.descriptions import WAITING
 from stallwatch._core.errors import Interrupted, Stalled
 from stallwatch._core.repetition import warning_length
@@ -554,8 +554,15 @@ class Journal:
             seen = followed.seen
             count, most = max(count, seen.api_call_count), seen.max_iterations or most
             tool, description = tool or seen.tool, description or seen.description
-        idle = now - alive_at if now > alive_at else 0.0
-        stalled = now - progress_at if now > progress_at else 0.0
-        entries = trail.in_words(self, self._trail, spans, now) if self._trail or spans else ()
-        repeats = self._counter.repeats.length if self._counter else 0
-        return Activity(idle, stalled, description, tool, count, most, entries, repeats, longest)
+        has_trail = self._trail or spans
+        return activity_of(
+            seconds_since_activity=now - alive_at if now > alive_at else 0.0,
+            seconds_since_progress=now - progress_at if now > progress_at else 0.0,
+            last_activity_desc=description,
+            current_tool=tool,
+            api_call_count=count,
+            max_iterations=most,
+            trail=trail.in_words(self, self._trail, spans, now) if has_trail else (),
+            repeats=self._counter.repeats.length if self._counter else 0,
+            longest_silence=longest,
+        )
