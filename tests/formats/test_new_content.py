@@ -1,5 +1,6 @@
 """What counts as progress in a stream of messages or of bytes."""
 
+import gc
 import json
 import random
 import sys
@@ -174,11 +175,13 @@ def test_memory_does_not_grow_with_the_stream(flood):
 
 def calls_to_feed(data):
     calls = count()
+    gc.disable()  # A collection calls the callbacks of other tests' garbage.
     sys.setprofile(lambda *_: next(calls))
     try:
         NewContent().feed(data)
     finally:
         sys.setprofile(None)
+        gc.enable()
     return next(calls)
 
 
